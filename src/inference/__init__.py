@@ -1,0 +1,1 @@
+"""Tokens to tokens: vLLM, or the embedded engine."""

@@ -1,0 +1,136 @@
+"""The embedded engine's HTTP routes: the part of vLLM's API that Tercet uses."""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta
+from safetensors import SafetensorError
+
+from inference.adapters import Adapter
+from inference.engine import Engine, Request
+
+
+class CompletionBody(msgspec.Struct, forbid_unknown_fields=True):
+    model: str
+    prompt: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1)]
+    max_tokens: Annotated[int, Meta(ge=1)] = 16
+    temperature: Annotated[float, Meta(ge=0)] = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = 0
+    seed: int | None = None
+    stop: list[Annotated[str, Meta(min_length=1)]] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    logprobs: Literal[0] | None = None
+    return_token_ids: bool = False
+    # Accepted only where they change nothing.
+    min_p: Annotated[float, Meta(ge=0, le=0)] = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=1, le=1)] = 1.0
+    presence_penalty: Annotated[float, Meta(ge=0, le=0)] = 0.0
+    frequency_penalty: Annotated[float, Meta(ge=0, le=0)] = 0.0
+
+
+class AdapterBody(msgspec.Struct, forbid_unknown_fields=True):
+    lora_name: str
+    lora_path: str = ""
+
+
+class Server:
+    def __init__(self, engine: Engine, tokenizer: Any, name: str, max_seq_len: int) -> None:
+        self._engine, self._tokenizer, self._max_seq_len = engine, tokenizer, max_seq_len
+        self._vocabulary = engine.model.get_input_embeddings().num_embeddings
+        self._models: dict[str, Adapter | None] = {name: None}
+
+    async def start(self, socket_path: str) -> web.AppRunner:
+        app = web.Application(middlewares=[_refuse_bad_requests], client_max_size=2**26)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/v1/models", self._list_models)
+        app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/v1/load_lora_adapter", self._load_adapter)
+        app.router.add_post("/v1/unload_lora_adapter", self._unload_adapter)
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+        await runner.setup()
+        await web.UnixSite(runner, socket_path, backlog=2048).start()
+        return runner
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response()
+
+    async def _list_models(self, _: web.Request) -> web.Response:
+        return web.json_response({"data": [{"id": name, "max_model_len": self._max_seq_len} for name in self._models]})
+
+    async def _complete(self, http: web.Request) -> web.Response:
+        body = msgspec.json.decode(await http.read(), type=CompletionBody)
+        if body.model not in self._models:
+            return _error(404, f"the model {body.model} does not exist")
+        if len(body.prompt) + body.max_tokens > self._max_seq_len:
+            return _error(400, f"the prompt and max_tokens exceed the context length of {self._max_seq_len} tokens")
+        if max(body.prompt) >= self._vocabulary:
+            return _error(400, f"token id {max(body.prompt)} is out of vocabulary")
+        stop_ids = {*body.stop_token_ids, None if body.ignore_eos else self._tokenizer.eos_token_id}
+        window = max((len(stop.encode()) + 1 for stop in body.stop), default=0)  # a token is at least one byte
+
+        def should_stop(ids: list[int]) -> bool:
+            tail = self._text(ids[-window:]) if window else ""
+            return ids[-1] in stop_ids or any(stop in tail for stop in body.stop)
+
+        request = Request(
+            prompt_ids=body.prompt,
+            adapter=self._models[body.model],
+            max_tokens=body.max_tokens,
+            temperature=body.temperature,
+            top_k=body.top_k,
+            top_p=body.top_p,
+            seed=body.seed,
+            should_stop=should_stop,
+        )
+        self._engine.submit(request)
+        finish_reason = await asyncio.wrap_future(request.finish_reason)
+        text = self._text(request.sampled_ids)
+        for stop in body.stop:
+            text = text.partition(stop)[0]
+        choice = {
+            "index": 0,
+            "text": text,
+            "finish_reason": finish_reason,
+            "token_ids": request.sampled_ids if body.return_token_ids else None,
+            "logprobs": None if body.logprobs is None else {"token_logprobs": request.logprobs},
+        }
+        answer = msgspec.json.encode({"model": body.model, "choices": [choice]})
+        return web.Response(body=answer, content_type="application/json")
+
+    async def _load_adapter(self, http: web.Request) -> web.Response:
+        body = msgspec.json.decode(await http.read(), type=AdapterBody)
+        if body.lora_name in self._models:
+            return _error(400, f"the adapter {body.lora_name} has already been loaded")
+        try:
+            adapter = await asyncio.to_thread(self._engine.adapters.read, body.lora_name, Path(body.lora_path))
+        except (OSError, ValueError, KeyError, SafetensorError) as error:
+            return _error(400, f"cannot load the adapter in {body.lora_path}: {error}")
+        self._models[body.lora_name] = adapter
+        return web.Response(text="Success")
+
+    async def _unload_adapter(self, http: web.Request) -> web.Response:
+        body = msgspec.json.decode(await http.read(), type=AdapterBody)
+        if not self._models.get(body.lora_name):
+            return _error(404, f"the adapter {body.lora_name} is not loaded")
+        del self._models[body.lora_name]  # requests in flight hold their own reference
+        return web.Response(text="Success")
+
+    def _text(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+@web.middleware
+async def _refuse_bad_requests(http: web.Request, handler: Any) -> web.StreamResponse:
+    try:
+        return await handler(http)
+    except msgspec.DecodeError as error:
+        return _error(400, str(error))
+
+
+def _error(status: int, message: str) -> web.Response:
+    return web.json_response({"error": {"message": message, "code": status}}, status=status)

@@ -1,0 +1,43 @@
+"""Counts and shows failed rollouts, and ends a run in which an environment does nothing but fail."""
+
+import logging
+import re
+from collections import Counter
+
+from orchestrator.worker.protocol import Failed
+from rl_core.errors import RunError
+from rl_core.events import Reporter
+from rl_core.messages import Group
+
+# Generous, since failures return sooner than successes and so arrive in runs.
+MIN_FAILED_GROUPS = 32
+
+logger = logging.getLogger(__name__)
+
+
+class Failures:
+    def __init__(self, reporter: Reporter, groups_in_flight: int) -> None:
+        self._reporter = reporter
+        self._limit = max(MIN_FAILED_GROUPS, 2 * groups_in_flight)
+        self._streaks: Counter[str] = Counter()
+        self._count = 0
+
+    def note(self, group: Group, failures: list[Failed]) -> None:
+        self._count += len(failures)
+        for failure in failures:
+            where = f'env "{group.env}", example {group.example_id}'
+            logger.error("%s: %s\n%s", where, failure.error, failure.details)
+            topic = group.env + re.sub(r"\d+", "", failure.error.partition(": ")[0])
+            self._reporter.warn(f"{where}: a rollout failed and is left out: {failure.error}", topic)
+        self._streaks[group.env] = 0 if group.rollouts else self._streaks[group.env] + 1
+        if self._streaks[group.env] >= self._limit:
+            last = failures[-1]
+            raise RunError(
+                f'env "{group.env}": every rollout of {self._limit} groups in a row failed. '
+                f"The last error: {last.error}\n{last.details}"
+            )
+
+    def take_count(self) -> int:
+        """The rollouts that failed since this was last called."""
+        count, self._count = self._count, 0
+        return count

@@ -1,0 +1,59 @@
+"""Which groups may start, and which make the next batch, so that `max_staleness` holds and no group is discarded.
+
+Step N trains version N - 1. So a group admitted at version V must be trained by step V + 1 + max_staleness.
+We admit only as many groups as the steps up to that one can hold, and close a batch only when
+every group left behind still has a place in time. A slow group is thus overtaken until its last step, which waits.
+"""
+
+from dataclasses import dataclass
+
+from rl_core.messages import Batch, Group
+
+BATCHES_AHEAD = 2  # back-pressure: the one the trainer works on, and the next
+
+
+@dataclass(frozen=True, order=True)
+class Ticket:
+    number: int
+    last_step: int
+
+
+class Schedule:
+    def __init__(self, groups_per_batch: int, max_steps: int, max_staleness: int) -> None:
+        self._size, self._max_steps, self._max_staleness = groups_per_batch, max_steps, max_staleness
+        self._open: dict[Ticket, Group | None] = {}  # oldest first; None while it runs
+        self._issued = 0
+        self.next_step = 1
+
+    @property
+    def running(self) -> int:
+        return sum(group is None for group in self._open.values())
+
+    def admit(self, version: int) -> list[Ticket]:
+        """Tickets for the groups that may start now that inference has `version`."""
+        last_step = min(version + 1 + self._max_staleness, self._max_steps)
+        room = (last_step - self.next_step + 1) * self._size - len(self._open)
+        tickets = [Ticket(self._issued + offset, last_step) for offset in range(room)]
+        self._issued += len(tickets)
+        self._open |= dict.fromkeys(tickets)
+        return tickets
+
+    def finish(self, ticket: Ticket, group: Group) -> None:
+        """A group in which every rollout failed gives its place to another example."""
+        if group.rollouts:
+            self._open[ticket] = group
+        else:
+            del self._open[ticket]
+
+    def take_batch(self, version: int) -> Batch | None:
+        if self.next_step > version + BATCHES_AHEAD:
+            return None
+        finished = [(ticket, group) for ticket, group in self._open.items() if group is not None]
+        chosen = dict(finished[: self._size])
+        left = {ticket: group for ticket, group in self._open.items() if ticket not in chosen}
+        late = any(ticket.last_step <= self.next_step + place // self._size for place, ticket in enumerate(left))
+        if len(chosen) < self._size or late:
+            return None
+        self._open = left
+        self.next_step += 1
+        return Batch(self.next_step - 1, list(chosen.values()))

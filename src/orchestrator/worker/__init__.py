@@ -1,0 +1,1 @@
+"""The process that runs one verifiers environment. It sees text; the orchestrator does the sampling."""

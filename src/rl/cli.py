@@ -1,0 +1,64 @@
+"""The `rl` command. Exit status: 0 done, 2 bad input, 1 failed while running."""
+
+import json
+import os
+import sys
+from importlib.metadata import version
+
+from rl.help import help_text
+from rl_core.config.load import load_config, read_env_files
+from rl_core.errors import InputError, RunError
+
+NOT_YET = ("--resume", "--dry-run")
+
+
+def main() -> None:
+    try:
+        run(sys.argv[1:])
+    except (InputError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt:
+        print("error: interrupted.", file=sys.stderr)
+        sys.exit(1)
+
+
+def run(arguments: list[str]) -> None:
+    if not arguments:
+        raise InputError("name a config, as in: rl @ configs/quickstart.toml. See rl --help.")
+    if "--help" in arguments or "-h" in arguments:
+        print(help_text())
+    elif arguments == ["--version"]:
+        print(version("tercet-rl"))
+    elif flag := next((flag for flag in NOT_YET if flag in arguments), None):
+        raise InputError(f"{flag} is not available yet. To check a config without training: rl config @ FILE")
+    elif arguments[0] == "config":
+        show_config(arguments[1:])
+    else:
+        train(arguments)
+
+
+def show_config(arguments: list[str]) -> None:
+    loaded = load_config([word for word in arguments if word != "--json"])
+    _warn(loaded.notices + [f"{blocker} Training would be refused." for blocker in loaded.blockers])
+    if "--json" in arguments:
+        print(json.dumps(loaded.config.model_dump(mode="json"), indent=2))
+    else:
+        print(loaded.config.to_toml(), end="")
+
+
+def train(arguments: list[str]) -> None:
+    loaded = load_config(arguments)
+    if loaded.blockers:
+        raise InputError("\n".join(loaded.blockers))
+    _warn(loaded.notices)
+    for name, value in read_env_files(loaded.config.env_file).items():
+        os.environ.setdefault(name, value)
+    from rl.launcher import launch  # late: a bad config is refused at once, and the Hub's client sees env_file
+
+    launch(loaded.config)
+
+
+def _warn(notices: list[str]) -> None:
+    for notice in notices:
+        print(f"warning: {notice}", file=sys.stderr)

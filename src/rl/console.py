@@ -1,0 +1,113 @@
+"""What the user sees: lines for stages, warnings and steps, and on a terminal a live view under them."""
+
+import time
+from collections import deque
+from datetime import timedelta
+from statistics import fmean
+from typing import Any, Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from rl_core.events import Event
+
+QUIET_SECONDS = 60  # without a terminal, say what is awaited after this long without a line
+RECENT_STEPS = 10
+BLOCKS = "▁▂▃▄▅▆▇█"
+
+
+class View:
+    def __init__(self, max_steps: int) -> None:
+        self._console = Console(highlight=False, soft_wrap=True)
+        self._live = Live(console=self._console, auto_refresh=False, transient=True)
+        self._max_steps = max_steps
+        self._began = self._last_line = time.time()
+        self._statuses: dict[str, Event] = {}
+        self._rewards: list[float] = []
+        self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
+        self._errors = 0
+        self._caveats: list[str] = []
+
+    def __enter__(self) -> Self:
+        if self._console.is_interactive:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def say(self, text: str, style: str = "") -> None:
+        self._last_line = time.time()
+        printable = "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
+        self._console.print(Text.assemble((f"[{_clock(time.time() - self._began)}] ", "dim"), (printable, style)))
+
+    def show_event(self, event: Event) -> None:
+        if event.kind == "status":
+            self._statuses[event.service] = event
+        elif event.kind == "stage":
+            self.say(event.text)
+        elif event.kind in ("warning", "caveat"):
+            self.say(f"warning: {event.text}", "yellow")
+            if event.kind == "caveat":
+                self._caveats.append(event.text)
+
+    def show_step(self, row: dict[str, Any]) -> None:
+        self._recent.append(row)
+        self._rewards.append(row["reward/mean"])
+        self._errors += row["rollouts/errors"]
+        seconds = sum(recent["time/step"] for recent in self._recent)
+        parts = [
+            f"step {row['step']:>{len(str(self._max_steps))}}/{self._max_steps}",
+            f"reward {row['reward/mean']:.3f}",
+            f"length {row['length/mean']:.0f} ({row['rollouts/truncated']:.0%} cut)",
+            f"flat {row['groups/flat']:.0%}",
+            *([f"errors {row['rollouts/errors']}"] if row["rollouts/errors"] else []),
+            f"{row['time/step']:.1f} s",
+            f"{sum(recent['tokens/sampled'] for recent in self._recent) / seconds:,.0f} tok/s",
+            f"{_clock(seconds / len(self._recent) * (self._max_steps - row['step']))} left",
+        ]
+        self.say("  ".join(parts))
+
+    def waits(self) -> list[str]:
+        now = time.time()
+        return [f"{name}: {event.text} ({now - event.time:.0f} s)" for name, event in sorted(self._statuses.items())]
+
+    def refresh(self) -> None:
+        if self._live.is_started:
+            self._live.update(self._panel(), refresh=True)
+        elif time.time() - self._last_line > QUIET_SECONDS:
+            self.say("; ".join(self.waits()))
+
+    def summarise(self) -> None:
+        span = max(1, min(5, len(self._rewards) // 2))
+        first, last = fmean(self._rewards[:span]), fmean(self._rewards[-span:])
+        steps = "step" if span == 1 else f"{span} steps"
+        self.say(f"done: reward {first:.3f} in the first {steps}, {last:.3f} in the last", "bold green")
+        if self._errors:
+            self.say(f"warning: {self._errors} rollouts failed and were left out. See logs/orchestrator.log.", "yellow")
+        for text in self._caveats:
+            self.say(f"warning: {text}", "yellow")
+
+    def _panel(self) -> Group:
+        bar = Table.grid(padding=(0, 2))
+        done = len(self._rewards)
+        bar.add_row(
+            ProgressBar(self._max_steps, done, width=30), f"{done}/{self._max_steps}", _sparkline(self._rewards)
+        )
+        return Group(Text(), bar, *(Text(wait, "dim") for wait in self.waits()))
+
+
+def _sparkline(values: list[float], width: int = 30) -> str:
+    if not values:
+        return ""
+    size = -(-len(values) // width)
+    means = [fmean(values[start : start + size]) for start in range(0, len(values), size)]
+    low, span = min(means), max(means) - min(means) or 1
+    return "reward " + "".join(BLOCKS[round((mean - low) / span * (len(BLOCKS) - 1))] for mean in means)
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds))).removeprefix("0:")

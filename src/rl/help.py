@@ -1,0 +1,39 @@
+"""The text of `rl --help`, with every key from the schema."""
+
+import json
+import textwrap
+from itertools import groupby
+
+from rl_core.config.keys import all_fields, dotted
+
+USAGE = """\
+Tercet trains language models with asynchronous reinforcement learning.
+
+  rl @ FILE [@ FILE ...] [--key value ...]      train
+  rl config @ FILE [--key value ...] [--json]   print the resolved config, without training
+  rl --version
+
+Later files win over earlier ones, then RL_* variables, then flags. One key, three ways:
+
+  [sampling]
+  max_tokens = 64        RL_SAMPLING__MAX_TOKENS=64        --sampling.max-tokens 64
+
+A number picks an entry of a list: --env.0.args.data_dir DIR
+Exit status: 0 done, 2 bad input, 1 failed while running.
+"""
+NOT_YET = ("buffer", "eval", "checkpoints", "adapters")
+INDENT = 38
+
+
+def help_text() -> str:
+    lines = [USAGE]
+    for table, fields in groupby(all_fields(), lambda item: item[0][:-1]):
+        title = f"[[{dotted(table[:-1])}]]" if table[-1:] == ("0",) else f"[{dotted(table)}]" if table else "Top level"
+        lines.append(title + ("  accepted, but not available yet" if table and table[0] in NOT_YET else ""))
+        for key, field in fields:
+            default = "" if field.default in (None, [], {}) else f" = {json.dumps(field.default, default=str)}"
+            head = f"  {key[-1]}{' (required)' if field.is_required() else default}  ".ljust(INDENT)
+            text = field.description or ""
+            lines.append(textwrap.fill(text, 118, initial_indent=head, subsequent_indent=" " * INDENT))
+        lines.append("")
+    return "\n".join(lines).rstrip()

@@ -1,0 +1,116 @@
+"""The one client for both engines. It speaks only vLLM's documented routes."""
+
+import asyncio
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import aiohttp
+import msgspec
+
+from rl_core.config import Sampling
+from rl_core.errors import RunError
+from rl_core.messages import Turn, Weights
+
+MAX_CONNECTIONS = 1024
+ADMIN_TIMEOUT = aiohttp.ClientTimeout(total=600)
+
+
+class InferenceError(RunError):
+    pass
+
+
+class InferenceClient:
+    def __init__(self, address: str) -> None:
+        """`address` is a URL, with or without /v1, or the path of a Unix socket."""
+        self.address = address
+        # vLLM closes a connection after 5 idle seconds, so we let go of it first.
+        pool: dict[str, Any] = {"limit": MAX_CONNECTIONS, "keepalive_timeout": 2}
+        local = address.startswith("/")
+        self._root = "http://localhost" if local else address.rstrip("/").removesuffix("/v1")
+        key = os.environ.get("VLLM_API_KEY")
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.UnixConnector(address, **pool) if local else aiohttp.TCPConnector(**pool),
+            headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
+            timeout=aiohttp.ClientTimeout(sock_connect=30),  # a long turn is bounded by the launcher's stall_timeout
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def is_healthy(self) -> bool:
+        try:
+            await self._request("GET", "/health", timeout=aiohttp.ClientTimeout(total=10))
+        except InferenceError:
+            return False
+        return True
+
+    async def wait_until_healthy(self) -> None:
+        while not await self.is_healthy():
+            await asyncio.sleep(0.2)
+
+    async def models(self) -> list[dict[str, Any]]:
+        """The base model, then the loaded adapters."""
+        return msgspec.json.decode(await self._request("GET", "/v1/models", timeout=ADMIN_TIMEOUT))["data"]
+
+    async def load_adapter(self, name: str, path: Path) -> None:
+        body = {"lora_name": name, "lora_path": str(path)}
+        await self._request("POST", "/v1/load_lora_adapter", body, timeout=ADMIN_TIMEOUT)
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._request("POST", "/v1/unload_lora_adapter", {"lora_name": name}, timeout=ADMIN_TIMEOUT)
+
+    async def sample(
+        self,
+        weights: Weights,
+        prompt_ids: list[int],
+        sampling: Sampling,
+        seed: int,
+        stop_ids: Sequence[int] = (),
+        ignore_eos: bool = False,
+    ) -> Turn:
+        body = {
+            "model": weights.name,
+            "prompt": prompt_ids,
+            "max_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": max(sampling.top_k, 0),
+            "stop": sampling.stop,
+            "stop_token_ids": stop_ids,
+            "ignore_eos": ignore_eos,
+            "seed": seed,
+            "logprobs": 0,
+            "return_token_ids": True,
+            # A field left out would come from the model's generation_config.json, unknown to the trainer.
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+        }
+        choice = msgspec.json.decode(await self._request("POST", "/v1/completions", body))["choices"][0]
+        if (reason := choice["finish_reason"]) not in ("stop", "length"):
+            raise InferenceError(f'the inference server gave up on a request (finish_reason "{reason}")')
+        ids, logprobs = choice.get("token_ids"), choice["logprobs"]["token_logprobs"]
+        if not ids or len(ids) != len(logprobs):
+            raise InferenceError("the inference server did not return the sampled token ids, each with a logprob")
+        if not all(logprob is not None and math.isfinite(logprob) for logprob in logprobs):
+            raise InferenceError("the inference server returned a logprob that is not finite")
+        return Turn(prompt_ids, ids, logprobs, reason, weights.version)
+
+    async def _request(self, method: str, route: str, body: Any = None, **options: Any) -> bytes:
+        data = None if body is None else msgspec.json.encode(body)
+        try:
+            async with self._session.request(method, self._root + route, data=data, **options) as response:
+                answer = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise InferenceError(f"no answer from the inference server at {self.address}: {error!r}") from error
+        if response.status != 200:
+            detail = answer.decode(errors="replace")[:1000]
+            raise InferenceError(f"the inference server answered {route} with status {response.status}: {detail}")
+        return answer

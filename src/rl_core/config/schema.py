@@ -1,0 +1,306 @@
+"""Every setting, with its default and its limits. The docstrings are the text of `rl --help`."""
+
+from typing import Annotated, Any, Literal, Self
+
+import tomli_w
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import PydanticCustomError
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+
+Text = Annotated[str, Field(min_length=1)]
+Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Count = Annotated[int, Field(ge=1)]
+CountOrAll = Annotated[int, Field(ge=-1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+def conflict(message: str, *keys: str) -> PydanticCustomError:
+    """An error about several keys, so that the message can name the file that set each."""
+    return PydanticCustomError("conflict", "{message}", {"message": message, "keys": keys})
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Sampling(Section):
+    max_tokens: Count = 1024
+    """The most tokens sampled in one turn."""
+    temperature: float = 1.0
+    """Divides the logits, in the sampler and the trainer alike. At least 0.01."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that together have this probability."""
+    top_k: CountOrAll = 0
+    """Sample from this many of the likeliest tokens. 0 or -1: all."""
+    stop: Texts = []
+    """Strings that end a turn. The completion includes the one that ended it."""
+    enable_thinking: bool | None = None
+    """For chat templates that have this switch. Unset: the template's default."""
+
+    @field_validator("temperature")
+    @classmethod
+    def _is_random(cls, temperature: float) -> float:
+        if temperature < 0.01:  # vLLM would raise a smaller one to 0.01, and the trainer would not know
+            raise ValueError("a group's rollouts must differ for it to teach anything. Use at least 0.01; 1.0 is usual")
+        return temperature
+
+    @field_validator("top_k")
+    @classmethod
+    def _leaves_a_choice(cls, top_k: int) -> int:
+        if top_k == 1:
+            raise ValueError("a group's rollouts must differ for it to teach anything. Use 2 or more, or 0 for all")
+        return top_k
+
+
+class Lora(Section):
+    enabled: bool = True
+    """Train an adapter. Full fine-tuning (false) is not available yet."""
+    r: int = Field(32, ge=1, le=512)
+    """The adapter's rank."""
+    alpha: float = Field(32, gt=0)
+    """The adapter's output is multiplied by alpha / r."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout on the adapter's input. The sampler has none, so it adds noise to the importance ratio."""
+    target_modules: Annotated[Texts, Field(min_length=1)] | None = None
+    """The linear layers to adapt, such as ["q_proj", "v_proj"]. Unset: all but the head."""
+
+
+class Env(Section):
+    id: Text
+    """A .py file, a folder, a name under ./environments, an installed module, or a bundled environment."""
+    args: dict[str, Any] = {}
+    """Keywords for the environment's load_environment()."""
+    weight: float = Field(1.0, gt=0)
+    """This environment's share of the groups, relative to the others."""
+    name: Text | None = None
+    """What metrics and rollouts call it. Unset: the id."""
+    version: Text | None = None
+    """Refuse to run unless the installed package has this version."""
+    python: Text | None = None
+    """Another interpreter to run it under. Not available yet."""
+
+    @property
+    def label(self) -> str:
+        return self.name or self.id
+
+
+class Loss(Section):
+    name: Text = "grpo"
+    """The loss function. Only "grpo" is available yet."""
+    args: dict[str, Any] = {}
+    """Keywords for the loss. grpo takes clip_low, clip_high and weight_cap."""
+
+
+class Advantage(Section):
+    name: Text = "grpo"
+    """How rewards become advantages. Only "grpo" is available yet."""
+    args: dict[str, Any] = {}
+    """Keywords for the advantage. grpo takes none."""
+
+
+class Optimizer(Section):
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's weight decay."""
+    betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field([0.9, 0.999], min_length=2, max_length=2)
+    """AdamW's two decay rates."""
+    max_grad_norm: float = Field(1.0, gt=0)
+    """A gradient with a larger norm is scaled down to this."""
+    warmup_steps: int = Field(0, ge=0)
+    """The learning rate rises linearly over this many steps."""
+    decay: Literal["none", "linear", "cosine"] = "none"
+    """How the learning rate falls toward 0 after the warm-up: "none", "linear" or "cosine"."""
+
+
+class Trainer(Section):
+    ranks: Count | None = None
+    """FSDP2 processes, one for each GPU. Unset: from the devices found."""
+    micro_batch_tokens: Count | None = None
+    """Tokens in one forward pass. It changes memory and speed, never the gradient. Unset: 8192 on CUDA, else 1024."""
+
+    def token_budget(self, device: str) -> int:
+        return self.micro_batch_tokens or (8192 if device == "cuda" else 1024)
+
+
+class Inference(Section):
+    backend: Literal["auto", "vllm", "embedded"] = "auto"
+    """One of "vllm", "embedded" and "auto": vLLM on CUDA or when another key here asks for it, else embedded."""
+    python: Text | None = None
+    """The interpreter that has vLLM. Unset: this one."""
+    args: Texts = []
+    """Extra flags for vLLM, such as ["--max-num-seqs", "128"]. They win over ours."""
+    url: Annotated[str, Field(pattern=r"^https?://")] | None = None
+    """Attach to this running server and start none. It must be able to read the run folder."""
+
+    @model_validator(mode="after")
+    def _one_server(self) -> Self:
+        for key in ("python", "args"):
+            if getattr(self, key) and (self.url or self.backend == "embedded"):
+                other = "url" if self.url else "backend"
+                reason = "inference.url starts no server" if self.url else 'inference.backend is "embedded"'
+                raise conflict(f"inference.{key} is for starting vLLM, but {reason}. Remove one of them", key, other)
+        return self
+
+
+class Wandb(Section):
+    project: Text = "tercet"
+    """The Weights & Biases project. The presence of [wandb] turns logging on."""
+    name: Text | None = None
+    """The W&B run's name. Unset: the run folder's name."""
+    entity: Text | None = None
+    """The team or user that owns the project. Unset: your default."""
+
+
+class Buffer(Section):
+    online_difficulty_filtering: bool = False
+    """Prefer examples whose groups vary."""
+    easy_threshold: float | None = None
+    """An example with a mean reward above this is easy."""
+    hard_threshold: float | None = None
+    """An example with a mean reward below this is hard."""
+    easy_fraction: Share | None = None
+    """The share of easy examples to revisit."""
+    hard_fraction: Share | None = None
+    """The share of hard examples to revisit."""
+
+
+class EvalSampling(Section):
+    max_tokens: Count | None = None
+    """Replaces sampling.max_tokens in evals."""
+    temperature: float | None = Field(None, ge=0)
+    """Replaces sampling.temperature in evals."""
+    top_p: float | None = Field(None, gt=0, le=1)
+    """Replaces sampling.top_p in evals."""
+    top_k: CountOrAll | None = None
+    """Replaces sampling.top_k in evals."""
+    stop: Texts | None = None
+    """Replaces sampling.stop in evals."""
+    enable_thinking: bool | None = None
+    """Replaces sampling.enable_thinking in evals."""
+
+
+class EvalEnv(Env):
+    interval: Count | None = None
+    """Replaces eval.interval for this environment."""
+    num_examples: CountOrAll | None = None
+    """Replaces eval.num_examples for this environment."""
+    rollouts_per_example: Count | None = None
+    """Replaces eval.rollouts_per_example for this environment."""
+
+
+class Eval(Section):
+    interval: Count = 50
+    """Steps between evals."""
+    num_examples: CountOrAll = 200
+    """Examples in an eval. -1: all."""
+    rollouts_per_example: Count = 1
+    """Rollouts of each example in an eval."""
+    eval_base_model: bool = True
+    """Evaluate before training."""
+    sampling: EvalSampling | None = None
+    env: list[EvalEnv] = []
+
+
+class Checkpoints(Section):
+    interval: Count = 25
+    """Steps between checkpoints."""
+    keep_last: CountOrAll = 3
+    """How many to keep. -1: all."""
+
+
+class Adapters(Section):
+    interval: Count = 50
+    """Steps between snapshots of the weights alone."""
+    keep_last: CountOrAll = -1
+    """How many to keep. -1: all."""
+
+
+class Config(BaseSettings):
+    model_config = SettingsConfigDict(
+        extra="forbid",
+        strict=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        env_prefix="RL_",
+        env_nested_delimiter="__",
+        enable_decoding=False,
+    )
+
+    model: Text
+    """A Hugging Face Hub name, or a folder with a transformers model in safetensors."""
+    name: Text | None = None
+    """Names the default run folder."""
+    max_steps: Count = 100
+    """Steps to train. A step is one batch and one new version of the weights."""
+    batch_size: int = Field(128, ge=1, le=2**20)
+    """Rollouts in a batch: a multiple of rollouts_per_example."""
+    rollouts_per_example: int = 8
+    """Rollouts in a group. Their rewards are compared with each other, so at least 2."""
+    learning_rate: float = Field(1e-5, ge=0)
+    """AdamW's peak learning rate."""
+    max_seq_len: int = Field(4096, ge=64)
+    """The length budget of a whole rollout, prompt included, in tokens."""
+    max_staleness: int = Field(2, ge=0, le=64)
+    """How many versions a sample may lag the weights it trains. 0 is synchronous training."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Seeds the order of examples, the sampling and the adapter's initial weights."""
+    output_dir: Text | None = None
+    """The run folder. Unset: a new one under outputs/."""
+    env_file: Texts = []
+    """Files of NAME=value secrets, beside the config file or else in the working directory. Real variables win."""
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    """One of "cuda", "cpu" and "auto": CUDA if present, else the CPU, with inference on an Apple GPU if present."""
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The precision of the base model: "bfloat16", "float32", or "auto": bfloat16 on CUDA, else float32."""
+    stall_timeout: float = Field(1800, gt=0)
+    """The run fails when no service has made progress for this many seconds."""
+
+    sampling: Sampling = Sampling()
+    lora: Lora = Lora()
+    env: list[Env] = Field(min_length=1)
+    loss: Loss = Loss()
+    advantage: Advantage = Advantage()
+    optimizer: Optimizer = Optimizer()
+    trainer: Trainer = Trainer()
+    inference: Inference = Inference()
+    wandb: Wandb | None = None
+    buffer: Buffer | None = None
+    eval: Eval | None = None
+    checkpoints: Checkpoints | None = None
+    adapters: Adapters | None = None
+
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        # `sources.py` layers RL_* variables between files and flags. A service must not apply them again.
+        return (init_settings,)
+
+    @field_validator("rollouts_per_example")
+    @classmethod
+    def _is_a_group(cls, size: int) -> int:
+        if size < 2:
+            raise ValueError("a rollout learns by comparison with the others of its group. Use 2 or more; 8 is usual")
+        return size
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        size = self.rollouts_per_example
+        if extra := self.batch_size % size:
+            nearest = " or ".join(str(n) for n in (self.batch_size - extra, self.batch_size - extra + size) if n)
+            raise conflict(
+                f"batch_size = {self.batch_size} is not whole groups of rollouts_per_example = {size}. "
+                f"Set batch_size to {nearest}",
+                "batch_size",
+                "rollouts_per_example",
+            )
+        labels = [env.label for env in self.env]
+        if twice := next((label for label in labels if labels.count(label) > 1), None):
+            raise conflict(f'two [[env]] entries are called "{twice}". Give each its own name = "..."', "env")
+        return self
+
+    @property
+    def groups_per_batch(self) -> int:
+        return self.batch_size // self.rollouts_per_example
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.model_dump(exclude_none=True))

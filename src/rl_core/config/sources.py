@@ -1,0 +1,107 @@
+"""Reads `@` files, RL_* variables and flags into tables, from the weakest source to the strongest."""
+
+import json
+import os
+import tomllib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic_settings import EnvSettingsSource
+
+from rl_core.config.keys import takes_text
+from rl_core.config.schema import Config
+from rl_core.errors import InputError
+
+MAX_FILE_CHARACTERS = 1_000_000
+
+
+@dataclass
+class Source:
+    name: str  # as an error message calls it
+    table: dict[str, Any]
+    folder: Path = Path()  # where its env_file entries are looked for first
+
+
+def read_sources(arguments: Sequence[str]) -> list[Source]:
+    files, flags = [], []
+    rest = list(arguments)
+    while rest:
+        word = rest.pop(0)
+        if word.startswith("@"):
+            if word == "@" and not rest:
+                raise InputError("@ must be followed by a config file, as in: rl @ configs/quickstart.toml")
+            files.append(_file(Path(word[1:] or rest.pop(0)).expanduser()))
+        elif word.startswith("--") and word != "--":
+            flag, equals, text = word.partition("=")
+            if not equals:
+                has_value = rest and not rest[0].startswith(("--", "@"))
+                text = rest.pop(0) if has_value else ""
+            key = flag[2:].replace("-", "_").split(".")
+            if not text and (equals or takes_text(key)):
+                raise InputError(f"{flag} needs a value.")
+            flags.append(_override(flag, key, text or ("{}" if key == ["wandb"] else "true")))
+        else:
+            cure = f"Write: rl @ {word}" if word.endswith(".toml") else "See rl --help."
+            raise InputError(f'unexpected argument "{word}". {cure}')
+    return [*files, *_variables(EnvSettingsSource(Config)(), []), *flags]
+
+
+def unknown_variables() -> list[str]:
+    """RL_* variables that name no setting. They may be another program's, so they are no error."""
+    names = (name for name in os.environ if name.startswith("RL_"))
+    return [name for name in names if name[3:].lower().split("__")[0] not in Config.model_fields]
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_FILE_CHARACTERS + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
+    if len(text) > MAX_FILE_CHARACTERS:
+        raise InputError(f"{path}: longer than the limit of {MAX_FILE_CHARACTERS:,} characters. Is it the right file?")
+    return text
+
+
+def _file(path: Path) -> Source:
+    try:
+        return Source(str(path), tomllib.loads(read_text(path)), path.parent)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path}: not valid TOML: {error}.") from None
+
+
+def _variables(value: Any, key: list[str]) -> Iterator[Source]:
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            yield from _variables(inner, [*key, name])
+    else:
+        text = value if isinstance(value, str) else json.dumps(value)
+        yield _override("RL_" + "__".join(key).upper(), key, text)
+
+
+def _override(name: str, key: list[str], text: str) -> Source:
+    value: Any = text if takes_text(key) else _parse(text)
+    for part in reversed(key):
+        value = {part: value}
+    return Source(name, value)
+
+
+def _parse(text: str) -> Any:
+    """A value as typed in a shell: JSON or TOML where it is one, else the text itself."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    with suppress(ValueError, TypeError):
+        value = json.loads(text)
+        tomli_w.dumps({"value": value})  # the run folder must be able to store it, and TOML has no null
+        return value
+    with suppress(ValueError):
+        value = tomllib.loads(f"value = {text}")["value"]
+        if isinstance(value, int | float | list | dict):  # not a date, which is likelier a folder's name
+            return value
+    return text

@@ -1,0 +1,40 @@
+"""Valid settings that will not do what a reader expects. Each function maps a key to what the user is told."""
+
+from rl_core.config.schema import Buffer, Config
+
+
+def unavailable(config: Config) -> dict[str, str]:
+    """Features not built yet that would change training. A run that asks for one is refused."""
+    found = {}
+    if not config.lora.enabled:
+        found["lora.enabled"] = "lora.enabled = false: full fine-tuning is not available yet. Remove the key."
+    if config.buffer and config.buffer != Buffer():
+        found["buffer"] = "[buffer]: difficulty filtering is not available yet. Remove the table."
+    for key, name in (("loss.name", config.loss.name), ("advantage.name", config.advantage.name)):
+        if name != "grpo":
+            found[key] = f'{key} = "{name}": only "grpo" is available yet.'
+    if config.advantage.args:
+        found["advantage.args"] = "advantage.args: grpo takes none. Remove the key."
+    for index, env in enumerate(config.env):
+        if env.python:
+            key = f"env.{index}.python"
+            found[key] = f"{key}: other interpreters are not available yet. Install the environment here instead."
+    return found
+
+
+def cautions(config: Config) -> dict[str, str]:
+    found = {}
+    for key, feature in (("eval", "evals"), ("checkpoints", "checkpoints"), ("adapters", "snapshots")):
+        if getattr(config, key):
+            found[key] = f"[{key}] has no effect: {feature} are not available yet."
+    if config.lora.dropout:
+        found["lora.dropout"] = (
+            "lora.dropout applies in the trainer but not in the sampler, so it adds noise to the importance ratio "
+            "and to mismatch_kl. 0 is usual in RL."
+        )
+    if config.sampling.max_tokens >= config.max_seq_len and "max_tokens" in config.sampling.model_fields_set:
+        found["sampling.max_tokens"] = (
+            f"sampling.max_tokens = {config.sampling.max_tokens} cannot be reached: prompt and completion "
+            f"together stop at max_seq_len = {config.max_seq_len}."
+        )
+    return found

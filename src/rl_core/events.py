@@ -1,0 +1,70 @@
+"""What services tell the user. They append to one file in the run folder, and the launcher shows it."""
+
+import os
+import time
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+# stage: a line to print. status: what the service is doing or waiting for now.
+# caveat: a warning that the summary repeats.
+Kind = Literal["stage", "status", "warning", "caveat", "failure", "bad_input"]
+
+
+class Event(msgspec.Struct):
+    time: float
+    service: str
+    kind: Kind
+    text: str
+
+
+class Reporter:
+    def __init__(self, path: Path, service: str) -> None:
+        self._path, self._service = path, service
+        self._last_progress = 0.0
+        self._warned: dict[str, int] = {}
+
+    def silenced(self) -> "Reporter":
+        """For the ranks that would only repeat rank 0."""
+        return Reporter(Path(os.devnull), self._service)
+
+    def write(self, kind: Kind, text: str) -> None:
+        text = text.encode(errors="replace").decode()
+        with self._path.open("ab", buffering=0) as file:  # one write, so lines of several services never mix
+            file.write(msgspec.json.encode(Event(time.time(), self._service, kind, text)) + b"\n")
+
+    def stage(self, text: str) -> None:
+        self.write("stage", text)
+
+    def status(self, text: str) -> None:
+        self.write("status", text)
+
+    def progress(self, text: str) -> None:
+        """A status that changes often. At most one a second is written."""
+        if time.monotonic() - self._last_progress >= 1:
+            self._last_progress = time.monotonic()
+            self.status(text)
+
+    def warn(self, text: str, topic: str | None = None) -> None:
+        """Warnings on one topic are shown the 1st, 10th, 100th... time."""
+        times = self._warned[topic or text] = self._warned.get(topic or text, 0) + 1
+        if str(times).rstrip("0") == "1":
+            self.write("warning", text if times == 1 else f"{text} ({times} times so far)")
+
+
+class Tail:
+    """Reads the whole lines that a file gains from now on."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = path.stat().st_size if path.exists() else 0
+
+    def lines(self) -> list[bytes]:
+        if not self._path.exists():
+            return []
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            whole, newline, _ = file.read().rpartition(b"\n")
+        self._offset += len(whole) + len(newline)
+        return whole.splitlines()

@@ -1,0 +1,72 @@
+"""How a service starts and ends: it reads what the launcher decided, and reports why it failed."""
+
+import logging
+import signal
+import sys
+import tomllib
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from rl_core.config import Config
+from rl_core.errors import InputError, RunError
+from rl_core.events import Reporter
+from rl_core.run_folder import RunFolder
+
+
+class Launch(msgspec.Struct):
+    """What the launcher found out about this machine, beyond the config."""
+
+    run_dir: str
+    model_dir: str
+    socket_dir: str  # private to the user, and unique to this launch
+    inference_address: str  # a URL, or the path of a Unix socket
+    inference_device: str
+    trainer_device: str
+    dtype: Literal["bfloat16", "float32"]
+    inference_bytes: int  # the memory that inference may use on each of its devices
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.run_dir)
+
+    @property
+    def file(self) -> Path:
+        """Where this is stored. It is every service's first argument."""
+        return Path(self.socket_dir, "launch.json")
+
+    def address(self, peer: str) -> str:
+        """Where the orchestrator listens for `peer`."""
+        return f"ipc://{self.socket_dir}/{peer}"
+
+
+def run_service(name: str, main: Callable[[Config, Launch, Reporter], None]) -> None:
+    """Runs `main` in a process whose first argument is the launch file."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    launch = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=Launch)
+    config = Config.model_validate(tomllib.loads(launch.folder.config.read_text(encoding="utf-8")))
+    reporter = Reporter(launch.folder.events, name)
+    try:
+        main(config, launch, reporter)
+    except Exception as caught:
+        traceback.print_exc()
+        error: BaseException = caught
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        text = str(error) if isinstance(error, InputError | RunError) else "".join(traceback.format_exception(error))
+        reporter.write("bad_input" if isinstance(error, InputError) else "failure", text.strip())
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def describe_exit(status: int, log: Path) -> str:
+    """Why a process that reported nothing has ended, from its exit status and its log."""
+    how = f"exited with status {status}" if status >= 0 else f"was killed by {signal.Signals(-status).name}"
+    if status == -signal.SIGKILL:
+        how += ", which often means that the machine ran out of memory"
+    lines = [line[:400] for line in log.read_text(errors="replace").splitlines() if line.strip()]
+    # vLLM ends with a generic error; the cause is the first one, far above.
+    causes = [line for line in lines[-1000:-15] if "Error: " in line][:3]
+    return "\n".join([f"{how}. From {log}:", *causes, *(["..."] if causes else []), *lines[-15:]])

@@ -1,0 +1,61 @@
+"""Typed msgpack messages between two processes, over ZeroMQ."""
+
+from typing import Any
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+# With this many messages unread on each side, `send` waits.
+HIGH_WATER_MARK = 8
+LINGER_MILLISECONDS = 5000
+
+
+def _configure(socket: zmq.Socket) -> None:
+    socket.hwm = HIGH_WATER_MARK
+    socket.linger = LINGER_MILLISECONDS
+
+
+def encode(message: msgspec.Struct) -> bytes:
+    return msgspec.msgpack.encode(message)
+
+
+def decode(data: bytes, kind: Any) -> Any:
+    """`kind` is a message class or a union of them. Anything else on the wire is an error."""
+    return msgspec.msgpack.decode(data, type=kind)
+
+
+class Channel:
+    """The blocking end, which connects."""
+
+    def __init__(self, address: str) -> None:
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.DEALER)
+        _configure(self._socket)
+        self._socket.connect(address)
+
+    def send(self, message: msgspec.Struct) -> None:
+        self._socket.send(encode(message))
+
+    def receive_bytes(self) -> bytes:
+        return self._socket.recv()
+
+    def close(self) -> None:
+        """Waits for what was sent to leave."""
+        self._context.destroy()
+
+
+class AsyncChannel:
+    def __init__(self, address: str, *, bind: bool) -> None:
+        self._socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
+        _configure(self._socket)
+        (self._socket.bind if bind else self._socket.connect)(address)
+
+    async def send(self, message: msgspec.Struct) -> None:
+        await self._socket.send(encode(message))
+
+    async def receive(self, kind: Any) -> Any:
+        return decode(await self._socket.recv(), kind)
+
+    def close(self) -> None:
+        self._socket.close(linger=0)

@@ -1,0 +1,1 @@
+"""Bundled environments: plain verifiers modules."""

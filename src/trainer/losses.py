@@ -1,0 +1,64 @@
+"""Losses: plain functions from per-token logprobs to one value a token. The trainer masks and averages."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+from torch import Tensor
+
+from rl_core.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class LossBatch:
+    """A micro-batch of whole rollouts. A row holds one rollout's sampled tokens, padded with zeros."""
+
+    # [rollouts, tokens]
+    logprobs: Tensor  # with gradient
+    old_logprobs: Tensor  # the trainer's, before this step's update
+    sampler_logprobs: Tensor
+    advantages: Tensor
+    mask: Tensor  # true at a real token
+    token_ids: Tensor
+    turn_ids: Tensor
+    staleness: Tensor
+    entropy: Tensor
+    # [rollouts]
+    rewards: Tensor
+    truncated: Tensor
+    group_ids: Tensor
+
+    step: int
+
+
+def grpo(batch: LossBatch, clip_low: float = 0.2, clip_high: float = 0.2, weight_cap: float = 2.0) -> Tensor:
+    """PPO's clipped objective, weighted to correct for a sampler that lags or differs numerically."""
+    ratio = _ratio(batch.logprobs, batch.old_logprobs)
+    weight = _ratio(batch.old_logprobs, batch.sampler_logprobs).clamp(max=weight_cap)
+    clipped = ratio.clamp(1 - clip_low, 1 + clip_high)
+    return -weight * torch.minimum(ratio * batch.advantages, clipped * batch.advantages)
+
+
+def _ratio(logprobs: Tensor, other: Tensor) -> Tensor:
+    return (logprobs - other).clamp(-20, 20).exp()  # unclamped, an overflow makes the gradient NaN
+
+
+LossFunction = Callable[[LossBatch], Tensor]
+
+
+def bind(function: Callable[..., Tensor], args: dict[str, Any]) -> LossFunction:
+    """The loss with the config's `loss.args` filled in, after checking them against its signature."""
+    _, *keywords = inspect.signature(function).parameters.values()
+    kinds = {keyword.name: keyword.annotation for keyword in keywords}
+    for name, value in args.items():
+        if name not in kinds:
+            raise InputError(f'loss.args: {function.__name__} has no argument "{name}". {suggest(name, kinds)}')
+        try:
+            TypeAdapter(kinds[name]).validate_python(value, strict=True)
+        except ValidationError as error:
+            raise InputError(f"loss.args.{name} = {value!r}: {error.errors()[0]['msg']}.") from None
+    return partial(function, **args)

@@ -1,0 +1,76 @@
+"""The trainer's processes: how they meet, share the model, and hear from the orchestrator."""
+
+import os
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import msgspec
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
+
+from rl_core.transport import Channel, decode
+from trainer.policy import Policy
+
+# Ranks wait as long as rollouts take. The deadline for that is the launcher's stall_timeout.
+PATIENCE = timedelta(days=7)
+
+
+def join(device_type: str, meeting_file: str) -> torch.device:
+    """Joins the other ranks that torchrun started, and returns this rank's device."""
+    device = torch.device("cpu")
+    if device_type == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo",
+        init_method=f"file://{meeting_file}",
+        rank=int(os.environ.get("RANK", 0)),
+        world_size=int(os.environ.get("WORLD_SIZE", 1)),
+        timeout=PATIENCE,
+    )
+    return device
+
+
+def shard(policy: Policy, dtype: torch.dtype, recompute: bool) -> None:
+    """FSDP2, a block at a time. The adapter is stored and reduced in fp32, and computes in `dtype`."""
+    mesh = init_device_mesh(policy.device.type, (dist.get_world_size(),))
+    precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for block in policy.blocks:
+        if recompute:  # transformers' own switch needs train mode, which would turn the base's dropout on
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        fully_shard(block, mesh=mesh, mp_policy=precision)
+    fully_shard(policy, mesh=mesh, mp_policy=precision)
+
+
+def largest(value: float) -> float:
+    """The same number on every rank, so that all of them take the same branch."""
+    shared = torch.tensor(value, dtype=torch.float64).nan_to_num(nan=torch.inf)
+    dist.all_reduce(shared, dist.ReduceOp.MAX)
+    return shared.item()
+
+
+class Link:
+    """The channel to the orchestrator. Rank 0 holds it, and every rank receives."""
+
+    def __init__(self, address: str) -> None:
+        self._channel = Channel(address) if dist.get_rank() == 0 else None
+
+    def send(self, message: msgspec.Struct) -> None:
+        if self._channel:
+            self._channel.send(message)
+
+    def receive(self, kind: Any) -> Any:
+        data = bytearray(self._channel.receive_bytes() if self._channel else b"")
+        size = torch.tensor(len(data))
+        dist.broadcast(size, 0)
+        data = data or bytearray(int(size))
+        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0)  # broadcast_object_list would pickle
+        return decode(bytes(data), kind)
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
