@@ -74,7 +74,7 @@ def _run(
             supervisor.wait_until(lambda: asyncio.run(_is_healthy(launch.inference_address)))
         if service := planned.get(name):
             processes.start(name, service.command, service.variables, folder.log(name))
-    supervisor.wait_until(lambda: processes.running["orchestrator"].poll() == 0)
+    supervisor.wait_until(lambda: all(processes.running[name].poll() == 0 for name in ("orchestrator", "trainer")))
 
 
 async def _is_healthy(address: str) -> bool:
