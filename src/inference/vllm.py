@@ -29,7 +29,9 @@ def command(config: Config, launch: Launch, gpus: int, memory_share: float, mult
         flags["--gpu-memory-utilization"] = f"{memory_share:.3f}"
         flags["--hf-overrides"] = '{"head_dtype": "float32"}'  # as in the trainer
     else:
-        switches.append("--enforce-eager")
+        # On a CPU, vLLM 0.29 crashes when it splits the prompt of a seeded request over two steps.
+        switches += ["--enforce-eager", "--no-enable-chunked-prefill"]
+        flags["--max-num-batched-tokens"] = max(config.max_seq_len, 2048)
     if multimodal:
         switches.append("--language-model-only")
     words = [str(word) for pair in flags.items() for word in pair]

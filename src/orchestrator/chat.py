@@ -1,6 +1,7 @@
 """Between chat messages and token ids."""
 
 import json
+import os
 import sys
 from functools import lru_cache
 from pathlib import Path
@@ -12,6 +13,7 @@ from rl_core.messages import ChatMessage
 
 def import_transformers_without_torch() -> None:
     """transformers imports torch if it can find it, which costs seconds and memory that a tokenizer does not need."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # "PyTorch was not found"
     sys.modules["torch"] = None  # type: ignore[assignment]
     from transformers import AutoTokenizer  # noqa: F401
 

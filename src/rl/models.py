@@ -3,10 +3,12 @@
 import json
 import math
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
 from rl_core.errors import InputError
@@ -67,6 +69,8 @@ def _folder(name: str) -> Path:
         return path.resolve()
     if name.startswith((".", "/", "~")):
         raise InputError(f'model "{name}": there is no such folder.')
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     try:
         return Path(snapshot_download(name, allow_patterns=FILES, ignore_patterns=OTHER_FORMATS))
     except (OSError, ValueError) as error:

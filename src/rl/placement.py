@@ -46,8 +46,8 @@ class Placement:
             inference += f" with {self.inference_bytes / GIB:.1f} GiB"
         elif self.inference_device == "mps":
             inference = "embedded on the Apple GPU"
-        trainer = f"{self.ranks} rank{'s' * (self.ranks > 1)} on {where(self.trainer_gpus, self.trainer_threads * self.ranks)}"
-        return f"trainer: {trainer}; inference: {inference}; {self.dtype}"
+        trainer = where(self.trainer_gpus, self.trainer_threads * self.ranks)
+        return f"trainer: {self.ranks} rank{'s' * (self.ranks > 1)} on {trainer}; inference: {inference}; {self.dtype}"
 
 
 def usable_gpus(config: Config, machine: Machine, billions: float) -> list[Gpu]:

@@ -42,7 +42,7 @@ def _check_vllm(python: str | None, on_gpu: bool) -> None:
     found = subprocess.run([python, "-P", "-c", FIND_VLLM], capture_output=True, text=True, timeout=120).stdout.split()
     if not found:
         raise InputError(
-            f"{python} has no vLLM. Set inference.python to an interpreter that has, or use --inference.backend embedded."
+            f"{python} has no vLLM. Name one that has in inference.python, or use --inference.backend embedded."
         )
     if not on_gpu and python == sys.executable and set(found) == {"vllm"} and "cpu" not in version("vllm"):
         raise InputError(

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 ChatMessage = dict[str, Any]
-Metrics = dict[str, float | None]
+Metrics = dict[str, int | float | None]
 
 
 class Turn(Struct):

@@ -15,8 +15,8 @@ WORKED_EXAMPLE = [
     {"role": "assistant", "content": "figs"},
 ]
 NAMES = ["Anna", "Ben", "Clara", "David", "Emma", "Frank", "Grace", "Henry", "Julia", "Leo", "Maria", "Paul"]
-COLORS = ["red", "blue", "green", "yellow", "black", "white", "pink", "brown", "purple", "gray"]
-THINGS = ["hat", "book", "bike", "lamp", "chair", "bag", "cup", "coat", "ball", "boat"]
+ANIMALS = ["dog", "cat", "horse", "cow", "fox", "bear", "duck", "pig", "lion", "goat"]
+DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 CITIES = ["Paris", "London", "Rome", "Berlin", "Tokyo", "Boston", "Madrid", "Sydney", "Chicago", "Vienna"]
 TRAIN_EXAMPLES, EVAL_EXAMPLES = 4000, 500
 
@@ -28,11 +28,11 @@ def right_word(completion: Any, answer: str, parser: Any) -> float:
 def load_environment() -> Any:
     rng = random.Random(0)
     # No sentence is drawn twice, so the eval examples are unseen.
-    sentences = rng.sample(list(product(NAMES, COLORS, THINGS, CITIES)), TRAIN_EXAMPLES + EVAL_EXAMPLES)
+    sentences = rng.sample(list(product(NAMES, ANIMALS, CITIES, DAYS)), TRAIN_EXAMPLES + EVAL_EXAMPLES)
     examples = []
-    for name, color, thing, city in sentences:
-        kind, answer = rng.choice([("person", name), ("color", color), ("object", thing), ("city", city)])
-        examples.append({"question": f"{name} bought a {color} {thing} in {city}. Which {kind}?", "answer": answer})
+    for name, animal, city, day in sentences:
+        kind, answer = rng.choice([("person", name), ("city", city), ("day", day)])
+        examples.append({"question": f"{name} saw a {animal} in {city} on {day}. Which {kind}?", "answer": answer})
     return vf.SingleTurnEnv(
         dataset=Dataset.from_list(examples[:TRAIN_EXAMPLES]),
         eval_dataset=Dataset.from_list(examples[TRAIN_EXAMPLES:]),

@@ -26,8 +26,8 @@ class Section(BaseModel):
 class Sampling(Section):
     max_tokens: Count = 1024
     """The most tokens sampled in one turn."""
-    temperature: float = 1.0
-    """Divides the logits, in the sampler and the trainer alike. At least 0.01."""
+    temperature: float = Field(1.0, le=2)
+    """Divides the logits, in the sampler and the trainer alike. From 0.01 to 2, as in vLLM."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample from the likeliest tokens that together have this probability."""
     top_k: CountOrAll = 0
@@ -166,7 +166,7 @@ class Buffer(Section):
 class EvalSampling(Section):
     max_tokens: Count | None = None
     """Replaces sampling.max_tokens in evals."""
-    temperature: float | None = Field(None, ge=0)
+    temperature: float | None = Field(None, ge=0, le=2)
     """Replaces sampling.temperature in evals."""
     top_p: float | None = Field(None, gt=0, le=1)
     """Replaces sampling.top_p in evals."""

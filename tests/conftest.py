@@ -1,0 +1,47 @@
+import functools
+import os
+
+import pytest
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_settings_from_the_shell():
+    for name in [name for name in os.environ if name.startswith("RL_")]:
+        del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny("llama") is the folder of a tiny random model."""
+    from support.models import build
+
+    return functools.cache(lambda kind="llama": build(kind, tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture(scope="session")
+def adapter(tiny, tmp_path_factory):
+    """adapter("llama", seed) is the folder of a random adapter for that model."""
+    from support.models import random_adapter
+
+    return functools.cache(
+        lambda kind="llama", seed=0: random_adapter(tiny(kind), tmp_path_factory.mktemp("adapter"), seed)
+    )
+
+
+@pytest.fixture(scope="session")
+def vllm_python():
+    from support.servers import VLLM_PYTHON
+
+    if not VLLM_PYTHON.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("real vLLM is tested after scripts/install_vllm_cpu")
+    return str(VLLM_PYTHON)
+
+
+@pytest.fixture(scope="session", params=["embedded", "vllm"])
+def server(request, tiny, tmp_path_factory):
+    """The address of each engine in turn, serving tiny("llama")."""
+    from support.servers import serve
+
+    settings = {"python": request.getfixturevalue("vllm_python")} if request.param == "vllm" else {}
+    with serve(tiny(), tmp_path_factory.mktemp("server"), backend=request.param, **settings) as address:
+        yield address

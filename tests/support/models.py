@@ -1,0 +1,80 @@
+"""Models with random weights and a tokenizer of single bytes. Nothing is downloaded."""
+
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+END, VOCABULARY = 257, 258
+TINY = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,  # the smallest that vLLM takes on a CPU
+    "max_position_embeddings": 4096,
+    "initializer_range": 0.2,  # with the usual 0.02 every token is about as likely, and errors would not show
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "eos_token_id": END,
+}
+RECURRENT = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+}
+SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+KINDS = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {}),
+    "qwen3.5": ("qwen3_5_text", RECURRENT),
+    "olmo3": ("olmo3", SLIDING),
+    "gemma2": ("gemma2", SLIDING | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
+}
+
+
+def tokenizer(template=CHATML):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    inner = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    inner.decoder = decoders.ByteLevel()
+    inner.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    return PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<|im_end|>", chat_template=template)
+
+
+def build(kind, folder, dtype=torch.float32, **sizes):
+    """Saves a model of one of KINDS, or a "qwen3.5-vl": that one with a vision tower, as it is published."""
+    torch.manual_seed(0)
+    if kind == "qwen3.5-vl":
+        vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1, "out_hidden_size": 64}
+        config = AutoConfig.for_model("qwen3_5", text_config=TINY | RECURRENT, vision_config=vision)
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        model_type, settings = KINDS[kind]
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | settings | sizes))
+    model.to(dtype).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def random_adapter(model_dir, folder, seed, r=4, alpha=8):
+    """A non-zero adapter, written by PEFT itself."""
+    torch.manual_seed(seed)
+    settings = LoraConfig(task_type="CAUSAL_LM", r=r, lora_alpha=alpha, target_modules="all-linear")
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(model_dir, dtype=torch.float32), settings)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.05)
+    model.save_pretrained(folder)
+    return Path(folder)

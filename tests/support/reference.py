@@ -1,0 +1,49 @@
+"""The plain way, in transformers and PEFT alone. No code of the product runs here."""
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
+
+
+def load(model_dir, adapter=None, device="cpu"):
+    model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=torch.float32, attn_implementation="eager")
+    return (PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model).to(device).eval()
+
+
+def distribution(logits, temperature=1.0, top_k=0, top_p=1.0):
+    logits = logits / temperature
+    if top_k:
+        logits = TopKLogitsWarper(top_k)(None, logits)
+    if top_p < 1:
+        logits = TopPLogitsWarper(top_p)(None, logits)
+    return logits.log_softmax(-1)
+
+
+def logprobs(model, turns, **sampling):
+    """For each turn, the logprobs of its sampled ids. Every turn is a padded row of its own."""
+    rows = [torch.tensor(turn.prompt_ids + turn.sampled_ids, device=model.device) for turn in turns]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+    found = []
+    for turn, row, logits in zip(turns, rows, model(input_ids=ids, attention_mask=mask).logits, strict=True):
+        start = len(turn.prompt_ids)
+        found.append(distribution(logits[start - 1 : len(row) - 1], **sampling).gather(1, row[start:, None])[:, 0])
+    return found
+
+
+def grpo_gradient(model, batch, **sampling):
+    """At ratio 1, GRPO's gradient is that of -min(p / sampler's p, 2) A log p, averaged over the batch's tokens."""
+    turns = [(turn, rollout) for group in batch.groups for rollout in group.rollouts for turn in rollout.turns]
+    terms = []
+    for (turn, rollout), mine in zip(turns, logprobs(model, [turn for turn, _ in turns], **sampling), strict=True):
+        weight = (mine.detach() - torch.tensor(turn.logprobs, device=model.device)).exp().clamp(max=2)
+        terms.append(-weight * rollout.advantage * mine)
+    model.zero_grad()
+    torch.cat(terms).mean().backward()
+    return {name.replace(".default", ""): each.grad.cpu() for name, each in model.named_parameters() if "lora_" in name}
+
+
+def relative_error(found, expected):
+    """The worst over the tensors of two gradients."""
+    assert found.keys() == expected.keys()
+    return max(((found[name] - each).norm() / each.norm().clamp(min=1e-12)).item() for name, each in expected.items())
