@@ -34,7 +34,9 @@ def test_rows_that_come_and_go_keep_exact_logprobs(tiny, adapter, kind):
     for number, folder in enumerate(folders):
         turns = requests[number::3]
         with torch.no_grad():
-            for turn, expected in zip(turns, reference.logprobs(reference.load(tiny(kind), folder), turns), strict=True):
+            for turn, expected in zip(
+                turns, reference.logprobs(reference.load(tiny(kind), folder), turns), strict=True
+            ):
                 assert turn.logprobs == pytest.approx(expected.tolist(), abs=5e-4)
 
 

@@ -41,5 +41,5 @@ def test_the_probe_leaves_the_adapter_as_it_was(one_rank, tiny):
 def test_target_modules_choose_the_layers(one_rank, tiny):
     adapted = plain_policy(tiny(), target_modules=["q_proj", "v_proj"]).adapter()
     assert {name.split(".")[-3] for name in adapted} == {"q_proj", "v_proj"}
-    with pytest.raises(InputError, match='no linear layer "qproj". Did you mean "q_proj"'):
+    with pytest.raises(InputError, match=r'no linear layer "qproj"\. Did you mean "q_proj"'):
         plain_policy(tiny(), target_modules=["q_proj", "qproj"])

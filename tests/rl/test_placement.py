@@ -1,0 +1,68 @@
+from pathlib import Path
+
+import pytest
+
+from rl.devices import Gpu, Machine, find_machine, visible
+from rl.models import Model
+from rl.placement import GIB, place
+from rl_core.config import Config
+from rl_core.config.load import load_config
+from rl_core.errors import InputError
+
+QWEN = Model(Path(), 1_540_000_000, layers=28, hidden_size=1536, heads=12)
+SMALL = Model(Path(), 135_000_000, layers=30, hidden_size=576, heads=9)
+
+
+def gpus(count, size=24):
+    return [Gpu(index, f"GPU-{index}a-ffff", "card", size * GIB, size * GIB - 2**29) for index in range(count)]
+
+
+def placed(cards, model=QWEN, cores=16, **settings):
+    return place(Config(model="m", env=[{"id": "e"}], **settings), Machine(cards, cores, 32 * GIB), model)
+
+
+@pytest.mark.parametrize(
+    ("setting", "expected"),
+    [(None, [0, 1, 2]), ("", []), ("2, 0", [2, 0]), ("GPU-1a-ffff,GPU-2", [1, 2]), ("1,-1,0", [1])],
+)
+def test_cuda_visible_devices_takes_indices_and_uuids(setting, expected):
+    assert [gpu.index for gpu in visible(gpus(3), setting)] == expected
+
+
+@pytest.mark.parametrize("setting", ["3", "0,0", "GPU-", "MIG-1"])
+def test_a_wrong_cuda_visible_devices_is_refused(setting):
+    with pytest.raises(InputError, match="CUDA_VISIBLE_DEVICES"):
+        visible(gpus(3), setting)
+
+
+def test_gpus_are_read_from_nvidia_smi(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-a, One, 2048, 1024'\necho '1, GPU-b, Two, 8, 4'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a")
+    assert find_machine().gpus == [Gpu(0, "GPU-a", "One", 2 * GIB, GIB)]
+
+
+def test_the_gsm8k_config_shares_one_24_gb_gpu():
+    config = load_config(["@", str(Path(__file__).parents[2] / "configs/gsm8k.toml")]).config
+    found = place(config, Machine(gpus(1), 8, 32 * GIB), QWEN)
+    assert (found.backend, found.dtype, found.shares_a_gpu) == ("vllm", "bfloat16", True)
+    assert 8 * GIB < found.inference_bytes < 14 * GIB
+
+
+@pytest.mark.parametrize(("count", "ranks", "serving"), [(2, None, 1), (3, None, 1), (8, None, 4), (8, 6, 2)])
+def test_several_gpus_are_split(count, ranks, serving):
+    found = placed(gpus(count), trainer={"ranks": ranks})
+    assert (len(found.inference_gpus), found.ranks) == (serving, count - serving)
+    assert found.inference_gpus + found.trainer_gpus == gpus(count)
+
+
+def test_a_gpu_that_is_too_small_is_refused():
+    with pytest.raises(InputError, match=r"7\.5 GiB free"):
+        placed(gpus(1, size=8))
+
+
+@pytest.mark.parametrize(("staleness", "threads"), [(0, (8, 4)), (2, (4, 2))])
+def test_cpu_services_share_the_cores_only_when_they_overlap(staleness, threads):
+    found = placed([], SMALL, cores=8, max_staleness=staleness, trainer={"ranks": 2})
+    assert (found.backend, found.inference_threads, found.trainer_threads) == ("embedded", *threads)

@@ -1,0 +1,44 @@
+"""Runs the real `rl` command, and reads what it wrote."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import tomli_w
+
+ROOT = Path(__file__).parents[2]
+TASK = str(Path(__file__).with_name("task.py"))
+COMMAND = [sys.executable, "-P", "-m", "rl"]
+WITHOUT_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def rl(*arguments, status=0, cwd=None, variables=WITHOUT_GPU, command=COMMAND):
+    words = [*command, *map(str, arguments)]
+    done = subprocess.run(words, cwd=cwd, env=os.environ | variables, capture_output=True, text=True, timeout=900)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def write_config(folder, model, task=None, **settings):
+    """A short run of support/task.py, into folder/run. Returns the arguments that name it."""
+    config = {
+        "model": str(model),
+        "output_dir": str(folder / "run"),
+        "max_steps": 4,
+        "batch_size": 16,
+        "rollouts_per_example": 4,
+        "learning_rate": 3e-3,
+        "max_seq_len": 128,
+        "max_staleness": 0,
+        "lora": {"r": 8},
+        "env": [{"id": TASK, "name": "task", "args": task or {}}],
+    }
+    sampling = {"max_tokens": 12} | settings.pop("sampling", {})
+    (folder / "config.toml").write_text(tomli_w.dumps(config | settings | {"sampling": sampling}))
+    return "@", folder / "config.toml"
+
+
+def rows(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
