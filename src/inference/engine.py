@@ -79,7 +79,7 @@ class Engine:
             if not request.finish_reason.done():
                 rows.append(request)
                 by_prefix[request.prefix].append(request)
-        admitted = {}
+        admitted: dict[Request, Any] = {}
         for requests in by_prefix.values():
             cache, logits = self._prefill(requests[0])
             self._sample(requests, logits.expand(len(requests), -1))

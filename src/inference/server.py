@@ -125,9 +125,9 @@ class Server:
 
 
 @web.middleware
-async def _refuse_bad_requests(http: web.Request, handler: Any) -> web.StreamResponse:
+async def _refuse_bad_requests(request: web.Request, handler: Any) -> web.StreamResponse:
     try:
-        return await handler(http)
+        return await handler(request)
     except msgspec.DecodeError as error:
         return _error(400, str(error))
 

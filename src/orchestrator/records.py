@@ -16,7 +16,7 @@ def batch_metrics(batch: Batch) -> Metrics:
     rollouts = [rollout for group in batch.groups for rollout in group.rollouts]
     lengths = [rollout.sampled_tokens for rollout in rollouts]
     staleness = [batch.step - 1 - min(turn.version for turn in rollout.turns) for rollout in rollouts]
-    by_env = defaultdict(list)
+    by_env: dict[str, list[float]] = defaultdict(list)
     for group in batch.groups:
         by_env[group.env] += [rollout.reward for rollout in group.rollouts]
     return {

@@ -50,7 +50,7 @@ async def serve(environment: Any, dataset: Any, address: str, model: str, warn: 
 
     async def ask(group: int, rollout: int, messages: list[ChatMessage]) -> Answer:
         call = next(calls)
-        answers[call] = answer = asyncio.Future()
+        answer = answers[call] = asyncio.Future[Answer]()
         await channel.send(AskTurn(call, group, rollout, messages))
         return await answer
 
