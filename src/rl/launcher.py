@@ -24,7 +24,8 @@ from rl_core.service import Launch
 
 
 def launch(config: Config) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs, and so theirs, deaf to SIGINT
+        signal.signal(number, signal.default_int_handler)
     if config.output_dir:
         RunFolder(Path(config.output_dir).expanduser()).check_free()  # before a long download
     machine = find_machine()

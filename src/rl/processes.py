@@ -24,6 +24,8 @@ DEFAULTS = {
     "TOKENIZERS_PARALLELISM": "false",
     "WANDB_ERROR_REPORTING": "false",
 }
+# Container images often set this. Without cached bytecode, every service takes three times as long to start.
+CACHE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}
 MAX_SOCKET_DIR = 80  # a Unix socket's path holds about 100 bytes
 
 
@@ -45,7 +47,7 @@ class Processes:
         with log.open("ab") as output:
             self.running[name] = process = subprocess.Popen(
                 command,
-                env={**DEFAULTS, **os.environ, **variables, MARKER: self.socket_dir},
+                env={**DEFAULTS, **os.environ, **CACHE_BYTECODE, **variables, MARKER: self.socket_dir},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -10,7 +10,7 @@ from rl.processes import Processes
 from rl_core.errors import InputError, RunError
 from rl_core.events import Event, Tail
 from rl_core.run_folder import RunFolder
-from rl_core.service import describe_exit
+from rl_core.service import describe_exit, quote_log
 
 POLL_SECONDS = 0.2
 
@@ -44,7 +44,10 @@ class Supervisor:
                 raise InputError(failure.text)
             # A server's death makes the orchestrator fail too, and the death is the cause.
             if failure.service != "orchestrator" or "inference" not in (exits := self._exits(after=0.5)):
-                raise RunError(f"the {failure.service} failed: {failure.text}\nLogs: {self._folder.logs}")
+                # vLLM answers for a crashed engine with "see stack trace (above)".
+                crashed = "with status 500" in failure.text and "inference" in self._processes.running
+                more = quote_log(self._folder.log("inference")) if crashed else f"Logs: {self._folder.logs}"
+                raise RunError(f"the {failure.service} failed: {failure.text}\n{more}")
         for name in ("inference", "trainer", "orchestrator"):
             if name in exits:
                 title = "inference server" if name == "inference" else name

@@ -66,7 +66,11 @@ def describe_exit(status: int, log: Path) -> str:
     how = f"exited with status {status}" if status >= 0 else f"was killed by {signal.Signals(-status).name}"
     if status == -signal.SIGKILL:
         how += ", which often means that the machine ran out of memory"
+    return f"{how}. {quote_log(log)}"
+
+
+def quote_log(log: Path) -> str:
     lines = [line[:400] for line in log.read_text(errors="replace").splitlines() if line.strip()]
     # vLLM ends with a generic error; the cause is the first one, far above.
-    causes = [line for line in lines[-1000:-15] if "Error: " in line][:3]
-    return "\n".join([f"{how}. From {log}:", *causes, *(["..."] if causes else []), *lines[-15:]])
+    causes = [line for line in lines[-1000:-15] if "Error: " in line and " WARNING " not in line][:3]
+    return "\n".join([f"From {log}:", *causes, *(["..."] if causes else []), *lines[-15:]])
