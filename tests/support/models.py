@@ -58,7 +58,8 @@ def build(kind, folder, dtype=torch.float32, **sizes):
     torch.manual_seed(0)
     if kind == "qwen3.5-vl":
         vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1, "out_hidden_size": 64}
-        config = AutoConfig.for_model("qwen3_5", text_config=TINY | RECURRENT, vision_config=vision)
+        heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}  # as vLLM's CPU kernel demands
+        config = AutoConfig.for_model("qwen3_5", text_config=TINY | RECURRENT | heads, vision_config=vision)
         model = AutoModelForImageTextToText.from_config(config)
     else:
         model_type, settings = KINDS[kind]

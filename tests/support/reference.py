@@ -5,13 +5,13 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
 
-def load(model_dir, adapter=None, device="cpu"):
-    model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=torch.float32, attn_implementation="eager")
+def load(model_dir, adapter=None, device="cpu", dtype=torch.float32, attention="eager"):
+    model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=dtype, attn_implementation=attention)
     return (PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model).to(device).eval()
 
 
 def distribution(logits, temperature=1.0, top_k=0, top_p=1.0):
-    logits = logits / temperature
+    logits = logits.float() / temperature
     if top_k:
         logits = TopKLogitsWarper(top_k)(None, logits)
     if top_p < 1:

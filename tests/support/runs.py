@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import tomli_w
 
@@ -42,3 +43,7 @@ def write_config(folder, model, task=None, **settings):
 
 def rows(path):
     return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def turns_of(rollout):
+    return [SimpleNamespace(**turn) for turn in rollout["turns"]]

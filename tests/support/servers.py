@@ -2,7 +2,11 @@
 
 import asyncio
 import os
-from contextlib import contextmanager
+import select
+import socket
+import socketserver
+import threading
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -50,3 +54,24 @@ def serve(model_dir, folder, **inference):
 
         asyncio.run(wait())
         yield address
+
+
+@contextmanager
+def url_of(socket_path):
+    """Yields a local URL that forwards to a server's Unix socket."""
+
+    class Forward(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.socket(socket.AF_UNIX) as server, suppress(ConnectionError):
+                server.connect(socket_path)
+                other = {server: self.request, self.request: server}
+                while data := (source := select.select(list(other), [], [])[0][0]).recv(2**16):
+                    other[source].sendall(data)
+
+    class Proxy(socketserver.ThreadingTCPServer):
+        daemon_threads, request_queue_size = True, 256
+
+    with Proxy(("127.0.0.1", 0), Forward) as proxy:
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{proxy.server_address[1]}"
+        proxy.shutdown()

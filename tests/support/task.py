@@ -22,6 +22,7 @@ def load_environment(seconds=0.0, slow_rollouts=0, flat_rollouts=0, fail_every=0
         if fail_every and call % fail_every == 0:
             raise KeyError("no such grade")
         await asyncio.sleep(seconds * (50 if call < slow_rollouts else 1))
+        print("graded", flush=True)
         return 0.0 if call < flat_rollouts else sum(each.isascii() and each.isalpha() for each in text) / 12
 
     dataset = Dataset.from_list([{"question": f"Example {number}"} for number in range(500)])

@@ -1,0 +1,83 @@
+import sys
+
+import pytest
+
+from orchestrator.worker.loading import load_environment
+from rl_core.config import Env
+from rl_core.errors import InputError
+
+SOURCE = """
+import verifiers as vf
+from datasets import Dataset
+
+def load_environment(question="mine"):
+    return vf.SingleTurnEnv(dataset=Dataset.from_list([{"question": question}]), rubric=vf.Rubric())
+"""
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name in ("my_env", "gsm8k", "given", "some_task"):
+        sys.modules.pop(name, None)
+
+
+def write(path, source=SOURCE):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(source)
+
+
+def first_question(env, warn=pytest.fail):
+    return load_environment(env, warn).build_dataset()[0]["prompt"][-1]["content"]
+
+
+@pytest.mark.parametrize(
+    ("file", "id"),
+    [
+        ("tasks/my_env.py", "tasks/my_env.py"),
+        ("tasks/my_env/my_env.py", "tasks/my_env"),
+        ("tasks/my_env/__init__.py", "tasks/my-env"),
+        ("environments/my_env/my_env.py", "my-env"),
+        ("environments/gsm8k.py", "gsm8k"),  # the user's own wins over the bundled one
+        ("json.py", "json.py"),
+    ],
+)
+def test_an_id_is_found_as_a_path_or_under_environments(file, id, tmp_path):
+    write(tmp_path / file)
+    assert first_question(Env(id=id, args={"question": "given"})) == "given"
+
+
+def test_a_bundled_environment_stands_in_for_a_hub_package_with_a_warning():
+    warnings = []
+    assert "Which" in first_question(Env(id="primeintellect/one-word"), warnings.append)
+    assert "not the same one" in warnings[0]
+
+
+def test_an_installed_package_must_have_the_version_asked_for(tmp_path):
+    write(tmp_path / "site/some_task.py")
+    write(tmp_path / "site/some_task-1.2.dist-info/METADATA", "Name: some-task\nVersion: 1.2\n")
+    sys.path.append(str(tmp_path / "site"))
+    assert first_question(Env(id="owner/some-task", version="1.2")) == "mine"
+    with pytest.raises(InputError, match=r"1\.3 is asked for, but the installed version is 1\.2"):
+        first_question(Env(id="owner/some-task", version="1.3"))
+
+
+@pytest.mark.parametrize(
+    ("env", "source", "message"),
+    [
+        (Env(id="gsm8"), "", 'Did you mean "gsm8k"'),
+        (Env(id="owner/gsm8k"), "", "prime env install owner/gsm8k"),
+        (Env(id="missing.py"), "", "no such file"),
+        (Env(id="given.py"), "", "defines no load_environment"),
+        (Env(id="given.py"), "import not_installed", 'needs the module "not_installed"'),
+        (Env(id="given.py"), "def load_environment(): pass", "returned NoneType"),
+        (Env(id="given.py"), "def load_environment(size): pass", "size"),
+        (Env(id="given.py", args={"questoin": ""}), SOURCE, 'Did you mean "question"'),
+    ],
+)
+def test_what_cannot_be_loaded_is_explained(env, source, message, tmp_path):
+    write(tmp_path / "given.py", source)
+    with pytest.raises(InputError, match=message):
+        first_question(env)
