@@ -20,7 +20,7 @@ def command(config: Config, launch: Launch, gpus: int, memory_share: float, mult
         "--logprobs-mode": "processed_logprobs",
         "--generation-config": "vllm",
         # Every version within the staleness bound, and the one arriving. With fewer, new requests wait for old ones.
-        "--max-loras": config.max_staleness + 2,
+        "--max-loras": config.max_staleness + 2 + bool(config.eval_envs),  # an eval holds on to one more
         "--max-lora-rank": next(rank for rank in LORA_RANKS if rank >= config.lora.r),
     }
     switches = ["--enable-lora", "--disable-uvicorn-access-log"]

@@ -2,23 +2,26 @@
 
 import asyncio
 import signal
-from collections.abc import Awaitable
 from contextlib import AsyncExitStack
 
 from orchestrator import proof
 from orchestrator.chat import Chat, import_transformers_without_torch
-from orchestrator.environments import Environment
-from orchestrator.examples import example_stream
+from orchestrator.evals import Evals
+from orchestrator.evaluation import Evaluator
+from orchestrator.groups import Groups
+from orchestrator.health import Health
 from orchestrator.loop import run_loop
 from orchestrator.records import Records
 from orchestrator.sampler import Sampler
+from orchestrator.schedule import Schedule
 from orchestrator.tracking import Tracker
 from orchestrator.versions import Versions
-from orchestrator.worker.protocol import Failed
+from orchestrator.workers import start_workers
 from rl_core.client import InferenceClient
 from rl_core.config import Config
+from rl_core.errors import RunError
 from rl_core.events import Reporter
-from rl_core.messages import Group, Ready
+from rl_core.messages import Finish, Ready
 from rl_core.service import Launch, run_service
 from rl_core.transport import AsyncChannel
 
@@ -27,38 +30,40 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
     # Ending as on Ctrl-C lets us unload our adapters and close the W&B run.
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, signal.raise_signal, signal.SIGINT)
     async with AsyncExitStack() as stack:
-        reporter.status("loading the environments")
-        trainer = AsyncChannel(launch.address("trainer"), bind=True)
-        environments = [Environment(index, env.label, launch) for index, env in enumerate(config.env)]
-        for environment in environments:
-            stack.callback(environment.close)
-        chat = Chat(launch.model_dir, config.sampling.enable_thinking)
-        if chat.ignores_thinking_switch:
+        trainer = AsyncChannel(launch.address("trainer"))
+        chat = Chat(launch.model_dir)
+        if config.sampling.enable_thinking is not None and not chat.has_thinking_switch:
             reporter.warn("sampling.enable_thinking has no effect: this model's chat template has no such switch.")
-        tracker = Tracker(config.wandb, config, launch.folder) if config.wandb else None
+        tracker = Tracker(config.wandb, config, launch.folder) if config.wandb and not launch.dry_run else None
         if tracker:
             stack.push(lambda kind, *_: tracker.finish(failed=kind is not None))
             reporter.stage(f"logging to W&B: {tracker.location}")
         client = await stack.enter_async_context(InferenceClient(launch.inference_address))
         versions = Versions(client, launch.folder.weights)
         stack.push_async_callback(versions.unload_all)
-        sampler = Sampler(client, versions, chat, reporter, config.sampling, config.max_seq_len, config.seed)
-
-        tasks = await stack.enter_async_context(asyncio.TaskGroup())
-        for environment in environments:
-            stack.callback(tasks.create_task(environment.serve(sampler.answer)).cancel)
-        sizes = [await environment.examples for environment in environments]
-        for environment, size in zip(environments, sizes, strict=True):
-            reporter.stage(f'env "{environment.label}" ready: {size:,} examples')
+        workers = await stack.enter_async_context(start_workers(config, config.env, launch, reporter))
         await load_first_version(client, trainer, versions, chat, reporter)
 
-        examples = example_stream(sizes, [env.weight for env in config.env], config.seed)
+        sampler = Sampler(client, versions.use_newest, chat, reporter, config.sampling, config.max_seq_len, config.seed)
+        evals = Evals(config, workers, sampler, versions, Evaluator(launch.folder, config.seed, reporter, tracker))
+        ranges = {each.label: each.loaded.result().reward_range for each in workers.training}
+        health = Health(config.max_flat_steps, ranges, reporter)
+        schedule = Schedule(config.groups_per_batch, config.max_steps, config.max_staleness)
+        if launch.dry_run:
+            await evals.dry_run()
+        else:
+            await evals.baseline()
+            records = Records(launch.folder, tracker, filtered=bool(config.buffer and config.buffer.filters))
+            groups = Groups(config, workers.training, sampler, records.elapsed, reporter)
+            await run_loop(schedule, groups, trainer, versions, evals, health, records, reporter)
 
-        def start_group(number: int) -> Awaitable[tuple[Group, list[Failed]]]:
-            env, row = next(examples)
-            return environments[env].run_group(number, row, config.rollouts_per_example)
-
-        await run_loop(config, start_group, trainer, versions, Records(launch.folder, tracker), reporter)
+        reporter.status("waiting for the trainer to finish")
+        await trainer.send(Finish())
+        await trainer.receive(Finish)
+        if health.without_signal:
+            raise RunError(health.diagnosis())
+        if schedule.last_step < config.max_steps:
+            reporter.stage(f"stopped early at step {schedule.last_step}: the evals stopped improving (eval.patience)")
 
 
 async def load_first_version(

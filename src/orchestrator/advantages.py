@@ -16,3 +16,9 @@ def grpo(groups: list[Group]) -> list[list[float]]:
             mean, deviation = fmean(rewards), stdev(rewards)
             advantages.append([(reward - mean) / (deviation + 1e-6) for reward in rewards])
     return advantages
+
+
+def assign(groups: list[Group]) -> None:
+    for group, values in zip(groups, grpo(groups), strict=True):
+        for rollout, advantage in zip(group.rollouts, values, strict=True):
+            rollout.advantage = advantage

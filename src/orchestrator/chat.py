@@ -3,12 +3,16 @@
 import json
 import os
 import sys
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from orchestrator import tools as tool_text
+from orchestrator.worker.protocol import Answer, AskTurn, Json
 from rl_core.errors import InputError
-from rl_core.messages import ChatMessage
+
+MARK = "tercet-reply-2f6c1d0e"  # stands for a reply while the template is asked what follows one
 
 
 def import_transformers_without_torch() -> None:
@@ -21,38 +25,110 @@ def import_transformers_without_torch() -> None:
 
 
 class Chat:
-    def __init__(self, model_dir: str, enable_thinking: bool | None) -> None:
+    def __init__(self, model_dir: str) -> None:
         from transformers import AutoTokenizer
 
         self._tokenizer = AutoTokenizer.from_pretrained(model_dir)
-        self._switches = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._encode = lru_cache(maxsize=256)(self._encode_json)  # a group's rollouts all ask for one prompt
         self.stop_ids = sorted({self._tokenizer.eos_token_id, *_generation_stop_ids(Path(model_dir))} - {None})
+        template = str(self._tokenizer.chat_template)
+        self.has_thinking_switch = "enable_thinking" in template
+        # For other models, <think> is text that the environment asked for and will parse itself.
+        self._thinks = "</think>" in template or "<think>" in template
+        self._has_tools = "tools" in template and ("<tool_call>" in template or "ipython" in template)  # Qwen, Llama
 
-    @property
-    def ignores_thinking_switch(self) -> bool:
-        return bool(self._switches) and "enable_thinking" not in str(self._tokenizer.chat_template)
-
-    def prompt_ids(self, messages: list[ChatMessage]) -> list[int]:
-        return self._encode(json.dumps(messages))
+    def prompt_ids(self, ask: AskTurn, history: Sequence[tuple[AskTurn, Answer]], thinking: bool | None) -> list[int]:
+        """If the messages go on from an earlier turn, so do the ids: nothing sampled is tokenized again."""
+        for earlier, answer in reversed(history):
+            if _continues(ask, earlier, answer) and (rest := self._after_reply(ask, earlier, answer, thinking)):
+                return answer.prompt_ids + answer.sampled_ids + rest
+        return self._encode(json.dumps([ask.messages, ask.tools, thinking]))
 
     def text_ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text)
 
-    def text(self, sampled_ids: list[int]) -> str:
-        """What the environment sees: all that was sampled, a stop string included, but no special token."""
-        ids = sampled_ids[:-1] if sampled_ids[-1] in self.stop_ids else sampled_ids
+    def message(self, ask: AskTurn, prompt_ids: list[int], sampled_ids: list[int]) -> Json:
+        """What the environment sees: the answer, with any stop string, apart from reasoning and tool calls."""
+        text = self._text(sampled_ids[:-1] if sampled_ids[-1] in self.stop_ids else sampled_ids)
+        message: Json = {"role": "assistant"}
+        if self._thinks and (text.lstrip().startswith("<think>") or self._opens_thinking(prompt_ids)):
+            reasoning, _, text = text.lstrip().removeprefix("<think>").partition("</think>")
+            message["reasoning_content"], text = reasoning.strip(), text.lstrip()
+        message["content"], calls = tool_text.parse_calls(text, ask.tools) if ask.tools else (text, [])
+        if calls:
+            message["tool_calls"] = [
+                {"id": f"call_{len(ask.messages)}_{number}", "type": "function"}
+                | {"function": call | {"arguments": json.dumps(call["arguments"], ensure_ascii=False)}}
+                for number, call in enumerate(calls)
+            ]
+        return message
+
+    def _opens_thinking(self, prompt_ids: list[int]) -> bool:
+        return self._text(prompt_ids[-12:]).rstrip().endswith("<think>")
+
+    def _text(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
+    def _after_reply(self, ask: AskTurn, earlier: AskTurn, answer: Answer, thinking: bool | None) -> list[int]:
+        """The ids that the template puts between a reply and the next. Empty if that cannot be told."""
+        later = ask.messages[len(earlier.messages) + 1 :]
+        text = self._render([*earlier.messages, {"role": "assistant", "content": MARK}, *later], ask.tools, thinking)
+        ids = self._tokenizer.encode(text.partition(MARK)[2], add_special_tokens=False)
+        if answer.sampled_ids[-1] in self.stop_ids:  # the model closed its turn itself
+            end = next((at for at, token in enumerate(ids) if token in self.stop_ids), None)
+            if end is not None and not self._text(ids[:end]).strip():
+                return ids[end + 1 :]
+        return ids
+
     def _encode_json(self, serialised: str) -> list[int]:
-        messages = [message | {"content": _as_text(message.get("content"))} for message in json.loads(serialised)]
-        if all(message["role"] == "text" for message in messages):  # a plain string prompt, for a base model
-            return self.text_ids("".join(message["content"] for message in messages))
+        messages, tools, thinking = json.loads(serialised)
+        return self._tokenizer.encode(self._render(messages, tools, thinking), add_special_tokens=_is_text(messages))
+
+    def _render(self, messages: list[Json], tools: list[Json], thinking: bool | None) -> str:
+        messages = [_for_template(message) for message in messages]
+        if _is_text(messages):
+            return "".join(message["content"] for message in messages)
         if not self._tokenizer.chat_template:
             raise InputError("the model has no chat template, and the prompts are chats. Use an instruct model.")
+        if not self._has_tools:
+            messages, tools = tool_text.as_plain_chat(messages, tools), []
+        switches = {} if thinking is None else {"enable_thinking": thinking}
         return self._tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_dict=False, **self._switches
+            messages, tools=tools or None, add_generation_prompt=True, tokenize=False, **switches
         )
+
+
+def _is_text(messages: list[Json]) -> bool:
+    """Whether the prompt is a plain string, for a base model."""
+    return bool(messages) and messages[0]["role"] == "text"
+
+
+def _continues(ask: AskTurn, earlier: AskTurn, answer: Answer) -> bool:
+    before, now = [*earlier.messages, answer.message], ask.messages
+    return ask.tools == earlier.tools and len(now) > len(before) and all(map(_same, before, now))
+
+
+def _same(one: Json, other: Json) -> bool:
+    """Reasoning is not compared, since many clients do not send it back."""
+
+    def gist(message: Json) -> Any:
+        calls = [call["function"] for call in message.get("tool_calls") or []]
+        return message["role"], _as_text(message.get("content")), calls
+
+    return one == other or gist(one) == gist(other)
+
+
+def _for_template(message: Json) -> Json:
+    """Templates want text as a string, arguments as a table, and no key that is not in use."""
+    found: Json = {key: value for key, value in message.items() if value} | {
+        "content": _as_text(message.get("content"))
+    }
+    if calls := found.get("tool_calls"):
+        found["tool_calls"] = [
+            call | {"function": call["function"] | {"arguments": tool_text.value_of(call["function"]["arguments"])}}
+            for call in calls
+        ]
+    return found
 
 
 def _as_text(content: Any) -> str:

@@ -1,63 +1,109 @@
 """The orchestrator's end of an environment: it starts the worker, sends it groups, and answers its model calls."""
 
 import asyncio
+import os
+import socket
 import subprocess
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any
 
-from orchestrator.worker.protocol import Answer, AskTurn, Failed, GroupDone, Loaded, RunGroup, Scored
-from rl_core.errors import RunError
+from orchestrator.worker import protocol
+from orchestrator.worker.protocol import (
+    Answer,
+    AskTurn,
+    Cancel,
+    Failed,
+    GroupDone,
+    Load,
+    Loaded,
+    Notice,
+    RunGroup,
+    Scored,
+    Split,
+)
+from rl_core.config import Env
+from rl_core.errors import InputError, RunError
+from rl_core.events import Reporter
 from rl_core.messages import Group, Rollout, Turn
-from rl_core.service import Launch, describe_exit
-from rl_core.transport import AsyncChannel
+from rl_core.service import describe_exit
 
-AnswerTurn = Callable[[AskTurn, int], Awaitable[Answer]]
+History = list[tuple[AskTurn, Answer]]  # a rollout's turns so far
+AnswerTurn = Callable[[AskTurn, History], Awaitable[Answer]]
+WORKER_PACKAGES = ("orchestrator", "rl_core", "rl_envs")
 
 
 @dataclass
 class _Running:
+    answer_turn: AnswerTurn
     done: asyncio.Future[GroupDone] = field(default_factory=asyncio.Future)
-    turns: dict[int, Turn] = field(default_factory=dict)  # by call
-    asked: Counter[int] = field(default_factory=Counter)  # by rollout
+    histories: dict[int, History] = field(default_factory=lambda: defaultdict(list))  # by rollout
 
 
 class Environment:
-    def __init__(self, index: int, label: str, launch: Launch) -> None:
-        self.label = label
-        self.examples: asyncio.Future[int] = asyncio.Future()
+    def __init__(self, env: Env, load: Load, log: Path, scratch: str, reporter: Reporter) -> None:
+        self.label, self._log, self._reporter = env.label, log, reporter
+        self.loaded: asyncio.Future[Loaded] = asyncio.Future()
         self._groups: dict[int, _Running] = {}
-        self._channel = AsyncChannel(launch.address(f"env-{index}"), bind=True)
-        self._log = launch.folder.log(f"env-{index}")
-        with self._log.open("ab") as log:
-            command = [sys.executable, "-P", "-m", "orchestrator.worker", str(launch.file), str(index)]
-            self._process = subprocess.Popen(command, stdout=log, stderr=log)
+        self._numbers = count()
+        self._end, theirs = socket.socketpair()
+        python = os.path.expanduser(env.python or sys.executable)
+        variables = os.environ | ({"PYTHONPATH": _our_code_alone(Path(scratch, "code"))} if env.python else {})
+        with log.open("ab") as output, theirs:
+            command = [python, "-P", "-m", "orchestrator.worker", str(theirs.fileno())]
+            self._process = subprocess.Popen(
+                command, stdout=output, stderr=output, env=variables, pass_fds=[theirs.fileno()]
+            )
+        self._load = load
 
-    async def serve(self, answer_turn: AnswerTurn) -> None:
-        """Runs until cancelled, or raises when the worker dies."""
+    async def serve(self) -> None:
+        """Runs until cancelled, or raises when the worker ends."""
+        reader, self._writer = await protocol.streams(self._end)
+        self._send(self._load)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._watch())
-            while True:
-                match message := await self._channel.receive(Loaded | AskTurn | GroupDone):
-                    case Loaded():
-                        self.examples.set_result(message.examples)
-                    case AskTurn():
-                        tasks.create_task(self._answer(message, self._groups[message.group], answer_turn))
-                    case GroupDone():
-                        self._groups[message.group].done.set_result(message)
+            with suppress(ConnectionError):
+                while (line := await reader.readline()).endswith(b"\n"):
+                    match message := protocol.decode(line):
+                        case AskTurn() if message.group in self._groups:
+                            tasks.create_task(self._answer(message, self._groups[message.group]))
+                        case GroupDone() if message.group in self._groups:
+                            self._groups.pop(message.group).done.set_result(message)
+                        case Loaded():
+                            self.loaded.set_result(message)
+                        case Notice("refusal", text):
+                            raise InputError(f'env "{self.label}": {text}\nThe traceback is in {self._log}')
+                        case Notice("warning" | "caveat" as kind, text):
+                            self._reporter.write(kind, f'env "{self.label}": {text}')
 
-    async def run_group(self, number: int, row: int, size: int) -> tuple[Group, list[Failed]]:
-        running = self._groups[number] = _Running()
-        await self._channel.send(RunGroup(number, row, size))
-        done = await running.done
-        del self._groups[number]
+    async def run_group(self, split: Split, row: int, size: int, answer_turn: AnswerTurn) -> tuple[Group, list[Failed]]:
+        number = next(self._numbers)
+        running = self._groups[number] = _Running(answer_turn)
+        self._send(RunGroup(number, split, row, size))
+        try:
+            done = await asyncio.shield(running.done)
+        finally:
+            if self._groups.pop(number, None):
+                self._send(Cancel(number))
+        turns = {
+            answer.call: Turn(
+                answer.prompt_ids, answer.sampled_ids, answer.logprobs, answer.finish_reason, answer.version
+            )
+            for history in running.histories.values()
+            for _, answer in history
+        }
         rollouts = [
             Rollout(
-                turns=[running.turns[call] for call in outcome.calls],
+                turns=[turns[call] for call in outcome.calls],
                 reward=outcome.reward,
                 reward_parts=outcome.reward_parts,
                 truncated=outcome.truncated,
+                parsed=outcome.parsed,
                 prompt=outcome.prompt,
                 completion=outcome.completion,
             )
@@ -69,16 +115,28 @@ class Environment:
 
     def close(self) -> None:
         self._process.terminate()  # verifiers runs the environment's teardown on SIGTERM
-        self._channel.close()
 
-    async def _answer(self, ask: AskTurn, running: _Running, answer_turn: AnswerTurn) -> None:
-        running.asked[ask.rollout] += 1
-        answer = await answer_turn(ask, running.asked[ask.rollout] - 1)
-        if answer.turn:
-            running.turns[ask.call] = answer.turn
-        await self._channel.send(answer)
+    def _send(self, message: Any) -> None:
+        self._writer.write(protocol.encode(message))
+
+    async def _answer(self, ask: AskTurn, running: _Running) -> None:
+        history = running.histories[ask.rollout]
+        answer = await running.answer_turn(ask, history)
+        if not answer.error:
+            history.append((ask, answer))
+        self._send(answer)
 
     async def _watch(self) -> None:
         while (status := self._process.poll()) is None:
             await asyncio.sleep(0.2)
+        await asyncio.sleep(0.2)  # its last message may say why
         raise RunError(f'the worker of env "{self.label}" {describe_exit(status, self._log)}')
+
+
+def _our_code_alone(folder: Path) -> str:
+    """A path on which another interpreter finds the worker, but none of the packages installed beside it."""
+    if not folder.exists():
+        folder.mkdir()
+        for name in WORKER_PACKAGES:
+            (folder / name).symlink_to(Path(__file__).parents[1] / name)
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))

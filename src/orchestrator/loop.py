@@ -5,78 +5,65 @@ A finished step brings a new version, which lets more groups start.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 
 from orchestrator import advantages
-from orchestrator.failures import Failures
+from orchestrator.evals import Evals
+from orchestrator.groups import Groups
+from orchestrator.health import Health
 from orchestrator.records import Records
 from orchestrator.schedule import Schedule, Ticket
 from orchestrator.versions import Versions
-from orchestrator.worker.protocol import Failed
-from rl_core.config import Config
 from rl_core.events import Reporter
-from rl_core.messages import Batch, Group, StepDone
+from rl_core.messages import Group, StepDone
 from rl_core.transport import AsyncChannel
-
-# Chooses the next example when called, so that examples follow the order of admission.
-StartGroup = Callable[[int], Awaitable[tuple[Group, list[Failed]]]]
 
 
 async def run_loop(
-    config: Config,
-    start_group: StartGroup,
+    schedule: Schedule,
+    groups: Groups,
     trainer: AsyncChannel,
     versions: Versions,
+    evals: Evals,
+    health: Health,
     records: Records,
     reporter: Reporter,
 ) -> None:
-    schedule = Schedule(config.groups_per_batch, config.max_steps, config.max_staleness)
-    failures = Failures(reporter, config.groups_per_batch * (config.max_staleness + 1))
-    inbox: asyncio.Queue[StepDone | tuple[Ticket, Group]] = asyncio.Queue()
+    inbox: asyncio.Queue[StepDone | tuple[Ticket, Group | None]] = asyncio.Queue()
+    running: dict[Ticket, asyncio.Task[None]] = {}
 
-    async def collect(ticket: Ticket, running: Awaitable[tuple[Group, list[Failed]]]) -> None:
-        started = records.elapsed()
-        group, failed = await running
-        group.started, group.finished = started, records.elapsed()
-        failures.note(group, failed)
-        inbox.put_nowait((ticket, group))
+    async def collect(ticket: Ticket, group: Awaitable[Group | None]) -> None:
+        inbox.put_nowait((ticket, await group))
 
     async def listen() -> None:
-        for _ in range(config.max_steps):
+        while True:
             inbox.put_nowait(await trainer.receive(StepDone))
 
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(listen())
-        while True:
-            version = versions.newest.version
+        listening = tasks.create_task(listen())
+        await evals.start(tasks)
+        while (version := versions.newest.version) < schedule.last_step:
             while batch := schedule.take_batch(version):
-                _assign_advantages(batch, reporter)
+                advantages.assign(batch.groups)
                 await trainer.send(batch)
-                records.batch_sent(batch, failures.take_count())
+                records.batch_sent(batch, *groups.take_left_out())
+                health.note_batch(batch)
+                if health.without_signal or evals.stopped_improving:
+                    schedule.end()
             for ticket in schedule.admit(version):
-                tasks.create_task(collect(ticket, start_group(ticket.number)))
+                running[ticket] = tasks.create_task(collect(ticket, groups.start(ticket.number)))
 
-            running = schedule.running
-            reporter.progress(f"waiting for {running} running groups" if running else f"waiting for step {version + 1}")
+            reporter.progress(
+                f"waiting for {len(running)} running groups" if running else f"waiting for step {version + 1}"
+            )
             match await inbox.get():
                 case StepDone() as done:
-                    records.step_done(done)
-                    if done.weights.version == config.max_steps:
-                        return
+                    health.note_step(records.step_done(done))
                     await versions.load(done.weights)
+                    await evals.start(tasks, last=done.weights.version == schedule.last_step)
                 case (ticket, group):
+                    del running[ticket]
                     schedule.finish(ticket, group)
             await versions.drop_unused()
-
-
-def _assign_advantages(batch: Batch, reporter: Reporter) -> None:
-    for group, values in zip(batch.groups, advantages.grpo(batch.groups), strict=True):
-        for rollout, advantage in zip(group.rollouts, values, strict=True):
-            rollout.advantage = advantage
-    if all(group.flat for group in batch.groups):
-        rewards = ", ".join(f"{reward:g}" for reward in sorted({g.rollouts[0].reward for g in batch.groups})[:4])
-        reporter.warn(
-            f"step {batch.step}: every group is flat (its rollouts all got one reward: {rewards}), so this step "
-            "teaches nothing. If that lasts, the task is too hard or too easy for the model.",
-            topic="flat",
-        )
+        for task in (listening, *running.values()):  # groups are left over only when the run ends early
+            task.cancel()

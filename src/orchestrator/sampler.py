@@ -1,55 +1,59 @@
-"""Answers an environment's model call with one turn, from the newest version and within the length budget."""
+"""Answers an environment's model call with one turn, within the length budget."""
 
 import hashlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Self
 
 from jinja2 import TemplateError
 
 from orchestrator.chat import Chat
-from orchestrator.versions import Versions
+from orchestrator.environments import History
 from orchestrator.worker.protocol import Answer, AskTurn
 from rl_core.client import InferenceClient, InferenceError
 from rl_core.config import Sampling
 from rl_core.events import Reporter
+from rl_core.messages import Weights
 
 
+@dataclass
 class Sampler:
-    def __init__(
-        self,
-        client: InferenceClient,
-        versions: Versions,
-        chat: Chat,
-        reporter: Reporter,
-        sampling: Sampling,
-        max_seq_len: int,
-        seed: int,
-    ) -> None:
-        self._client, self._versions, self._chat, self._reporter = client, versions, chat, reporter
-        self._sampling, self._max_seq_len, self._seed = sampling, max_seq_len, seed
+    client: InferenceClient
+    use_weights: Callable[[], AbstractContextManager[Weights]]  # called for each turn
+    chat: Chat
+    reporter: Reporter
+    sampling: Sampling
+    max_seq_len: int
+    seed: int
 
-    async def answer(self, ask: AskTurn, turn_number: int) -> Answer:
+    def fixed(self, weights: Weights, sampling: Sampling) -> Self:
+        return replace(self, use_weights=lambda: nullcontext(weights), sampling=sampling)
+
+    async def answer(self, group: int | str, ask: AskTurn, history: History) -> Answer:
+        """`group` seeds the turn. In training it is the group's number, from which its step and example follow."""
         try:
-            prompt_ids = self._chat.prompt_ids(ask.messages)
+            prompt_ids = self.chat.prompt_ids(ask, history, self.sampling.enable_thinking)
         except TemplateError as error:
             return Answer(ask.call, error=f"the model's chat template refused the messages: {error}")
-        room = self._max_seq_len - len(prompt_ids)
+        room = self.max_seq_len - len(prompt_ids)
         if room < 1:
-            if turn_number:
+            if history:
                 self._warn_of_budget()
-            reason = f"a prompt of {len(prompt_ids)} tokens leaves no room within max_seq_len = {self._max_seq_len}"
+            reason = f"a prompt of {len(prompt_ids)} tokens leaves no room within max_seq_len = {self.max_seq_len}"
             return Answer(ask.call, error=reason, too_long=True)
 
-        sampling = self._sampling.model_copy(update={"max_tokens": min(room, self._sampling.max_tokens)})
-        # A group's number stands for its step and example: both follow from the order of admission.
-        identity = f"{self._seed}/{ask.group}/{ask.rollout}/{turn_number}".encode()
-        seed = int.from_bytes(hashlib.sha256(identity).digest()[:7])
+        sampling = self.sampling.model_copy(update={"max_tokens": min(room, self.sampling.max_tokens)})
+        seed = int.from_bytes(hashlib.sha256(f"{self.seed}/{group}/{ask.rollout}/{len(history)}".encode()).digest()[:7])
         try:
-            with self._versions.use_newest() as weights:
-                turn = await self._client.sample(weights, prompt_ids, sampling, seed, self._chat.stop_ids)
+            with self.use_weights() as weights:
+                turn = await self.client.sample(weights, prompt_ids, sampling, seed, self.chat.stop_ids)
         except InferenceError as error:
             return Answer(ask.call, error=str(error))
-        if turn.finish_reason == "length" and room < self._sampling.max_tokens:
+        if turn.finish_reason == "length" and room < self.sampling.max_tokens:
             self._warn_of_budget()
-        return Answer(ask.call, turn, self._chat.text(turn.sampled_ids))
+        message = self.chat.message(ask, prompt_ids, turn.sampled_ids)
+        return Answer(ask.call, message, turn.finish_reason, prompt_ids, turn.sampled_ids, turn.logprobs, turn.version)
 
     def _warn_of_budget(self) -> None:
-        self._reporter.warn(f"a rollout reached max_seq_len = {self._max_seq_len}, and is scored as truncated.")
+        self.reporter.warn(f"a rollout reached max_seq_len = {self.max_seq_len}, and is scored as truncated.")

@@ -20,33 +20,33 @@ class Ticket:
 
 class Schedule:
     def __init__(self, groups_per_batch: int, max_steps: int, max_staleness: int) -> None:
-        self._size, self._max_steps, self._max_staleness = groups_per_batch, max_steps, max_staleness
+        self._size, self.last_step, self._max_staleness = groups_per_batch, max_steps, max_staleness
         self._open: dict[Ticket, Group | None] = {}  # oldest first; None while it runs
         self._issued = 0
         self.next_step = 1
 
-    @property
-    def running(self) -> int:
-        return sum(group is None for group in self._open.values())
+    def end(self) -> None:
+        """Makes the batch that was taken last the run's last."""
+        self.last_step = self.next_step - 1
 
     def admit(self, version: int) -> list[Ticket]:
         """Tickets for the groups that may start now that inference has `version`."""
-        last_step = min(version + 1 + self._max_staleness, self._max_steps)
+        last_step = min(version + 1 + self._max_staleness, self.last_step)
         room = (last_step - self.next_step + 1) * self._size - len(self._open)
         tickets = [Ticket(self._issued + offset, last_step) for offset in range(room)]
         self._issued += len(tickets)
         self._open |= dict.fromkeys(tickets)
         return tickets
 
-    def finish(self, ticket: Ticket, group: Group) -> None:
-        """A group in which every rollout failed gives its place to another example."""
-        if group.rollouts:
+    def finish(self, ticket: Ticket, group: Group | None) -> None:
+        """Without a group, the ticket's place goes to another example."""
+        if group:
             self._open[ticket] = group
         else:
             del self._open[ticket]
 
     def take_batch(self, version: int) -> Batch | None:
-        if self.next_step > version + BATCHES_AHEAD:
+        if self.next_step > min(version + BATCHES_AHEAD, self.last_step):
             return None
         finished = [(ticket, group) for ticket, group in self._open.items() if group is not None]
         chosen = dict(finished[: self._size])

@@ -1,5 +1,6 @@
 """One Weights & Biases run, with each step's metrics and now and then a table of completions."""
 
+from orchestrator.verdict import Report
 from rl_core.config import Config, Wandb
 from rl_core.errors import InputError
 from rl_core.messages import Batch, ChatMessage, Metrics
@@ -28,6 +29,7 @@ class Tracker:
             raise InputError(
                 f"[wandb]: {error}\nSet WANDB_API_KEY (env_file can hold it), or WANDB_MODE=offline, or remove [wandb]."
             ) from error
+        self._run.define_metric("*", step_metric="step")  # an eval ends some steps after the one it belongs to
         self.location: str = self._run.dir.removesuffix("/files") if self._run.offline else self._run.url
 
     def log(self, batch: Batch, metrics: Metrics) -> None:
@@ -47,7 +49,14 @@ class Tracker:
                 for it in group.rollouts
             ]
             row["samples"] = self._wandb.Table(columns=COLUMNS, data=data)
-        self._run.log(row, step=batch.step, commit=True)
+        self._run.log(row)
+
+    def log_eval(self, step: int, report: Report) -> None:
+        figures = {"reward": report.reward, "truncated": report.truncated, "errors": report.errors}
+        figures |= {f"pass@{k}": share for k, share in report.pass_at.items()}
+        self._run.log(
+            {"step": step} | {f"eval/{report.env}/{key}": it for key, it in figures.items() if it is not None}
+        )
 
     def finish(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))

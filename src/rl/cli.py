@@ -1,18 +1,16 @@
 """The `rl` command. Exit status: 0 done, 2 bad input, 1 failed while running."""
 
 import json
-import os
 import sys
 from importlib.metadata import version
 
 from rl.help import help_text
-from rl_core.config.load import load_config, read_env_files
+from rl_core.config.load import apply_env_files, load_config
 from rl_core.errors import InputError, RunError
-
-NOT_YET = ("--resume", "--dry-run")
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         run(sys.argv[1:])
     except (InputError, RunError) as error:
@@ -26,12 +24,20 @@ def main() -> None:
 def run(arguments: list[str]) -> None:
     if not arguments:
         raise InputError("name a config, as in: rl @ configs/quickstart.toml. See rl --help.")
-    if "--help" in arguments or "-h" in arguments:
+    if arguments[0] == "eval":
+        from rl.eval import evaluate
+
+        evaluate(arguments[1:])
+    elif arguments[0] == "env":
+        from rl.env import env_command
+
+        env_command(arguments[1:])
+    elif "--help" in arguments or "-h" in arguments:
         print(help_text())
     elif arguments == ["--version"]:
         print(version("tercet-rl"))
-    elif flag := next((flag for flag in NOT_YET if flag in arguments), None):
-        raise InputError(f"{flag} is not available yet. To check a config without training: rl config @ FILE")
+    elif "--resume" in arguments:
+        raise InputError("--resume is not available yet.")
     elif arguments[0] == "config":
         show_config(arguments[1:])
     else:
@@ -48,15 +54,14 @@ def show_config(arguments: list[str]) -> None:
 
 
 def train(arguments: list[str]) -> None:
-    loaded = load_config(arguments)
+    loaded = load_config([word for word in arguments if word != "--dry-run"])
     if loaded.blockers:
         raise InputError("\n".join(loaded.blockers))
     _warn(loaded.notices)
-    for name, value in read_env_files(loaded.config.env_file).items():
-        os.environ.setdefault(name, value)
+    apply_env_files(loaded.config.env_file)
     from rl.launcher import launch  # late: a bad config is refused at once, and the Hub's client sees env_file
 
-    launch(loaded.config)
+    launch(loaded.config, dry_run="--dry-run" in arguments)
 
 
 def _warn(notices: list[str]) -> None:

@@ -20,8 +20,8 @@ BLOCKS = "▁▂▃▄▅▆▇█"
 
 
 class View:
-    def __init__(self, max_steps: int) -> None:
-        self._console = Console(highlight=False, soft_wrap=True)
+    def __init__(self, max_steps: int = 0, stderr: bool = False) -> None:
+        self._console = Console(highlight=False, soft_wrap=True, stderr=stderr)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._max_steps = max_steps
         self._began = self._last_line = time.time()
@@ -56,12 +56,12 @@ class View:
 
     def show_step(self, row: dict[str, Any]) -> None:
         self._recent.append(row)
-        self._rewards.append(row["reward/mean"])
+        self._rewards.append(row.get("reward/unfiltered", row["reward/mean"]))
         self._errors += row["rollouts/errors"]
         seconds = sum(recent["time/step"] for recent in self._recent)
         parts = [
             f"step {row['step']:>{len(str(self._max_steps))}}/{self._max_steps}",
-            f"reward {row['reward/mean']:.3f}",
+            f"reward {self._rewards[-1]:.3f}",
             f"length {row['length/mean']:.0f} ({row['rollouts/truncated']:.0%} cut)",
             f"flat {row['groups/flat']:.0%}",
             *([f"errors {row['rollouts/errors']}"] if row["rollouts/errors"] else []),
@@ -82,10 +82,11 @@ class View:
             self.say("; ".join(self.waits()))
 
     def summarise(self) -> None:
-        span = max(1, min(5, len(self._rewards) // 2))
-        first, last = fmean(self._rewards[:span]), fmean(self._rewards[-span:])
-        steps = "step" if span == 1 else f"{span} steps"
-        self.say(f"done: reward {first:.3f} in the first {steps}, {last:.3f} in the last", "bold green")
+        if self._rewards:
+            span = max(1, min(5, len(self._rewards) // 2))
+            first, last = fmean(self._rewards[:span]), fmean(self._rewards[-span:])
+            steps = "step" if span == 1 else f"{span} steps"
+            self.say(f"done: reward {first:.3f} in the first {steps}, {last:.3f} in the last", "bold green")
         if self._errors:
             self.say(f"warning: {self._errors} rollouts failed and were left out. See logs/orchestrator.log.", "yellow")
         for text in self._caveats:
@@ -97,7 +98,7 @@ class View:
         bar.add_row(
             ProgressBar(self._max_steps, done, width=30), f"{done}/{self._max_steps}", _sparkline(self._rewards)
         )
-        return Group(Text(), bar, *(Text(wait, "dim") for wait in self.waits()))
+        return Group(Text(), *[bar] * bool(self._max_steps), *(Text(wait, "dim") for wait in self.waits()))
 
 
 def _sparkline(values: list[float], width: int = 30) -> str:

@@ -10,6 +10,9 @@ USAGE = """\
 Tercet trains language models with asynchronous reinforcement learning.
 
   rl @ FILE [@ FILE ...] [--key value ...]      train
+  rl @ FILE --dry-run                           start everything, score a few rollouts, and train nothing
+  rl eval ENV -m MODEL                          measure a model, and say whether RL can learn: rl eval --help
+  rl env init NAME | rl env install OWNER/NAME  write or install an environment
   rl config @ FILE [--key value ...] [--json]   print the resolved config, without training
   rl --version
 
@@ -21,7 +24,7 @@ Later files win over earlier ones, then RL_* variables, then flags. One key, thr
 A number picks an entry of a list: --env.0.args.data_dir DIR
 Exit status: 0 done, 2 bad input, 1 failed while running.
 """
-NOT_YET = ("buffer", "eval", "checkpoints", "adapters")
+NOT_YET = ("checkpoints", "adapters")
 INDENT = 38
 
 

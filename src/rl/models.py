@@ -34,8 +34,8 @@ def billions_in_name(name: str) -> float:
     return float(stated[1]) if stated and not Path(name).expanduser().is_dir() else 0.0
 
 
-def fetch_model(name: str, max_seq_len: int) -> Model:
-    folder = _folder(name)
+def fetch_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
+    folder = fetch_folder(name)
     weights = [path for path in folder.glob("*.safetensors") if not path.name.startswith("consolidated")]
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise InputError(f'model "{name}" is an adapter. Name its base model; starting from one is not available yet.')
@@ -48,9 +48,9 @@ def fetch_model(name: str, max_seq_len: int) -> Model:
         raise InputError(f'model "{name}": a file in {folder} is damaged: {error}') from None
 
     text = stored.get("text_config", stored)
-    if any((text.get(key) or 0) > 1 for key in EXPERT_KEYS):
+    if to_train and any((text.get(key) or 0) > 1 for key in EXPERT_KEYS):
         raise InputError(f'model "{name}" is a mixture of experts. Only dense models are available yet.')
-    if "quantization_config" in stored:
+    if to_train and "quantization_config" in stored:
         raise InputError(f'model "{name}" is quantised. Use the unquantised model.')
     if max_seq_len > (limit := text.get("max_position_embeddings") or text.get("n_positions") or math.inf):
         raise InputError(f'max_seq_len = {max_seq_len}, but "{name}" takes {limit} tokens. Set max_seq_len = {limit}.')
@@ -64,7 +64,7 @@ def fetch_model(name: str, max_seq_len: int) -> Model:
     )
 
 
-def _folder(name: str) -> Path:
+def fetch_folder(name: str) -> Path:
     if (path := Path(name).expanduser()).is_dir():
         return path.resolve()
     if name.startswith((".", "/", "~")):

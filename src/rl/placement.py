@@ -1,6 +1,6 @@
 """Decides which service runs on which device, and with how much memory and how many threads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from rl.devices import Gpu, Machine
@@ -46,6 +46,8 @@ class Placement:
             inference += f" with {self.inference_bytes / GIB:.1f} GiB"
         elif self.inference_device == "mps":
             inference = "embedded on the Apple GPU"
+        if not self.ranks:
+            return f"inference: {inference}; {self.dtype}"
         trainer = where(self.trainer_gpus, self.trainer_threads * self.ranks)
         return f"trainer: {self.ranks} rank{'s' * (self.ranks > 1)} on {trainer}; inference: {inference}; {self.dtype}"
 
@@ -79,6 +81,25 @@ def place(config: Config, machine: Machine, model: Model) -> Placement:
     return Placement(backend, dtype, ranks, [], trainer_threads, device, [], inference_threads, machine.free_bytes // 3)
 
 
+def place_inference(config: Config, machine: Machine, model: Model) -> Placement:
+    """For an eval, which has no trainer."""
+    if not (gpus := usable_gpus(config, machine, billions=0)):
+        alone = config.model_copy(update={"max_staleness": 0})  # so that it gets every core
+        return replace(place(alone, machine, replace(model, parameters=0)), ranks=0)
+    backend = _backend(config, cuda=True)
+    gpus = gpus[: _parallel(backend, len(gpus), model)]
+    dtype = "bfloat16" if config.dtype == "auto" else config.dtype
+    memory = int(min((gpu.free_bytes for gpu in gpus), default=0) * DEDICATED_SHARE)
+    return Placement(backend, dtype, 0, [], 0, "cuda", gpus, machine.cores, memory)
+
+
+def _parallel(backend: str, offered: int, model: Model) -> int:
+    """How many GPUs inference takes. Tensor parallelism must divide the attention heads."""
+    if backend != "vllm":
+        return int(backend == "embedded")
+    return max(n for n in (1, 2, 4, 8) if n == 1 or (n <= offered and model.heads % n == 0))
+
+
 def _backend(config: Config, cuda: bool) -> Literal["vllm", "embedded", "attached"]:
     inference = config.inference
     if inference.url:
@@ -99,11 +120,7 @@ def _on_gpus(
     ranks = config.trainer.ranks
     if ranks and ranks > len(gpus):
         raise InputError(f"trainer.ranks = {ranks}, but each rank needs a GPU and there are {len(gpus)}.")
-    count = 0
-    if backend != "attached":
-        offered = len(gpus) - ranks if ranks else len(gpus) // 2
-        # Tensor parallelism must divide the attention heads.
-        count = max(n for n in (1, 2, 4, 8) if n == 1 or (backend == "vllm" and n <= offered and model.heads % n == 0))
+    count = _parallel(backend, len(gpus) - ranks if ranks else len(gpus) // 2, model)
     ranks = ranks or max(1, len(gpus) - count)
     inference_gpus, trainer_gpus = gpus[:count], gpus[-ranks:]
 

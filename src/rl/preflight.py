@@ -1,6 +1,7 @@
-"""Checks of the inference set-up that can fail before anything is started."""
+"""Checks of the set-up that can fail before anything is started."""
 
 import asyncio
+import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,14 @@ from rl_core.config import Config
 from rl_core.errors import InputError
 
 FIND_VLLM = "import importlib.metadata as m; print(*m.packages_distributions().get('vllm', []))"
+
+
+def check_interpreters(config: Config) -> None:
+    for env in [*config.env, *config.eval_envs]:
+        if env.python and not shutil.which(os.path.expanduser(env.python)):
+            raise InputError(
+                f'env "{env.label}": python = "{env.python}" is not a program. Name one such as VENV/bin/python.'
+            )
 
 
 def check_inference(config: Config, placement: Placement) -> None:

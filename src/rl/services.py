@@ -42,6 +42,8 @@ def services(config: Config, launch: Launch, placement: Placement, model: Model)
             _confine(placement.trainer_gpus, placement.trainer_threads) | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
         ),
     }
+    if not placement.ranks:
+        found = {"orchestrator": Service([*PYTHON, "orchestrator.evaluate", str(launch.file)], {})}
     gpus = placement.inference_gpus
     variables = _confine(gpus, placement.inference_threads)
     if placement.backend == "embedded":

@@ -1,9 +1,10 @@
 """The domain as the orchestrator and the trainer exchange it.
 
-trainer -> orchestrator:  Ready,                ProbeScores,         StepDone, StepDone, ...
-orchestrator -> trainer:         ProbeSamples,               Batch, Batch, ...
+trainer -> orchestrator:  Ready,                ProbeScores,         StepDone, ...,         Finish
+orchestrator -> trainer:         ProbeSamples,               Batch, ...,    Finish
 """
 
+from statistics import fmean
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -26,12 +27,19 @@ class Rollout(Struct):
     reward_parts: dict[str, float] = {}  # by reward function, before weighting
     truncated: bool = False
     advantage: float = 0.0
+    parsed: bool = True  # whether the environment's parser found an answer
     prompt: list[ChatMessage] = []
     completion: list[ChatMessage] = []
 
     @property
     def sampled_tokens(self) -> int:
         return sum(len(turn.sampled_ids) for turn in self.turns)
+
+    @property
+    def rewritten(self) -> bool:
+        """Whether some turn's prompt does not extend the turn before, so that it trains as several sequences."""
+        seen = [turn.prompt_ids + turn.sampled_ids for turn in self.turns[:-1]]
+        return any(turn.prompt_ids[: len(ids)] != ids for ids, turn in zip(seen, self.turns[1:], strict=True))
 
 
 class Group(Struct):
@@ -42,6 +50,12 @@ class Group(Struct):
     rollouts: list[Rollout]
     started: float = 0.0  # on the clock of `time/elapsed`
     finished: float = 0.0
+    skipped: int = 0  # examples that filtering passed over before this one
+    skipped_reward: float = 0.0  # the sum of their last mean rewards
+
+    @property
+    def mean(self) -> float:
+        return fmean(rollout.reward for rollout in self.rollouts)
 
     @property
     def flat(self) -> bool:
@@ -82,3 +96,7 @@ class ProbeScores(Struct, tag=True):
 class StepDone(Struct, tag=True):
     weights: Weights
     metrics: Metrics
+
+
+class Finish(Struct, tag=True):
+    """No more batches will come. The trainer sends it back once `final/` is written."""

@@ -23,6 +23,8 @@ class RunFolder:
         self.stamp = self.path / "run.json"
         self.config = self.path / "config.toml"
         self.metrics = self.path / "metrics.jsonl"
+        self.evals = self.path / "evals.jsonl"
+        self.eval_rollouts = self.path / "evals"
         self.rollouts = self.path / "rollouts"
         self.tokens = self.path / "tokens"
         self.weights = self.path / "weights"
@@ -39,7 +41,8 @@ class RunFolder:
             return
         if not self.stamp.exists():
             raise InputError(f"output_dir {self.path} already holds other files. Choose a new --output-dir.")
-        if self.metrics.exists() or self.final.exists() or any(self.rollouts.glob("*")):
+        evaluated = any(self.eval_rollouts.glob("*-eval-step_*"))  # a baseline alone is not worth keeping
+        if self.metrics.exists() or self.final.exists() or any(self.rollouts.glob("*")) or evaluated:
             raise InputError(f"output_dir {self.path} already holds a run. Choose a new --output-dir.")
 
 
@@ -47,7 +50,7 @@ class RunFolder:
 def claim(config: Config) -> Iterator[RunFolder]:
     """Lays out the run's folder, and keeps other launches out of it while the block lasts."""
     try:
-        folder = RunFolder(Path(config.output_dir).expanduser().absolute() if config.output_dir else _new(config))
+        folder = RunFolder(Path(config.output_dir).expanduser().absolute() if config.output_dir else new_folder(config))
         folder.check_free()
         folder.path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder.path / ".lock")
@@ -61,6 +64,7 @@ def claim(config: Config) -> Iterator[RunFolder]:
         # Without output_dir, running the saved config again makes a new folder.
         folder.config.write_text(config.model_copy(update={"output_dir": None}).to_toml(), encoding="utf-8")
         shutil.rmtree(folder.weights, ignore_errors=True)  # of a start that failed
+        folder.evals.unlink(missing_ok=True)
         for inner in (folder.logs, folder.rollouts, folder.tokens, folder.weights):
             inner.mkdir(exist_ok=True)
         yield folder
@@ -68,9 +72,9 @@ def claim(config: Config) -> Iterator[RunFolder]:
         lock.release()
 
 
-def _new(config: Config) -> Path:
+def new_folder(config: Config, prefix: str = "") -> Path:
     label = re.sub(r"[^\w.]+", "-", config.name or Path(config.env[0].label).stem).strip("-.")[:60] or "run"
-    first = Path("outputs", f"{label}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()
+    first = Path("outputs", f"{prefix}{label}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()
     path = first
     for attempt in count(2):
         try:

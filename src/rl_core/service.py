@@ -28,6 +28,11 @@ class Launch(msgspec.Struct):
     trainer_device: str
     dtype: Literal["bfloat16", "float32"]
     inference_bytes: int  # the memory that inference may use on each of its devices
+    dry_run: bool = False
+    # For `rl eval`:
+    adapter: str = ""  # a folder under weights/
+    endpoint: str = ""  # an OpenAI-compatible URL, in place of the inference server
+    api_key_var: str = ""
 
     @property
     def folder(self) -> RunFolder:

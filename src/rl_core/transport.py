@@ -46,10 +46,12 @@ class Channel:
 
 
 class AsyncChannel:
-    def __init__(self, address: str, *, bind: bool) -> None:
+    """The orchestrator's end, which listens."""
+
+    def __init__(self, address: str) -> None:
         self._socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
         _configure(self._socket)
-        (self._socket.bind if bind else self._socket.connect)(address)
+        self._socket.bind(address)
 
     async def send(self, message: msgspec.Struct) -> None:
         await self._socket.send(encode(message))

@@ -5,6 +5,7 @@ It waits only for the next batch. The orchestrator sends one when enough groups 
 
 import math
 import time
+from itertools import count
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from rl_core.config import Config
 from rl_core.errors import RunError
 from rl_core.events import Reporter
-from rl_core.messages import Batch, ProbeSamples, Ready, StepDone
+from rl_core.messages import Batch, Finish, ProbeSamples, Ready, StepDone
 from rl_core.service import Launch, run_service
 from trainer import losses, ranks
 from trainer.checks import Probe, enable_fast_paths
@@ -35,10 +36,11 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
     budget = config.trainer.token_budget(device.type)
     last_finite = 0
 
-    for step in range(1, config.max_steps + 1):
+    for step in count(1):
         reporter.status(f"waiting for batch {step}")
         asked = time.monotonic()
-        batch = link.receive(Batch)
+        if isinstance(batch := link.receive(Batch | Finish), Finish):
+            break
         began = time.monotonic()
 
         tokens = accumulate_gradient(policy, batch, loss, config.sampling, budget, reporter.status)
@@ -52,8 +54,6 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
             raise RunError(f"the gradient was not finite {MAX_NON_FINITE_STEPS} steps in a row. Lower learning_rate.")
 
         weights = publisher.publish(step)
-        if step == config.max_steps:
-            publisher.save_final()
         if leader:
             tokens.save(launch.folder.tokens)
         times = {"time/train": time.monotonic() - began, "time/trainer_waited": began - asked}
@@ -61,6 +61,9 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
             StepDone(weights, tokens.metrics() | times | {"grad_norm": grad_norm, "learning_rate": learning_rate})
         )
 
+    if not launch.dry_run:
+        publisher.save_final()
+    link.send(Finish())
     link.close()
     dist.destroy_process_group()
 

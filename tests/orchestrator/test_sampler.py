@@ -19,32 +19,32 @@ OVERHEAD = len("^user\n$\n^assistant\n")  # ChatML's tokens around one message
 async def ask(server, tiny):
     """ask(letters) samples an answer to a prompt of so many letters, within 64 tokens."""
     async with InferenceClient(server) as client:
-        versions = SimpleNamespace(use_newest=lambda: nullcontext(Weights(str(tiny()), 0)))
+        weights = nullcontext(Weights(str(tiny()), 0))
         warnings = []
         reporter = SimpleNamespace(warn=warnings.append)
-        sampler = Sampler(client, versions, Chat(str(tiny()), None), reporter, Sampling(max_tokens=8), 64, seed=0)
+        sampler = Sampler(client, lambda: weights, Chat(str(tiny())), reporter, Sampling(max_tokens=8), 64, seed=0)
 
         async def ask(letters, rollout=0):
-            return await sampler.answer(AskTurn(0, 0, rollout, [{"role": "user", "content": "a" * letters}]), 0)
+            return await sampler.answer(0, AskTurn(0, 0, rollout, [{"role": "user", "content": "a" * letters}]), [])
 
         ask.warnings = warnings
         yield ask
 
 
 async def test_a_turn_gets_only_the_room_that_is_left(ask):
-    assert len((await ask(10)).turn.sampled_ids) == 8
+    assert len((await ask(10)).sampled_ids) == 8
     assert not ask.warnings
-    turn = (await ask(61 - OVERHEAD)).turn
+    turn = await ask(61 - OVERHEAD)
     assert (len(turn.prompt_ids), len(turn.sampled_ids), turn.finish_reason) == (61, 3, "length")
     assert "max_seq_len = 64" in ask.warnings[0]
 
 
 async def test_a_prompt_that_fills_the_budget_is_refused_and_never_cut(ask):
     answer = await ask(64 - OVERHEAD)
-    assert (answer.turn, answer.too_long) == (None, True)
+    assert (answer.sampled_ids, answer.too_long) == ([], True)
     assert "64 tokens" in answer.error
 
 
 async def test_a_rollout_repeats_itself_and_differs_from_its_neighbour(ask):
-    first, again, other = [(await ask(10, rollout)).turn.sampled_ids for rollout in (0, 0, 1)]
+    first, again, other = [(await ask(10, rollout)).sampled_ids for rollout in (0, 0, 1)]
     assert first == again != other

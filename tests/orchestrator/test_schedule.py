@@ -23,7 +23,7 @@ def simulate(size, steps, staleness, duration, train_seconds=1.0, fails=lambda: 
             heapq.heappush(events, (now + duration(ticket.number), ticket.number, ticket, group))
         now, _, ticket, group = heapq.heappop(events)  # an empty heap would be a deadlock
         if ticket:
-            schedule.finish(ticket, group)
+            schedule.finish(ticket, group if group.rollouts else None)
         else:
             version += 1
     return batches, scored, now

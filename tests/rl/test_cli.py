@@ -47,7 +47,7 @@ def test_neither_the_front_door_nor_the_orchestrator_imports_torch(tiny):
     code = (
         "import sys, rl.cli, rl.launcher, orchestrator.__main__, orchestrator.chat as chat\n"
         "chat.import_transformers_without_torch()\n"
-        "chat.Chat(sys.argv[1], None).prompt_ids([{'role': 'user', 'content': 'a'}])\n"
+        "chat.Chat(sys.argv[1]).text_ids('Hi')\n"
         "print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tiny()], text=True) == "False\n"

@@ -3,6 +3,7 @@ import pickle
 
 import msgspec
 import pytest
+import zmq.asyncio
 
 from rl_core.messages import Batch
 from rl_core.transport import AsyncChannel, decode
@@ -10,7 +11,9 @@ from support.batches import random_batch
 
 
 async def test_batches_arrive_whole_and_a_slow_reader_holds_the_sender_back():
-    sender, reader = AsyncChannel("inproc://batches", bind=True), AsyncChannel("inproc://batches", bind=False)
+    sender, reader = AsyncChannel("inproc://batches"), zmq.asyncio.Context.instance().socket(zmq.DEALER)
+    reader.hwm = 8
+    reader.connect("inproc://batches")
     batches = [random_batch(seed) for seed in range(40)]
 
     async def send():
@@ -20,7 +23,7 @@ async def test_batches_arrive_whole_and_a_slow_reader_holds_the_sender_back():
     sending = asyncio.create_task(send())
     await asyncio.sleep(0.1)
     assert not sending.done()
-    assert [await reader.receive(Batch) for _ in batches] == batches
+    assert [decode(await reader.recv(), Batch) for _ in batches] == batches
     sender.close()
     reader.close()
 

@@ -1,7 +1,6 @@
 """Whole runs in fp32, in which the trainer must see the very probabilities that the server sampled from."""
 
 import pytest
-import torch
 
 from support import reference
 from support.runs import rl, rows, turns_of, write_config
@@ -15,15 +14,15 @@ def learning_steps(folder):
     return metrics
 
 
-@pytest.mark.parametrize(("backend", "kind"), [("embedded", "qwen3.5-vl"), ("vllm", "qwen3")])
-def test_sampler_and_trainer_agree_after_updates(backend, kind, tiny, tmp_path, request):
-    inference = {"backend": backend} | ({"python": request.getfixturevalue("vllm_python")} if backend == "vllm" else {})
-    rl(*write_config(tmp_path, tiny(kind), sampling={"temperature": 0.7}, inference=inference))
+def test_sampler_and_trainer_agree_after_updates(tiny, tmp_path):
+    """test_episodes.py shows the same on both engines."""
+    kind = "qwen3.5-vl"
+    rl(*write_config(tmp_path, tiny(kind), sampling={"temperature": 0.7}))
 
     assert max(row["mismatch_kl"] for row in learning_steps(tmp_path)) < 1e-4
     # The updates are large enough that a server which ignored them would have failed.
     turns = [turn for rollout in rows(tmp_path / "run/rollouts/step_4.jsonl") for turn in turns_of(rollout)]
-    assert mismatch(reference.load(tiny(kind)), turns, temperature=0.7)[0] > 1e-2
+    assert reference.mismatch(reference.load(tiny(kind)), turns, temperature=0.7)[0] > 1e-2
 
 
 def test_vllm_applies_the_adapter_of_a_checkpoint_with_a_vision_tower(tiny, tmp_path, vllm_python):
@@ -32,7 +31,10 @@ def test_vllm_applies_the_adapter_of_a_checkpoint_with_a_vision_tower(tiny, tmp_
     rl(*write_config(tmp_path, tiny("qwen3.5-vl"), dtype="bfloat16", inference=inference))
 
     turns = [turn for rollout in rows(tmp_path / "run/rollouts/step_4.jsonl") for turn in turns_of(rollout)]
-    assert learning_steps(tmp_path)[-1]["mismatch_kl"] < mismatch(reference.load(tiny("qwen3.5-vl")), turns)[0] / 10
+    assert (
+        learning_steps(tmp_path)[-1]["mismatch_kl"]
+        < reference.mismatch(reference.load(tiny("qwen3.5-vl")), turns)[0] / 10
+    )
 
 
 @pytest.mark.parametrize("cut", [{"top_p": 0.7}, {"top_k": 5}], ids=["top_p", "top_k"])
@@ -45,16 +47,9 @@ def test_top_p_and_top_k_do_not_bias_the_ratio(cut, server, tiny, tmp_path):
         assert row["mismatch_median"] < 1e-4
     # Step 1 was sampled from the base model. A trainer that knew only of the temperature would miss both bounds.
     turns = [turn for rollout in rows(tmp_path / "run/rollouts/step_1.jsonl") for turn in turns_of(rollout)]
-    uncorrected_kl, uncorrected_median = mismatch(reference.load(tiny()), turns, temperature=0.7)
+    uncorrected_kl, uncorrected_median = reference.mismatch(reference.load(tiny()), turns, temperature=0.7)
     assert uncorrected_kl > 1e-2
     assert uncorrected_median > 1e-2
-
-
-@torch.no_grad()
-def mismatch(model, turns, **sampling):
-    served = torch.tensor([logprob for turn in turns for logprob in turn.logprobs])
-    log_ratio = torch.cat(reference.logprobs(model, turns, **sampling)) - served
-    return (log_ratio.exp() - log_ratio - 1).mean(), log_ratio.abs().median()
 
 
 def test_ratios_stay_finite_in_bf16_with_lag_and_a_narrow_choice(tiny, tmp_path):

@@ -47,3 +47,11 @@ def relative_error(found, expected):
     """The worst over the tensors of two gradients."""
     assert found.keys() == expected.keys()
     return max(((found[name] - each).norm() / each.norm().clamp(min=1e-12)).item() for name, each in expected.items())
+
+
+@torch.no_grad()
+def mismatch(model, turns, **sampling):
+    """The KL estimate and the median |log ratio| between a model and the logprobs that the turns hold."""
+    served = torch.tensor([logprob for turn in turns for logprob in turn.logprobs])
+    log_ratio = torch.cat(logprobs(model, turns, **sampling)) - served
+    return (log_ratio.exp() - log_ratio - 1).mean(), log_ratio.abs().median()

@@ -34,6 +34,7 @@ def write_config(folder, model, task=None, **settings):
         "max_seq_len": 128,
         "max_staleness": 0,
         "lora": {"r": 8},
+        "eval": {"num_examples": 0},  # a baseline would use up the rollouts that task.py counts
         "env": [{"id": TASK, "name": "task", "args": task or {}}],
     }
     sampling = {"max_tokens": 12} | settings.pop("sampling", {})
@@ -47,3 +48,8 @@ def rows(path):
 
 def turns_of(rollout):
     return [SimpleNamespace(**turn) for turn in rollout["turns"]]
+
+
+def env(file, name=None, **args):
+    """An [[env]] entry for a file in support/envs."""
+    return {"id": str(Path(__file__).parent / "envs" / f"{file}.py"), "name": name or file, "args": args}

@@ -1,1 +1,1 @@
-"""The process that runs one verifiers environment. It sees text; the orchestrator does the sampling."""
+"""The process that runs one environment. It needs only verifiers, so it also runs under other interpreters."""

@@ -1,74 +1,80 @@
-"""An environment's worker: it runs the groups it is sent, all at once, until the orchestrator ends it."""
+"""The worker's loop. Its argument is the descriptor of its socket to the orchestrator."""
 
 import asyncio
+import logging
 import random
+import socket
 import sys
+import traceback
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
-from orchestrator.worker.groups import run_group
-from orchestrator.worker.loading import load_environment
-from orchestrator.worker.protocol import Answer, AskTurn, GroupDone, Loaded, RunGroup
-from rl_core.config import Config
-from rl_core.errors import InputError
-from rl_core.events import Reporter
-from rl_core.messages import ChatMessage
-from rl_core.service import Launch, run_service
-from rl_core.transport import AsyncChannel
+from orchestrator.worker import protocol
+from orchestrator.worker.loading import explain, load_environment, load_examples
+from orchestrator.worker.protocol import Answer, AskTurn, Cancel, GroupDone, Json, Notice, RunGroup
 
 
-def main(config: Config, launch: Launch, reporter: Reporter) -> None:
-    index = int(sys.argv[2])
-    env = config.env[index]
-
-    def warn(text: str) -> None:
-        reporter.warn(f'env "{env.label}": {text}')
-
-    def caveat(text: str) -> None:
-        reporter.write("caveat", f'env "{env.label}": {text}')
-
-    random.seed(config.seed)  # for environments that generate their examples
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    end = socket.socket(fileno=int(sys.argv[1]))
+    end.set_inheritable(False)
+    load = protocol.decode(end.makefile("rb").readline())
+    random.seed(load.seed)  # for environments that generate their examples
     try:
-        environment = load_environment(env, caveat)  # on the main thread: verifiers installs signal handlers
-        dataset = environment.build_dataset()
-        if not dataset:
-            raise InputError("it has no training examples.")
-    except InputError as error:
-        raise InputError(f'env "{env.label}": {error}') from error
-    except (ValueError, OSError) as error:  # how environments refuse their args and their data
-        log = launch.folder.log(f"env-{index}")
-        raise InputError(f'env "{env.label}": {error}\nThe traceback is in {log}') from error
-    asyncio.run(serve(environment, dataset, launch.address(f"env-{index}"), config.model, warn))
+        # On the main thread: verifiers installs signal handlers.
+        environment = load_environment(load, lambda text: end.sendall(protocol.encode(Notice("caveat", text))))
+        examples, loaded = load_examples(environment, load.splits)
+    except Exception as error:
+        traceback.print_exc()
+        end.sendall(protocol.encode(Notice("refusal", explain(error))))
+        sys.exit(2)
+    asyncio.run(serve(environment, examples, loaded, end))
 
 
-async def serve(environment: Any, dataset: Any, address: str, model: str, warn: Callable[[str], None]) -> None:
-    channel = AsyncChannel(address, bind=False)
+async def serve(environment: Any, examples: dict[str, Any], loaded: protocol.Loaded, end: socket.socket) -> None:
+    reader, writer = await protocol.streams(end)
     answers: dict[int, asyncio.Future[Answer]] = {}
+    groups: dict[int, asyncio.Task[None]] = {}
     calls = count()
 
-    async def ask(group: int, rollout: int, messages: list[ChatMessage]) -> Answer:
+    def send(message: Any) -> None:
+        writer.write(protocol.encode(message))
+
+    warn: Callable[[str], None] = cache(lambda text: send(Notice("warning", text)))
+
+    async def ask(group: int, rollout: int, messages: list[Json], tools: list[Json]) -> Answer:
         call = next(calls)
-        answer = answers[call] = asyncio.Future[Answer]()
-        await channel.send(AskTurn(call, group, rollout, messages))
-        return await answer
+        answers[call] = asyncio.Future()
+        send(AskTurn(call, group, rollout, messages, tools))
+        try:
+            return await answers[call]
+        finally:
+            del answers[call]
 
     async def run(order: RunGroup) -> None:
-        example = dataset[order.row]
+        example = examples[order.split][order.row]
         asks = [partial(ask, order.group, rollout) for rollout in range(order.size)]
-        outcomes = await run_group(environment, example, asks, model, warn)
-        await channel.send(GroupDone(order.group, example["example_id"], outcomes))
+        try:
+            outcomes = await environment.run_group(example, asks, warn)
+        finally:
+            del groups[order.group]
+        send(GroupDone(order.group, environment.example_id(example, order.row), outcomes))
 
-    await channel.send(Loaded(len(dataset)))
-    async with asyncio.TaskGroup() as tasks:
-        while True:
-            message = await channel.receive(RunGroup | Answer)
-            if isinstance(message, RunGroup):
-                tasks.create_task(run(message))
-            elif not (answer := answers.pop(message.call)).cancelled():  # by the environment's time limit
-                answer.set_result(message)
+    async with environment.serving(), asyncio.TaskGroup() as tasks:
+        send(loaded)
+        async for line in reader:
+            match message := protocol.decode(line):
+                case RunGroup():
+                    groups[message.group] = tasks.create_task(run(message))
+                case Cancel() if message.group in groups:
+                    groups[message.group].cancel()
+                case Answer() if message.call in answers and not answers[message.call].done():
+                    answers[message.call].set_result(message)
+        for task in groups.values():
+            task.cancel()
 
 
 if __name__ == "__main__":
-    run_service("environment", main)
+    main()

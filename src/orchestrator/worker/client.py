@@ -1,26 +1,30 @@
 """The verifiers client of one rollout. It hands each model call to the orchestrator, which keeps the exact ids."""
 
 import time
-from collections.abc import Awaitable, Callable
 from typing import Any
 
 import verifiers as vf
 from verifiers.clients import Client
-from verifiers.types import Response, ResponseMessage, ResponseTokens, Usage
+from verifiers.types import Response, ResponseMessage, ResponseTokens, ToolCall, Usage
 
-from orchestrator.worker.protocol import Answer
-from rl_core.messages import ChatMessage
-
-Ask = Callable[[list[ChatMessage]], Awaitable[Answer]]
+from orchestrator.worker.protocol import Answer, Ask, Json
 
 
-def plain(messages: Any) -> list[ChatMessage]:
+def plain(messages: Any) -> list[Json]:
+    """verifiers' messages in the form of OpenAI's chat API."""
     if isinstance(messages, str):
         return [{"role": "text", "content": messages}]
-    return [
+    found = [
         dict(message) if isinstance(message, dict) else message.model_dump(mode="json", exclude_none=True)
         for message in messages or []
     ]
+    for message in found:
+        if calls := message.pop("tool_calls", None):
+            message["tool_calls"] = [
+                {"id": call["id"], "type": "function", "function": {key: call[key] for key in ("name", "arguments")}}
+                for call in calls
+            ]
+    return found
 
 
 class TokenClient(Client):
@@ -30,25 +34,27 @@ class TokenClient(Client):
         self.refusal: Answer | None = None  # the last call that got no turn, even if the environment hides it
 
     async def get_response(self, prompt: Any, model: str, sampling_args: Any, tools: Any = None, **_: Any) -> Any:
-        if tools:
-            raise vf.ModelError("tool calling is not available yet")
-        answer = await self._ask(plain(prompt))
-        if (turn := answer.turn) is None:
+        offered = [{"type": "function", "function": tool.model_dump(exclude={"strict"})} for tool in tools or []]
+        answer = await self._ask(plain(prompt), offered)
+        if answer.error:
             self.refusal = answer
             raise (vf.OverlongPromptError if answer.too_long else vf.ModelError)(answer.error)
-        given, sampled = len(turn.prompt_ids), len(turn.sampled_ids)
+        given, sampled = len(answer.prompt_ids), len(answer.sampled_ids)
         tokens = ResponseTokens(
-            prompt_ids=turn.prompt_ids,
+            prompt_ids=answer.prompt_ids,
             prompt_mask=[0] * given,
-            completion_ids=turn.sampled_ids,
+            completion_ids=answer.sampled_ids,
             completion_mask=[1] * sampled,
-            completion_logprobs=turn.logprobs,
+            completion_logprobs=answer.logprobs,
         )
+        calls = [ToolCall(id=call["id"], **call["function"]) for call in answer.message.get("tool_calls", [])]
         message = ResponseMessage(
-            content=answer.text,
-            finish_reason=turn.finish_reason,
-            is_truncated=turn.finish_reason == "length",
-            tokens=tokens,
+            content=answer.message["content"],
+            reasoning_content=answer.message.get("reasoning_content"),
+            tool_calls=calls or None,
+            finish_reason="tool_calls" if calls else answer.finish_reason,
+            is_truncated=answer.finish_reason == "length",
+            tokens=tokens if sampled else None,
         )
         usage = Usage(prompt_tokens=given, reasoning_tokens=0, completion_tokens=sampled, total_tokens=given + sampled)
         return Response(id=str(answer.call), created=int(time.time()), model=model, usage=usage, message=message)

@@ -5,40 +5,89 @@ import importlib.metadata
 import importlib.util
 import inspect
 import pkgutil
+import re
 import sys
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from types import ModuleType
 from typing import Any
 
 import rl_envs
-from rl_core.config import Env
+from orchestrator.worker.protocol import Load, Loaded, Split
 from rl_core.errors import InputError, suggest
 
-BUNDLED = [module.name for module in pkgutil.iter_modules(rl_envs.__path__)]
+BUNDLED = [module.name for module in pkgutil.iter_modules(rl_envs.__path__) if not module.name.startswith("_")]
+COMPARED = 50_000  # examples of each split that are searched for overlap
 
 
-def load_environment(env: Env, warn: Callable[[str], None]) -> Any:
-    try:
-        module = _find(env, warn)
-        if not hasattr(module, "load_environment"):
-            raise InputError(
-                f"{module.__file__} defines no load_environment(). Only classic verifiers environments work yet."
-            )
-        _check_args(module.load_environment, env.args)
-        environment = module.load_environment(**env.args)
-    except ModuleNotFoundError as error:
-        raise InputError(f'it needs the module "{error.name}". Install it here, with uv add.') from error
+def load_environment(env: Load, warn: Callable[[str], None]) -> Any:
+    """A Classic or a Taskset. Each is imported late, since verifiers 0.4 has only the second."""
+    module = _find(env, warn)
+    if "Taskset" in {base.__name__ for name in getattr(module, "__all__", ()) for base in _bases(module, name)}:
+        from orchestrator.worker.taskset import Taskset
+
+        return Taskset(module, env.args, env.model)
+    if not hasattr(module, "load_environment"):
+        raise InputError(f"{module.__file__} defines no load_environment(), and names no v1 Taskset in __all__.")
+    from orchestrator.worker.classic import Classic
+
+    _check_args(module.load_environment, env.args)
+    environment = module.load_environment(**env.args)
     if not hasattr(environment, "rubric"):
         raise InputError(f"load_environment() returned {type(environment).__name__}, not a verifiers environment.")
-    if environment.tool_defs:
-        raise InputError("it uses tools, and tool calling is not available yet.")
     if ignored := [key for key, value in environment.sampling_args.items() if value and key != "n"]:
         warn(f"its own sampling_args ({', '.join(ignored)}) are not used. Set them under [sampling].")
-    return environment
+    return Classic(environment, env.model)
 
 
-def _find(env: Env, warn: Callable[[str], None]) -> ModuleType:
+def load_examples(environment: Any, splits: list[Split]) -> tuple[dict[str, Any], Loaded]:
+    """Without eval examples of its own, an environment is evaluated on its training examples."""
+    examples: dict[str, Any] = {split: environment.examples(split) for split in splits}
+    seen = 0.0
+    if "train" in splits and not examples["train"]:
+        raise InputError("it has no training examples.")
+    if "eval" in splits and not examples["eval"]:
+        examples["eval"], seen = examples.get("train") or environment.examples("train"), 1.0
+        if not examples["eval"]:
+            raise InputError("it has no examples.")
+    elif len(splits) == 2:
+        trained = set(map(environment.identity, islice(examples["train"], COMPARED)))
+        seen = fmean(environment.identity(example) in trained for example in islice(examples["eval"], COMPARED))
+    low, high = map(float, environment.reward_range or (0, 1))
+    if not low < high:
+        raise InputError(f"its reward_range is ({low:g}, {high:g}). Write it as (lowest, highest).")
+    return examples, Loaded({split: len(rows) for split, rows in examples.items()}, seen, [low, high])
+
+
+def explain(error: BaseException) -> str:
+    """Why an environment did not load, and the cure where we know it."""
+    if isinstance(error, InputError):
+        return str(error)
+    if type(error).__name__ == "ValidationError":  # pydantic's, of the environment's arguments
+        problems = error.errors()  # type: ignore[attr-defined]
+        return "; ".join(
+            f"{'.'.join(map(str, each['loc']))} = {each['input']!r:.60}: {each['msg']}" for each in problems
+        )
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, ModuleNotFoundError):  # verifiers hides it under "Could not import"
+        cause = cause.__cause__
+    if isinstance(cause, ModuleNotFoundError) and cause.name:
+        if cause.name.startswith("verifiers."):
+            return f'it needs "{cause.name}", which is in another version of verifiers. Set python in its [[env]].'
+        return f'it needs the module "{cause.name}". Install it with: uv pip install --python {sys.executable} PACKAGE'
+    text = str(error) if type(error) in (ValueError, OSError) else f"{type(error).__name__}: {error}"
+    if key := re.search(r"\b[A-Z][A-Z0-9_]*_(KEY|TOKEN)\b", text):
+        text += f"\nSet {key[0]} in your shell, or in a file that env_file names."
+    return text
+
+
+def _bases(module: ModuleType, name: str) -> tuple[type, ...]:
+    return getattr(getattr(module, name, None), "__mro__", ())
+
+
+def _find(env: Load, warn: Callable[[str], None]) -> ModuleType:
     """By path, then under ./environments, then among installed modules, then among ours."""
     owner, _, last = env.id.rpartition("/")
     name = last.replace("-", "_")
@@ -58,7 +107,7 @@ def _find(env: Env, warn: Callable[[str], None]) -> ModuleType:
     if importlib.util.find_spec(name):
         _check_version(name, env.version)
         return importlib.import_module(name)
-    install = f"Install it with: prime env install {env.id}"
+    install = f"Install it with: rl env install {env.id}"
     if name in BUNDLED and owner in ("", "primeintellect"):
         if owner:
             warn(f"it is not installed, so Tercet's own {last} stands in, which is not the same one. {install}")

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import verifiers as vf
-from verifiers.utils.async_utils import maybe_await
+
+from orchestrator.worker import threads
 
 FAILURE = "tercet_reward_failure"  # in a rollout's state: the function's name, and what it raised
 BROKEN_METRICS = "tercet_broken_metrics"  # likewise: names of failed functions that carry no weight
@@ -35,7 +36,7 @@ def _watched(rubric: Any, func: Any, states: list[Any], check: Callable[[Any], A
     @functools.wraps(func)  # verifiers chooses the arguments from the signature
     async def watched(**arguments: Any) -> Any:
         try:
-            return check(await maybe_await(func, **arguments))
+            return check(await threads.call(func, **arguments))
         except Exception as error:
             name = getattr(func, "__name__", repr(func))
             weights = [weight for other, weight in zip(rubric.funcs, rubric.weights, strict=True) if other == func]

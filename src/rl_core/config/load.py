@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +49,11 @@ def load_config(arguments: Sequence[str]) -> Loaded:
         return [f"{source_of([key.split('.')], sources)}: {text}" for key, text in found.items()]
 
     return Loaded(config, notices + located(cautions(config)), located(unavailable(config)))
+
+
+def apply_env_files(paths: Sequence[str]) -> None:
+    for name, value in read_env_files(paths).items():
+        os.environ.setdefault(name, value)
 
 
 def read_env_files(paths: Sequence[str]) -> dict[str, str]:

@@ -77,11 +77,16 @@ class Env(Section):
     version: Text | None = None
     """Refuse to run unless the installed package has this version."""
     python: Text | None = None
-    """Another interpreter to run it under. Not available yet."""
+    """Another interpreter to run it under, such as VENV/bin/python. It needs verifiers, but not Tercet or torch."""
 
     @property
     def label(self) -> str:
         return self.name or self.id
+
+    @property
+    def source(self) -> dict[str, Any]:
+        """What makes two entries the same environment."""
+        return self.model_dump(include={"id", "args", "version", "python"})
 
 
 class Loss(Section):
@@ -152,15 +157,30 @@ class Wandb(Section):
 
 class Buffer(Section):
     online_difficulty_filtering: bool = False
-    """Prefer examples whose groups vary."""
+    """Set an example aside when its group is flat, and revisit it only now and then."""
     easy_threshold: float | None = None
-    """An example with a mean reward above this is easy."""
+    """Set an example aside as easy when its group's mean reward is this or more."""
     hard_threshold: float | None = None
-    """An example with a mean reward below this is hard."""
-    easy_fraction: Share | None = None
-    """The share of easy examples to revisit."""
-    hard_fraction: Share | None = None
-    """The share of hard examples to revisit."""
+    """Set an example aside as hard when its group's mean reward is this or less."""
+    easy_fraction: Share = 0.1
+    """The share of the easy examples that each pass revisits."""
+    hard_fraction: Share = 0.1
+    """The share of the hard examples that each pass revisits."""
+    max_refills: int = Field(0, ge=0)
+    """For each batch, sample up to this many more groups in place of flat ones."""
+
+    @model_validator(mode="after")
+    def _leaves_a_middle(self) -> Self:
+        easy, hard = self.easy_threshold, self.hard_threshold
+        if easy is not None and hard is not None and hard >= easy:
+            message = f"buffer.hard_threshold = {hard} must be below easy_threshold = {easy}, or all is set aside"
+            raise conflict(message, "hard_threshold", "easy_threshold")
+        return self
+
+    @property
+    def filters(self) -> bool:
+        thresholds = self.easy_threshold, self.hard_threshold
+        return self.online_difficulty_filtering or self.max_refills > 0 or thresholds != (None, None)
 
 
 class EvalSampling(Section):
@@ -191,11 +211,13 @@ class Eval(Section):
     interval: Count = 50
     """Steps between evals."""
     num_examples: CountOrAll = 200
-    """Examples in an eval. -1: all."""
+    """Examples in an eval. -1: all. 0: no evals, and no baseline."""
     rollouts_per_example: Count = 1
     """Rollouts of each example in an eval."""
     eval_base_model: bool = True
-    """Evaluate before training."""
+    """Evaluate before training, and give the baseline's verdict."""
+    patience: Count | None = None
+    """Stop early when this many evals in a row, of every evaluated environment, set no new best. Unset: never."""
     sampling: EvalSampling | None = None
     env: list[EvalEnv] = []
 
@@ -241,6 +263,8 @@ class Config(BaseSettings):
     """The length budget of a whole rollout, prompt included, in tokens."""
     max_staleness: int = Field(2, ge=0, le=64)
     """How many versions a sample may lag the weights it trains. 0 is synchronous training."""
+    max_flat_steps: int = Field(25, ge=0)
+    """After this many steps in a row in which every group is flat, save and stop with a verdict. 0: never."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the order of examples, the sampling and the adapter's initial weights."""
     output_dir: Text | None = None
@@ -293,10 +317,25 @@ class Config(BaseSettings):
                 "batch_size",
                 "rollouts_per_example",
             )
-        labels = [env.label for env in self.env]
-        if twice := next((label for label in labels if labels.count(label) > 1), None):
-            raise conflict(f'two [[env]] entries are called "{twice}". Give each its own name = "..."', "env")
+        for key, envs in (("env", self.env), ("eval.env", self.eval.env if self.eval else [])):
+            labels = [env.label for env in envs]
+            if twice := next((label for label in labels if labels.count(label) > 1), None):
+                raise conflict(f'two [[{key}]] entries are called "{twice}". Give each its own name = "..."', key)
         return self
+
+    @property
+    def eval_envs(self) -> list[EvalEnv]:
+        """What [eval] evaluates, with its defaults filled in: its own entries, or else the training environments."""
+        if not self.eval:
+            return []
+        defaults = self.eval.model_dump(include={"interval", "num_examples", "rollouts_per_example"})
+        envs = [EvalEnv(**defaults | env.model_dump(exclude_none=True)) for env in self.eval.env or self.env]
+        return [env for env in envs if env.num_examples]
+
+    @property
+    def eval_sampling(self) -> Sampling:
+        own = self.eval.sampling.model_dump(exclude_none=True) if self.eval and self.eval.sampling else {}
+        return self.sampling.model_copy(update=own)  # not validated again: an eval may be greedy
 
     @property
     def groups_per_batch(self) -> int:

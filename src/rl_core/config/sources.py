@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -70,10 +71,13 @@ def read_text(path: Path) -> str:
 
 
 def _file(path: Path) -> Source:
+    text = read_text(path)
     try:
-        return Source(str(path), tomllib.loads(read_text(path)), path.parent)
+        return Source(str(path), tomllib.loads(text), path.parent)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path}: not valid TOML: {error}.") from None
+        # In ASCII, so that curly quotes and no-break spaces show.
+        lines = [ascii(text.split("\n")[int(number) - 1][:200]) for number in re.findall(r"at line (\d+)", str(error))]
+        raise InputError(": ".join([f"{path}: not valid TOML", str(error), *lines[-1:]])) from None
 
 
 def _variables(value: Any, key: list[str]) -> Iterator[Source]:

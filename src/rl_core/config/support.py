@@ -8,25 +8,21 @@ def unavailable(config: Config) -> dict[str, str]:
     found = {}
     if not config.lora.enabled:
         found["lora.enabled"] = "lora.enabled = false: full fine-tuning is not available yet. Remove the key."
-    if config.buffer and config.buffer != Buffer():
-        found["buffer"] = "[buffer]: difficulty filtering is not available yet. Remove the table."
     for key, name in (("loss.name", config.loss.name), ("advantage.name", config.advantage.name)):
         if name != "grpo":
             found[key] = f'{key} = "{name}": only "grpo" is available yet.'
     if config.advantage.args:
         found["advantage.args"] = "advantage.args: grpo takes none. Remove the key."
-    for index, env in enumerate(config.env):
-        if env.python:
-            key = f"env.{index}.python"
-            found[key] = f"{key}: other interpreters are not available yet. Install the environment here instead."
     return found
 
 
 def cautions(config: Config) -> dict[str, str]:
     found = {}
-    for key, feature in (("eval", "evals"), ("checkpoints", "checkpoints"), ("adapters", "snapshots")):
+    for key, feature in (("checkpoints", "checkpoints"), ("adapters", "snapshots")):
         if getattr(config, key):
             found[key] = f"[{key}] has no effect: {feature} are not available yet."
+    if config.buffer and not config.buffer.filters and config.buffer != Buffer():
+        found["buffer"] = "[buffer] has no effect without online_difficulty_filtering = true or a threshold."
     if config.lora.dropout:
         found["lora.dropout"] = (
             "lora.dropout applies in the trainer but not in the sampler, so it adds noise to the importance ratio "

@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from orchestrator.worker.loading import load_environment
-from rl_core.config import Env
+from orchestrator.worker.loading import explain, load_environment, load_examples
+from orchestrator.worker.protocol import Load
 from rl_core.errors import InputError
 
 SOURCE = """
@@ -30,7 +30,7 @@ def write(path, source=SOURCE):
 
 
 def first_question(env, warn=pytest.fail):
-    return load_environment(env, warn).build_dataset()[0]["prompt"][-1]["content"]
+    return load_environment(env, warn).examples("train")[0]["prompt"][-1]["content"]
 
 
 @pytest.mark.parametrize(
@@ -46,12 +46,12 @@ def first_question(env, warn=pytest.fail):
 )
 def test_an_id_is_found_as_a_path_or_under_environments(file, id, tmp_path):
     write(tmp_path / file)
-    assert first_question(Env(id=id, args={"question": "given"})) == "given"
+    assert first_question(Load(id=id, args={"question": "given"})) == "given"
 
 
 def test_a_bundled_environment_stands_in_for_a_hub_package_with_a_warning():
     warnings = []
-    assert "Which" in first_question(Env(id="primeintellect/one-word"), warnings.append)
+    assert "Which" in first_question(Load(id="primeintellect/one-word"), warnings.append)
     assert "not the same one" in warnings[0]
 
 
@@ -59,25 +59,49 @@ def test_an_installed_package_must_have_the_version_asked_for(tmp_path):
     write(tmp_path / "site/some_task.py")
     write(tmp_path / "site/some_task-1.2.dist-info/METADATA", "Name: some-task\nVersion: 1.2\n")
     sys.path.append(str(tmp_path / "site"))
-    assert first_question(Env(id="owner/some-task", version="1.2")) == "mine"
+    assert first_question(Load(id="owner/some-task", version="1.2")) == "mine"
     with pytest.raises(InputError, match=r"1\.3 is asked for, but the installed version is 1\.2"):
-        first_question(Env(id="owner/some-task", version="1.3"))
+        first_question(Load(id="owner/some-task", version="1.3"))
 
 
 @pytest.mark.parametrize(
     ("env", "source", "message"),
     [
-        (Env(id="gsm8"), "", 'Did you mean "gsm8k"'),
-        (Env(id="owner/gsm8k"), "", "prime env install owner/gsm8k"),
-        (Env(id="missing.py"), "", "no such file"),
-        (Env(id="given.py"), "", "defines no load_environment"),
-        (Env(id="given.py"), "import not_installed", 'needs the module "not_installed"'),
-        (Env(id="given.py"), "def load_environment(): pass", "returned NoneType"),
-        (Env(id="given.py"), "def load_environment(size): pass", "size"),
-        (Env(id="given.py", args={"questoin": ""}), SOURCE, 'Did you mean "question"'),
+        (Load(id="gsm8"), "", 'Did you mean "gsm8k"'),
+        (Load(id="owner/gsm8k"), "", "rl env install owner/gsm8k"),
+        (Load(id="missing.py"), "", "no such file"),
+        (Load(id="given.py"), "", "defines no load_environment"),
+        (Load(id="given.py"), "import not_installed", 'needs the module "not_installed"'),
+        (
+            Load(id="given.py"),
+            "import verifiers as vf; vf.load_environment('not-there')",
+            'needs the module "not_there"',
+        ),
+        (Load(id="given.py"), "import os; os.environ['JUDGE_API_KEY']", "Set JUDGE_API_KEY in your shell"),
+        (Load(id="wordle", args={"max_turns": "six"}), "", "max_turns = 'six': Input should be a valid integer"),
+        (Load(id="given.py"), "def load_environment(): pass", "returned NoneType"),
+        (Load(id="given.py"), "def load_environment(size): pass", "size"),
+        (Load(id="given.py", args={"questoin": ""}), SOURCE, 'Did you mean "question"'),
     ],
 )
 def test_what_cannot_be_loaded_is_explained(env, source, message, tmp_path):
     write(tmp_path / "given.py", source)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(Exception) as caught:
         first_question(env)
+    assert message in explain(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "seen"),
+    [("", 1), (", eval_dataset=Dataset.from_list([{'question': q} for q in ('mine', 'new')])", 0.5)],
+)
+def test_eval_examples_that_are_training_examples_are_counted(keywords, seen, tmp_path):
+    write(tmp_path / "given.py", SOURCE.replace("rubric=vf.Rubric()", "rubric=vf.Rubric()" + keywords))
+    assert load_examples(load_environment(Load("given.py"), pytest.fail), ["train", "eval"])[1].seen_in_training == seen
+
+
+def test_an_environments_own_sampling_args_are_not_ignored_silently(tmp_path):
+    write(tmp_path / "given.py", SOURCE.replace("rubric=", "sampling_args={'stop': ['x']}, rubric="))
+    warnings = []
+    first_question(Load("given.py"), warnings.append)
+    assert "sampling_args (stop) are not used" in warnings[0]

@@ -1,12 +1,15 @@
 """Groups of real verifiers environments, with a scripted model."""
 
+import asyncio
+import signal
+import threading
+
 import pytest
 import verifiers as vf
 from datasets import Dataset
 
-from orchestrator.worker.groups import run_group
 from orchestrator.worker.protocol import Answer, Failed, Scored
-from rl_core.messages import Turn
+from support import scripted
 
 DATASET = Dataset.from_list([{"question": "Say a number", "answer": "1"}])
 
@@ -23,19 +26,7 @@ def number(completion):
 
 
 async def play(rubric, *scripts, kind=vf.SingleTurnEnv, warn=pytest.fail, **settings):
-    """A script lists a rollout's replies: texts, or the Answers of calls that get no turn."""
-
-    def model(script):
-        replies = iter(enumerate(script))
-
-        async def ask(messages):
-            call, reply = next(replies)
-            return reply if isinstance(reply, Answer) else Answer(call, Turn([1], [2], [-1.0], "stop", 0), reply)
-
-        return ask
-
-    environment = kind(dataset=DATASET, rubric=rubric, **settings)
-    return await run_group(environment, environment.build_dataset()[0], list(map(model, scripts)), "model", warn)
+    return await scripted.play(kind(dataset=DATASET, rubric=rubric, **settings), *scripts, warn=warn)
 
 
 async def test_the_reward_is_the_weighted_sum_of_its_parts():
@@ -88,3 +79,68 @@ async def test_each_way_for_a_rollout_of_several_turns_to_end():
     assert all(isinstance(outcome, Failed) for outcome in failed)
     errors = ["no room", "the server said 500", "the environment raised OSError: the sandbox is gone"]
     assert [outcome.error for outcome in failed] == errors
+
+
+def misspelt(completoin):
+    return 1.0
+
+
+@pytest.mark.parametrize("function", [lambda completion: None, misspelt])
+async def test_no_reward_and_a_misspelt_parameter_are_errors(function):
+    (outcome,) = await play(vf.Rubric(funcs=[function]), ["1"])
+    assert outcome.in_reward
+
+
+async def test_a_function_named_reward_does_not_replace_the_total():
+    def reward(completion):
+        return 1.0
+
+    (outcome,) = await play(vf.Rubric(funcs=[reward, number], weights=[0.5, 1]), ["3"])
+    assert (outcome.reward, outcome.reward_parts["reward"]) == (3.5, 1)
+
+
+async def test_a_group_reward_sees_the_rollouts_that_did_not_fail():
+    def best(completions) -> list[float]:
+        numbers = list(map(number, completions))
+        return [float(each == max(numbers)) for each in numbers]
+
+    low, failed, high = await play(vf.Rubric(funcs=[best]), ["1"], [Answer(0, error="lost")], ["2"])
+    assert (low.reward, failed.error, high.reward) == (0, "lost", 1)
+
+
+async def test_a_time_out_is_an_error_even_after_some_turns():
+    class Slow(ThreeTurns):
+        async def env_response(self, messages, state, **_):
+            await asyncio.Event().wait()
+
+    (outcome,) = await play(vf.Rubric(funcs=[number]), ["1", "2"], kind=Slow, timeout_seconds=0.2)
+    assert "time limit" in outcome.error
+
+
+async def test_blocking_tools_and_rewards_hold_up_no_other_rollout():
+    everyone = threading.Barrier(40, timeout=60)  # passed only if all 40 block at once
+
+    def wait() -> int:
+        """Blocks."""
+        return everyone.wait()
+
+    def waits(completion):
+        return wait() + int(completion[1]["content"]) >= 0
+
+    outcomes = await play(
+        vf.Rubric(funcs=[waits]), *[[scripted.call("wait"), "done"]] * 40, kind=vf.ToolEnv, tools=[wait]
+    )
+    assert [outcome.reward for outcome in outcomes] == [1] * 40
+
+
+async def test_a_reward_that_needs_the_main_thread_gets_it():
+    def with_alarm(completion):
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+        return 1.0
+
+    assert (await play(vf.Rubric(funcs=[with_alarm]), ["1"]))[0].reward == 1
+
+
+async def test_an_answer_that_the_rubrics_parser_cannot_find_is_marked():
+    rubric = vf.Rubric(parser=vf.XMLParser(["answer"]))
+    assert [each.parsed for each in await play(rubric, ["<answer>1</answer>"], ["1"])] == [True, False]

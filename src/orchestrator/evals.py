@@ -1,0 +1,98 @@
+"""A run's evals: the baseline before it, and rounds that each hold one version while training goes on."""
+
+import asyncio
+import math
+from contextlib import ExitStack
+from dataclasses import replace
+
+from orchestrator.evaluation import Evaluator, Plan
+from orchestrator.sampler import Sampler
+from orchestrator.versions import Versions
+from orchestrator.workers import Workers
+from rl_core.config import Config
+from rl_core.config.schema import Eval
+from rl_core.errors import RunError
+from rl_core.messages import Weights
+
+BASELINE_GROUPS = (8, 16)  # a batch's worth, within these bounds
+DRY_RUN_GROUPS = 4
+
+
+def planned(workers: Workers) -> list[tuple[int, Plan]]:
+    """Each eval, with the steps between its rounds."""
+    return [
+        (env.interval or 1, Plan(env.label, worker, "eval", env.num_examples or -1, env.rollouts_per_example or 1))
+        for env, worker in workers.evaluated
+    ]
+
+
+class Evals:
+    def __init__(
+        self, config: Config, workers: Workers, sampler: Sampler, versions: Versions, evaluator: Evaluator
+    ) -> None:
+        self._config, self._settings = config, config.eval or Eval()
+        self._sampler, self._versions, self._evaluator = sampler, versions, evaluator
+        self._plans = planned(workers)
+        size = min(max(config.groups_per_batch, BASELINE_GROUPS[0]), BASELINE_GROUPS[1])
+        self._baselines = [
+            Plan(each.label, each, "train", size, config.rollouts_per_example) for each in workers.training
+        ]
+        self._round: asyncio.Task[None] | None = None
+        self._best: dict[str, float] = {}
+        self._since_best: dict[str, int] = {}
+
+    @property
+    def stopped_improving(self) -> bool:
+        waits = [self._since_best.get(plan.label, 0) for _, plan in self._plans]
+        return min(waits, default=0) >= (self._settings.patience or math.inf)
+
+    async def baseline(self) -> None:
+        """Can training learn here? So it uses training's examples, sampling and group size."""
+        if self._settings.eval_base_model and self._settings.num_examples:
+            evaluated = {plan.label for _, plan in self._plans}
+            for plan in self._baselines:
+                await self._diagnose("baseline", plan, self._sampler, listed=plan.label not in evaluated, limit=1)
+
+    async def dry_run(self) -> None:
+        for plan in [*self._baselines, *(plan for _, plan in self._plans)]:
+            sampling = self._config.sampling if plan.split == "train" else self._config.eval_sampling
+            sampler = self._sampler.fixed(self._versions.newest, sampling)
+            await self._diagnose(
+                f"dry run ({plan.split})", replace(plan, examples=DRY_RUN_GROUPS), sampler, listed=False, limit=0.5
+            )
+
+    async def start(self, tasks: asyncio.TaskGroup, last: bool = False) -> None:
+        """Starts what is due on the newest version. It waits for the round before, so that rounds never pile up."""
+        step = self._versions.newest.version
+        due = [plan for interval, plan in self._plans if last or step % interval == 0]
+        if due and (step or self._settings.eval_base_model):
+            await self.finish()
+            held = ExitStack()
+            self._round = tasks.create_task(self._run(due, held.enter_context(self._versions.use_newest()), held))
+
+    async def finish(self) -> None:
+        if self._round:
+            await self._round
+
+    async def _run(self, plans: list[Plan], weights: Weights, held: ExitStack) -> None:
+        with held:
+            sampler = self._sampler.fixed(weights, self._config.eval_sampling)
+            reports = await asyncio.gather(
+                *(self._evaluator.run(plan, sampler.answer, weights.version) for plan in plans)
+            )
+        for report in reports:
+            self._evaluator.reporter.stage(f'eval of "{report.env}" at step {weights.version}: {report.figures()}')
+            if report.verdict == "broken":
+                self._evaluator.reporter.warn(f'eval of "{report.env}":\n{report.diagnosis()}', f"eval {report.env}")
+            elif report.reward is not None:
+                better = report.reward > self._best.get(report.env, -math.inf)
+                self._since_best[report.env] = 0 if better else self._since_best[report.env] + 1
+                self._best[report.env] = report.reward if better else self._best[report.env]
+
+    async def _diagnose(self, title: str, plan: Plan, sampler: Sampler, listed: bool, limit: float) -> None:
+        """Ends the run if the share of errors reaches `limit`."""
+        report = await self._evaluator.run(plan, sampler.answer, 0, listed)
+        text = f'{title} of "{plan.label}": {report.figures()}\n{report.diagnosis()}'
+        if report.errors >= limit:
+            raise RunError(text)
+        self._evaluator.reporter.write("stage" if report.verdict in ("learnable", None) else "warning", text)

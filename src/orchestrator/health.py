@@ -1,0 +1,87 @@
+"""Watches a run's course: batches without signal, a plateau, collapsing entropy and climbing truncation."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from orchestrator.verdict import assess
+from rl_core.events import Reporter
+from rl_core.messages import Batch, Group, Metrics
+
+SHORT, LONG = 5, 25  # steps that are averaged
+GROUPS_KEPT = 128  # for the verdict
+
+
+class Health:
+    def __init__(self, max_flat_steps: int, reward_ranges: Mapping[str, Sequence[float]], reporter: Reporter) -> None:
+        self._limit, self._ranges, self._reporter = max_flat_steps, reward_ranges, reporter
+        self._flat_steps = 0
+        self._flat_groups: deque[Group] = deque(maxlen=GROUPS_KEPT)
+        self._series: dict[str, list[float]] = {"level": [], "entropy": [], "rollouts/truncated": []}
+        self._warned: set[str] = set()
+
+    @property
+    def without_signal(self) -> bool:
+        return 0 < self._limit <= self._flat_steps
+
+    def note_batch(self, batch: Batch) -> None:
+        if not all(group.flat for group in batch.groups):
+            self._flat_steps = 0
+            self._flat_groups.clear()
+            return
+        self._flat_steps += 1
+        self._flat_groups += batch.groups
+        rewards = ", ".join(f"{reward:g}" for reward in sorted({group.mean for group in batch.groups})[:4])
+        self._reporter.warn(
+            f"step {batch.step}: every group is flat (its rollouts all got one reward: {rewards}), so this step "
+            "teaches nothing. If that lasts, the task is too hard or too easy for the model.",
+            topic="flat",
+        )
+
+    def diagnosis(self) -> str:
+        lines = [f"stopped after {self._flat_steps} steps in a row without signal (max_flat_steps)."]
+        for env, reward_range in self._ranges.items():
+            if groups := [group for group in self._flat_groups if group.env == env]:
+                report = assess(env, groups, [], reward_range)
+                lines += [f'env "{env}": {report.figures()}', report.diagnosis()]
+        return "\n".join(lines)
+
+    def note_step(self, row: Metrics) -> None:
+        levels = [
+            (reward - low) / (high - low)
+            for env, (low, high) in self._ranges.items()
+            if (reward := row.get(f"env/{env}/reward_unfiltered", row.get(f"env/{env}/reward"))) is not None
+        ]
+        for name, values in self._series.items():
+            if (value := fmean(levels) if name == "level" else row[name]) is not None:
+                values.append(value)
+        for topic, text in symptoms(*self._series.values()).items():
+            if topic not in self._warned:
+                self._warned.add(topic)
+                self._reporter.write("caveat", f"step {row['step']}: {text}")
+
+
+def symptoms(levels: list[float], entropies: list[float], truncated: list[float]) -> dict[str, str]:
+    """`levels` are rewards as shares of their range. A task that is all but solved may level off."""
+    found = {}
+    unsolved = fmean(levels[-SHORT:]) < 0.9
+    if unsolved and len(levels) >= 2 * LONG and fmean(levels[-LONG:]) < fmean(levels[-2 * LONG : -LONG]) + 0.005:
+        found["plateau"] = (
+            f"reward is on a plateau: the last {LONG} steps are no better than the {LONG} before. If most groups are "
+            "flat, try [buffer] filtering or a higher temperature; else a higher learning_rate or a larger batch."
+        )
+    if (
+        unsolved
+        and len(entropies) >= 2 * SHORT
+        and (now := fmean(entropies[-SHORT:])) < (first := fmean(entropies[:SHORT])) / 10
+    ):
+        found["entropy"] = (
+            f"entropy has collapsed, from {first:.2g} to {now:.2g}, so rollouts hardly differ. "
+            "Lower learning_rate, or raise sampling.temperature."
+        )
+    if len(truncated) >= 2 * SHORT and (now := fmean(truncated[-SHORT:])) > (first := fmean(truncated[:SHORT])) + 0.2:
+        found["truncation"] = (
+            f"truncation has climbed, from {first:.0%} to {now:.0%} of rollouts. "
+            "Raise sampling.max_tokens, or check that the reward does not favour length."
+        )
+    return found

@@ -1,0 +1,61 @@
+"""Which environments a config needs, for training and for evals, and starting a worker for each."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from orchestrator.environments import Environment
+from orchestrator.worker.protocol import Load, Split
+from rl_core.config import Config, Env
+from rl_core.config.schema import EvalEnv
+from rl_core.events import Reporter
+from rl_core.service import Launch
+
+MAX_OVERLAP = 0.05
+
+
+@dataclass
+class Workers:
+    training: list[Environment]
+    evaluated: list[tuple[EvalEnv, Environment]]
+
+
+@asynccontextmanager
+async def start_workers(
+    config: Config, training: list[Env], launch: Launch, reporter: Reporter
+) -> AsyncIterator[Workers]:
+    """An eval of a training environment shares its worker. Leaves when a worker ends, by raising why."""
+    reporter.status("loading the environments")
+    wanted: list[tuple[Env, list[Split]]] = [(env, ["train"]) for env in training]
+    places = []
+    for env in config.eval_envs:
+        place = next((at for at, (other, _) in enumerate(wanted) if other.source == env.source), len(wanted))
+        if place == len(wanted):
+            wanted.append((env, []))
+        if "eval" not in wanted[place][1]:
+            wanted[place][1].append("eval")
+        places.append(place)
+
+    async with asyncio.TaskGroup() as tasks:
+        with ExitStack() as stack:
+            started = []
+            for index, (each, splits) in enumerate(wanted):
+                load = Load(each.id, each.args, each.version, splits, config.seed, config.model)
+                started.append(Environment(each, load, launch.folder.log(f"env-{index}"), launch.socket_dir, reporter))
+                stack.callback(started[-1].close)
+                stack.callback(tasks.create_task(started[-1].serve()).cancel)
+            for environment in started:
+                loaded, name = await environment.loaded, f'env "{environment.label}"'
+                sizes = ", ".join(f"{size:,} {split} examples" for split, size in loaded.sizes.items())
+                reporter.stage(f"{name} ready: {sizes}")
+                # A held-out environment is not trained on, whatever it calls its examples.
+                if loaded.seen_in_training > MAX_OVERLAP and ("train" in loaded.sizes or not training):
+                    reporter.write(
+                        "caveat",
+                        f"{name}: {loaded.seen_in_training:.0%} of the eval set is the training set, so evals will "
+                        "flatter a model trained on it. Give it an eval_dataset, or name a held-out [[eval.env]].",
+                    )
+            yield Workers(
+                started[: len(training)], [(env, started[at]) for env, at in zip(config.eval_envs, places, strict=True)]
+            )

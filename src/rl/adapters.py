@@ -1,0 +1,53 @@
+"""Finds a PEFT adapter that the user names, and lays it out as the inference server needs it."""
+
+import json
+import shutil
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+from rl.models import fetch_folder
+from rl_core.errors import InputError
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+@dataclass
+class Adapter:
+    folder: Path
+    base: str
+    rank: int
+
+    def copy_for_serving(self, weights_dir: Path, multimodal: bool) -> str:
+        """Returns the copy's name, which is new to any server."""
+        target = weights_dir / f"adapter-{uuid.uuid4().hex[:12]}"
+        target.mkdir()
+        shutil.copyfile(self.folder / CONFIG, target / CONFIG)
+        data = (self.folder / WEIGHTS).read_bytes()
+        (target / WEIGHTS).write_bytes(_with_text_prefix(data) if multimodal else data)
+        return target.name
+
+
+def find_adapter(name: str) -> Adapter | None:
+    """None for a whole model. A run folder stands for its final/."""
+    folder = fetch_folder(name)
+    if (folder / "run.json").exists():
+        folder /= "final"
+        if not folder.exists():
+            raise InputError(f"{name} is a run without final/. Name one of the adapters under its weights/.")
+    if not (folder / CONFIG).exists() or (folder / "config.json").exists():
+        return None
+    try:
+        stored = json.loads((folder / CONFIG).read_bytes())
+        (folder / WEIGHTS).stat()
+        return Adapter(folder, str(stored["base_model_name_or_path"]), int(stored["r"]))
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        raise InputError(f"{name} is not a whole LoRA adapter in safetensors: {error!r}") from None
+
+
+def _with_text_prefix(data: bytes) -> bytes:
+    """vLLM would silently ignore keys without it. They are all in the file's header: a length, then JSON."""
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = data[8:end].replace(b'"base_model.model.model.layers.', b'"base_model.model.model.language_model.layers.')
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header + data[end:]

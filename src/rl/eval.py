@@ -1,0 +1,130 @@
+"""`rl eval`: models, adapters or an endpoint play some environments, and each gets a report."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from rl.adapters import Adapter, find_adapter
+from rl.console import View
+from rl.devices import find_machine
+from rl.launcher import run_services, shown
+from rl.models import Model, fetch_model
+from rl.placement import Placement, place_inference
+from rl.preflight import check_inference, check_interpreters
+from rl_core.config import Config
+from rl_core.config.load import apply_env_files, load_config
+from rl_core.config.schema import Eval, EvalEnv
+from rl_core.errors import InputError, RunError
+from rl_core.run_folder import claim, new_folder
+
+NO_MODEL = Model(Path(), 0, 0, 0, 1)
+NOWHERE = Placement("attached", "float32", 0, [], 0, "cpu", [], 0, 0)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "rl eval",
+        usage="rl eval (ENV | @ FILE) [options] [--key value ...]",
+        description="Measures models on an environment, or on all those of a config, and says whether RL can learn.",
+        epilog="Any setting of rl --help is a flag here too, as in --sampling.max-tokens 256 or --env.0.args.size 5.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add(
+        "-m", "--model", action="append", help="a model, an adapter or a run folder; may repeat (default: the config's)"
+    )
+    add("-n", "--num-examples", type=int, default=32, metavar="N", help="examples; -1 for all (default: 32)")
+    add("-r", "--rollouts-per-example", type=int, metavar="N", help="default: the config's, or 8")
+    add("-b", "--base-url", metavar="URL", help="an OpenAI-compatible endpoint; -m then names its models")
+    add("-k", "--api-key-var", default="", metavar="NAME", help="the variable that holds the endpoint's key")
+    add("--json", action="store_true", help="print the reports as JSON")
+    return parser
+
+
+def evaluate(arguments: list[str]) -> None:
+    options, config = _read(arguments)
+    names = options.model or [config.model]
+    root = Path(config.output_dir).expanduser() if config.output_dir else None
+    adapters = [None if options.base_url else find_adapter(name) for name in names]  # all, before the first long run
+    root = root or new_folder(config, "eval-")
+    reports = []
+    for number, (name, adapter) in enumerate(zip(names, adapters, strict=True), 1):
+        folder = root / str(number) if len(names) > 1 else root
+        settings = {"model": adapter.base if adapter else name, "output_dir": str(folder)}
+        reports += [{"model": name} | row for row in _run(config.model_copy(update=settings), adapter, options)]
+    if options.json:
+        print(json.dumps(reports, indent=2))
+    elif len(reports) > 1:
+        print("\n" + _table(reports))
+    if broken := [report["env"] for report in reports if report["verdict"] == "broken"]:
+        raise RunError(f'most rollouts of "{broken[0]}" failed. The tracebacks are in logs/ under {shown(root)}')
+
+
+def _read(arguments: list[str]) -> tuple[argparse.Namespace, Config]:
+    """The config's [eval] becomes just what was asked for."""
+    options, rest = _parser().parse_known_args(arguments)
+    if rest and not rest[0].startswith(("@", "-")):
+        if rest[0].endswith(".toml"):
+            raise InputError(f"write: rl eval @ {rest[0]}")
+        rest = ["--env.0.id", *rest]
+    if not rest or not (options.model or any(word.startswith("@") for word in rest)):
+        raise InputError("name an environment and a model, as in: rl eval gsm8k -m MODEL. Or: rl eval @ FILE")
+    loaded = load_config([*rest, *(["--model", options.model[0]] if options.model else [])])
+    config = loaded.config
+    for notice in loaded.notices:
+        print(f"warning: {notice}", file=sys.stderr)
+    apply_env_files(config.env_file)
+    check_interpreters(config)
+
+    rollouts = config.rollouts_per_example if options.rollouts_per_example is None else options.rollouts_per_example
+    if options.num_examples < -1 or options.num_examples == 0 or not 1 <= rollouts <= 4096:
+        raise InputError("-n must be 1 or more, or -1 for all, and -r from 1 to 4096.")
+    if options.base_url and not options.base_url.startswith(("http://", "https://")):
+        raise InputError(f'-b {options.base_url}: write a whole URL, such as "http://localhost:8000/v1".')
+    if options.api_key_var and not os.environ.get(options.api_key_var):
+        raise InputError("-k must name a variable that holds the key, and is set in your shell or in env_file.")
+    envs = {env.label: EvalEnv(**env.source, name=env.name) for env in [*config.env, *config.eval_envs]}
+    asked = Eval(
+        num_examples=options.num_examples,
+        rollouts_per_example=rollouts,
+        sampling=config.eval.sampling if config.eval else None,
+        env=list(envs.values()),
+    )
+    return options, config.model_copy(update={"eval": asked, "wandb": None})
+
+
+def _run(config: Config, adapter: Adapter | None, options: argparse.Namespace) -> list[dict[str, Any]]:
+    view = View(stderr=options.json)
+    view.say(f"evaluating {adapter.folder if adapter else config.model}")
+    model, placement, job = NO_MODEL, NOWHERE, {"endpoint": options.base_url, "api_key_var": options.api_key_var}
+    if not options.base_url:
+        model = fetch_model(config.model, config.max_seq_len, to_train=False)
+        placement, job = place_inference(config, find_machine(), model), {}
+        check_inference(config, placement)
+        view.say(placement.describe())
+    if adapter:
+        config = config.model_copy(update={"lora": config.lora.model_copy(update={"r": adapter.rank})})
+    with claim(config) as folder:
+        if adapter:
+            job["adapter"] = adapter.copy_for_serving(folder.weights, model.multimodal)
+        run_services(config, folder, model, placement, view, **job)
+        view.summarise()
+        view.say(f"rollouts: {shown(folder.eval_rollouts)}")
+        rows = [json.loads(line) for line in folder.evals.read_bytes().splitlines()]
+        return [row | {"file": str(folder.path / row["file"])} for row in rows]
+
+
+def _table(reports: list[dict[str, Any]]) -> str:
+    rows = [["model", "env", "reward", "95%", "verdict"]]
+    for each in reports:
+        scores = (
+            ["-", "-"]
+            if each["reward"] is None
+            else [f"{each['reward']:.3f}", "{:.2f} to {:.2f}".format(*each["interval"])]
+        )
+        rows.append([each["model"], each["env"], *scores, each["verdict"] or "-"])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,133 @@
+"""Token-exact turns, reasoning and tool calls, on small templates in the manner of each family."""
+
+import json
+
+import pytest
+
+from orchestrator.chat import Chat
+from orchestrator.tools import parse_calls
+from orchestrator.worker.protocol import Answer, AskTurn
+from support import models
+
+TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+TEMPLATES = {
+    "plain": models.CHATML,
+    # It shows reasoning only in the last reply, and opens the tag itself.
+    "thinking": "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if loop.last and m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n<think>\n"
+    "{% if enable_thinking is false %}</think>\n{% endif %}",
+    "tools": "{% if tools %}Use <tool_call> for {{ tools[0].function.name }}\n{% endif %}"
+    "{% for m in messages %}" + TURN + "{% endfor %}<|im_start|>assistant\n\n",
+}
+USER = {"role": "user", "content": "Hi"}
+SCHEMA = {"properties": {"n": {"type": "integer"}, "s": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "Does it.", "parameters": SCHEMA}}]
+CALL = '<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</tool_call>'
+TOKENIZER = models.tokenizer()
+
+
+@pytest.fixture
+def chat(tmp_path):
+    def make(kind):
+        models.tokenizer(TEMPLATES[kind]).save_pretrained(tmp_path)
+        return Chat(str(tmp_path))
+
+    return make
+
+
+def first_turn(chat, reply, tools=(), thinking=None):
+    ask = AskTurn(0, 0, 0, [USER], list(tools))
+    prompt, sampled = chat.prompt_ids(ask, [], thinking), TOKENIZER.encode(reply) if isinstance(reply, str) else reply
+    return ask, Answer(0, chat.message(ask, prompt, sampled), "stop", prompt, sampled)
+
+
+def added(chat, turn, *later, thinking=None):
+    """The text by which the next prompt extends the turn's very ids."""
+    ask, answer = turn
+    ids = chat.prompt_ids(AskTurn(1, 0, 0, [USER, answer.message, *later], ask.tools), [turn], thinking)
+    seen = answer.prompt_ids + answer.sampled_ids
+    assert ids[: len(seen)] == seen
+    return TOKENIZER.decode(ids[len(seen) :])
+
+
+NEXT = "\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_ids_that_would_tokenize_otherwise_are_kept(chat):
+    plain, half_a_character = chat("plain"), TOKENIZER.encode("é")[0]
+    assert added(plain, first_turn(plain, [half_a_character, models.END]), USER) == NEXT
+
+
+def test_a_turn_that_was_cut_off_is_closed_for_the_model(chat):
+    plain = chat("plain")
+    assert added(plain, first_turn(plain, "unfinish"), USER) == "<|im_end|>" + NEXT
+
+
+def test_reasoning_is_apart_for_the_environment_and_stays_for_the_model(chat):
+    thinker = chat("thinking")
+    turn = first_turn(thinker, "hmm\n</think>\n\n4<|im_end|>")
+    assert turn[1].message == {"role": "assistant", "reasoning_content": "hmm", "content": "4"}
+    assert added(thinker, turn, USER) == NEXT + "<think>\n"
+    assert first_turn(thinker, "so it is 4")[1].message["content"] == ""  # cut off while thinking
+
+
+def test_with_thinking_off_all_is_the_answer(chat):
+    thinker = chat("thinking")
+    turn = first_turn(thinker, "4<|im_end|>", thinking=False)
+    assert turn[1].message == {"role": "assistant", "content": "4"}
+    assert added(thinker, turn, USER, thinking=False) == NEXT + "<think>\n</think>\n"
+
+
+def test_think_tags_are_only_text_for_a_model_whose_template_has_none(chat):
+    assert first_turn(chat("plain"), "<think>a</think>b")[1].message["content"] == "<think>a</think>b"
+
+
+def test_a_rewritten_history_is_rendered_afresh(chat):
+    plain = chat("plain")
+    messages = [USER, {"role": "assistant", "content": "a summary"}, USER]
+    ids = plain.prompt_ids(AskTurn(1, 0, 0, messages), [first_turn(plain, "long<|im_end|>")], None)
+    assert ids == TOKENIZER.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "offer", "results"),
+    [
+        ("tools", "Use <tool_call> for f", "tool\n7<|im_end|>\n<|im_start|>tool\n7"),
+        (
+            "plain",
+            '"description": "Does it."',
+            "user\n<tool_response>\n7\n</tool_response>\n<tool_response>\n7\n</tool_response>",
+        ),
+    ],
+)
+def test_tools_are_offered_and_their_results_extend_the_sequence(kind, offer, results, chat):
+    own = chat(kind)
+    turn = first_turn(own, f"Let me see. {CALL}{CALL}<|im_end|>", TOOLS)
+    assert offer in TOKENIZER.decode(turn[1].prompt_ids)
+    assert turn[1].message["content"] == "Let me see."
+    assert [json.loads(call["function"]["arguments"]) for call in turn[1].message["tool_calls"]] == [{"n": 1}] * 2
+    result = {"role": "tool", "content": "7", "tool_call_id": "1"}
+    assert added(own, turn, result, result) == f"\n<|im_start|>{results}<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<tool_call>{"name": "f", "arguments": {"n": 1, "s": "2"}}</tool_call>',
+        '<tool_call>{"name": "f", "arguments": "{\\"n\\": 1, \\"s\\": \\"2\\"}"}</tool_call>',
+        "<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n<parameter=s>\n2\n</parameter>\n</function>\n</tool_call>",
+        '{"name": "f", "parameters": {"n": 1, "s": "2"}}',
+    ],
+)
+def test_each_familys_call_is_read(text):
+    assert parse_calls(text, TOOLS) == ("", [{"name": "f", "arguments": {"n": 1, "s": "2"}}])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [CALL[:-5], "<tool_call>{broken</tool_call>", '{"name": "Ann"}', "[" * 10**5, CALL.replace("1", '"\\ud800"')],
+    ids=["cut off", "not JSON", "an answer in JSON", "deep", "half a character"],
+)
+def test_what_is_no_call_stays_text(text):
+    assert parse_calls(text, TOOLS) == (text, [])

@@ -1,0 +1,104 @@
+import json
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from rl_envs.dataset import load_environment
+from support.scripted import play, rewards
+
+CLEAN = 'question,answer\n"Say 1, 2; then?",3\nCafé?,007\n'
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text=CLEAN, name="data.csv", **args):
+        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
+        return load_environment(str(tmp_path / name), **args)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        (CLEAN, "a.csv"),
+        ("\ufeff" + CLEAN.replace("\n", "\r\n"), "a.CSV"),
+        ('Question ; ANSWER\n"Say 1, 2; then?"; 3\n;\n\nCafé?;007', "a.csv"),
+        ("My questions, March\t\n\nid\tPrompt\tTarget\t\n1\tSay 1, 2; then?\t3\t\n2\tCafé?\t007\t\n", "a.tsv"),
+        ('\ufeff{"Question": "Say 1, 2; then?", "answer": 3}\r\n\r\n{"question": "Café?", "answer": "007"}', "a.jsonl"),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(text, name, load):
+    found = [(row["prompt"][-1]["content"], row["answer"]) for row in load(text, name).dataset]
+    assert found == [("Say 1, 2; then?", "3"), ("Café?", "007")]
+
+
+@pytest.mark.parametrize(
+    ("text", "args", "message"),
+    [
+        (CLEAN.encode("cp1252"), {}, "not UTF-8"),
+        ("q,a\n1,2", {}, "no header row"),
+        (CLEAN + "One, two?,3", {}, "line 4: more cells than the header"),
+        (CLEAN + '"Open,3\nNext,4', {}, "line 4: unexpected end of data"),
+        (CLEAN + "Why?,", {}, "line 4: no answer"),
+        ("prompt,question,answer\na,b,c", {}, "Set prompt_column"),
+        (
+            "question;answer\nHalf of 3?;1,5",
+            {"rewards": {"numeric": 1}},
+            'line 2: the answer "1,5" is not a plain number',
+        ),
+        (CLEAN, {"rewards": {"exakt": 1}}, "Choose from: exact"),
+        (CLEAN, {"rewards": {"regex": {"pattern": "("}}}, "rewards.regex.pattern"),
+        (CLEAN, {"rewards": {"format": 1}}, "Set answer_tag"),
+        (CLEAN, {"rewards": {"judge": {"model": "m"}}}, "rewards.judge.base_url"),
+    ],
+)
+def test_what_is_unclear_is_refused_with_its_cause(text, args, message, load):
+    with pytest.raises(ValueError, match=message):
+        load(text, **args)
+
+
+@pytest.mark.parametrize(
+    ("reward", "right", "wrong"),
+    [
+        ({"exact": 1}, " 3. ", "It is 3"),
+        ({"contains": 1}, "It is 3, I think", "It is 31"),
+        ({"numeric": 1}, "2 + 1 = $3.00", "3 or 4"),
+        ({"numeric": {"tolerance": 0.1}}, "3.1", "3.11"),
+        ({"regex": {"pattern": "^So"}}, "So it is", "And So"),
+        ({"length": {"max_chars": 5}}, "short", " "),
+    ],
+)
+async def test_each_reward_tells_right_from_wrong(reward, right, wrong, load):
+    assert await rewards(load(rewards=reward), [right], [wrong]) == [1, 0]
+
+
+async def test_tags_and_weights(load):
+    environment = load(answer_tag="<a>", system_prompt="Count.", rewards={"exact": 2, "format": 0.5})
+    assert await rewards(environment, ["4? <a>3</a>"], ["<a>4</a>"], ["3"]) == [2.5, 0.5, 0]
+    assert environment.reward_range == (0, 2.5)
+    assert environment.dataset[0]["prompt"][0]["content"] == "Count.\nPut your final answer between <a> and </a>."
+
+
+def test_a_repeated_prompt_is_never_on_both_sides(load):
+    environment = load("question,answer\n" + "".join(f"q{n % 30},1\n" for n in range(90)))
+    train, held_out = (
+        [row["prompt"][0]["content"] for row in rows] for rows in (environment.dataset, environment.eval_dataset)
+    )
+    assert (len(train), len(held_out), set(train) & set(held_out)) == (81, 9, set())
+
+
+async def test_a_judge_grades_and_one_that_evades_is_an_error(load):
+    async def judge(request):
+        text = (await request.json())["messages"][0]["content"]
+        said = json.loads(text[text.index("{") : text.rindex("}") + 1])["reply"]
+        return web.json_response({"choices": [{"message": {"role": "assistant", "content": said}}]})
+
+    app = web.Application()
+    app.router.add_post("/v1/chat/completions", judge)
+    async with TestServer(app) as server:
+        environment = load(rewards={"judge": {"base_url": str(server.make_url("/v1")), "model": "judge"}})
+        yes, no, evaded = await play(environment, ["**Yes.**"], ["no"], ['Not "sure"'])
+    assert (yes.reward, no.reward) == (1, 0)
+    assert "neither yes nor no" in evaded.error

@@ -1,0 +1,39 @@
+"""A v1 taskset, for verifiers 0.3.1 and 0.4.0 alike."""
+
+import sys
+import zlib
+
+import verifiers.v1 as vf
+
+__all__ = ["Letters"]
+
+
+class Config(vf.TasksetConfig):
+    size: int = 20
+    broken: bool = False
+
+
+class Data(vf.TaskData):
+    broken: bool
+
+
+class Task(vf.Task[Data]):
+    @vf.reward(weight=0.5)
+    async def arbitrary(self, trace) -> float:
+        if self.data.broken:
+            raise KeyError("no such grade")
+        return zlib.crc32(trace.last_reply.encode()) / 2**32
+
+    @vf.metric
+    async def classic_api(self) -> float:
+        return float(hasattr(sys.modules["verifiers"], "SingleTurnEnv"))
+
+
+class Letters(vf.Taskset[Task, Config]):
+    def load(self):
+        return [
+            Task(
+                Data(idx=n, system_prompt="Be brief.", prompt=f"Task {n}", broken=self.config.broken), self.config.task
+            )
+            for n in range(self.config.size)
+        ]
