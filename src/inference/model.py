@@ -12,6 +12,7 @@ ATTENTION = "tercet_decoding"
 
 
 def load_model(model_dir: str, device: str, dtype: str) -> Any:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans afresh for every length, and ours change with each token
     model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=getattr(torch, dtype)).to(device).eval()
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # SDPA would drop the cap

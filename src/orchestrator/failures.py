@@ -29,11 +29,11 @@ class Failures:
             logger.error("%s: %s\n%s", where, failure.error, failure.details)
             topic = group.env + re.sub(r"\d+", "", failure.error.partition(": ")[0])
             self._reporter.warn(f"{where}: a rollout failed and is left out: {failure.error}", topic)
-        self._streaks[group.env] = 0 if group.rollouts else self._streaks[group.env] + 1
+        self._streaks[group.env] = 0 if len(group.rollouts) > 1 else self._streaks[group.env] + 1
         if self._streaks[group.env] >= self._limit:
             last = failures[-1]
             raise RunError(
-                f'env "{group.env}": every rollout of {self._limit} groups in a row failed. '
+                f'env "{group.env}": {self._limit} groups in a row kept fewer than two rollouts. '
                 f"The last error: {last.error}\n{last.details}"
             )
 

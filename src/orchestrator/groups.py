@@ -27,10 +27,19 @@ class Groups:
         self._examples = Examples(sizes, [env.weight for env in config.env], config.seed, self._buffer)
         self._failures = Failures(reporter, config.groups_per_batch * (config.max_staleness + 1))
         self._replaced: list[Group] = []
+        self._running: dict[int, Pick] = {}  # oldest first
 
     def start(self, number: int) -> Awaitable[Group | None]:
         """Picks the example at once, so that examples follow the order of admission. None asks for another group."""
-        return self._run(number, self._examples.take())
+        pick = self._running[number] = self._examples.take()
+        return self._run(number, pick)
+
+    def awaited(self) -> str:
+        """Empty if no group is running."""
+        if not (oldest := next(iter(self._running.values()), None)):
+            return ""
+        label = self._environments[oldest.env].label
+        return f'{len(self._running)} running groups, longest for row {oldest.row} of "{label}"'
 
     def take_left_out(self) -> tuple[list[Group], int]:
         """The flat groups that were replaced, and the count of failed rollouts, since this was last called."""
@@ -42,11 +51,12 @@ class Groups:
         group, failed = await environment.run_group(
             "train", pick.row, self._size, partial(self._sampler.answer, number)
         )
+        del self._running[number]
         group.started, group.finished = started, self._clock()
         group.skipped, group.skipped_reward = pick.skipped, pick.skipped_reward
         self._failures.note(group, failed)
         self._examples.note(pick, group, environment.loaded.result().reward_range)
-        if group.rollouts:
+        if len(group.rollouts) > 1:  # a lone survivor has nothing to be compared with
             if not (group.flat and len(self._replaced) < self._buffer.max_refills):
                 return group
             self._replaced.append(group)

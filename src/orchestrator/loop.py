@@ -53,9 +53,7 @@ async def run_loop(
             for ticket in schedule.admit(version):
                 running[ticket] = tasks.create_task(collect(ticket, groups.start(ticket.number)))
 
-            reporter.progress(
-                f"waiting for {len(running)} running groups" if running else f"waiting for step {version + 1}"
-            )
+            reporter.progress(f"waiting for {groups.awaited() or f'step {version + 1}'}")
             match await inbox.get():
                 case StepDone() as done:
                     health.note_step(records.step_done(done))

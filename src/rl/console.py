@@ -28,7 +28,7 @@ class View:
         self._statuses: dict[str, Event] = {}
         self._rewards: list[float] = []
         self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
-        self._errors = 0
+        self._errors = self._updates = 0
         self._caveats: list[str] = []
 
     def __enter__(self) -> Self:
@@ -58,6 +58,7 @@ class View:
         self._recent.append(row)
         self._rewards.append(row.get("reward/unfiltered", row["reward/mean"]))
         self._errors += row["rollouts/errors"]
+        self._updates += bool(row["grad_norm"])
         seconds = sum(recent["time/step"] for recent in self._recent)
         parts = [
             f"step {row['step']:>{len(str(self._max_steps))}}/{self._max_steps}",
@@ -87,6 +88,8 @@ class View:
             first, last = fmean(self._rewards[:span]), fmean(self._rewards[-span:])
             steps = "step" if span == 1 else f"{span} steps"
             self.say(f"done: reward {first:.3f} in the first {steps}, {last:.3f} in the last", "bold green")
+            if not self._updates:
+                self.say("warning: no step had a gradient, so the adapter is untrained.", "yellow")
         if self._errors:
             self.say(f"warning: {self._errors} rollouts failed and were left out. See logs/orchestrator.log.", "yellow")
         for text in self._caveats:

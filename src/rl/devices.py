@@ -10,6 +10,7 @@ import psutil
 from rl_core.errors import InputError
 
 MIB = 2**20
+MIN_DRIVER = 580  # the pinned torch is built for CUDA 13
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Gpu:
     name: str
     total_bytes: int
     free_bytes: int
+    has_bf16: bool = True
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Machine:
     cores: int
     free_bytes: int
     apple_gpu: bool = False
+    trouble: str = ""  # with the NVIDIA driver
 
 
 def find_machine() -> Machine:
@@ -34,8 +37,10 @@ def find_machine() -> Machine:
     cores = min(cores, psutil.cpu_count(logical=False) or cores)
     if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         cores = max(1, int(limit))
+    gpus, trouble = _all_gpus()
     return Machine(
-        gpus=visible(_all_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")),
+        trouble=trouble,
+        gpus=visible(gpus, os.environ.get("CUDA_VISIBLE_DEVICES")),
         cores=cores,
         free_bytes=psutil.virtual_memory().available,
         apple_gpu=(platform.system(), platform.machine()) == ("Darwin", "arm64"),
@@ -62,18 +67,21 @@ def visible(gpus: list[Gpu], setting: str | None) -> list[Gpu]:
     return chosen
 
 
-def _all_gpus() -> list[Gpu]:
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total,memory.free", "--format=csv,noheader,nounits"]
+def _all_gpus() -> tuple[list[Gpu], str]:
+    fields = "index,uuid,name,memory.total,memory.free,compute_cap,driver_version"
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    gpus = []
+    except OSError:
+        return [], ""
+    except subprocess.SubprocessError as error:
+        return [], f"nvidia-smi failed, so no GPU is used: {str(getattr(error, 'stdout', '') or error).strip()}"
+    gpus, trouble = [], ""
     for line in listing.splitlines():
-        index, uuid, name, total, free = (cell.strip() for cell in line.split(","))
-        if total.isdecimal():
-            gpus.append(Gpu(int(index), uuid, name, int(total) * MIB, int(free) * MIB))
-        else:  # a GPU that shares the machine's memory reports none of its own
-            memory = psutil.virtual_memory()
-            gpus.append(Gpu(int(index), uuid, name, memory.total, memory.available))
-    return gpus
+        index, uuid, name, total, free, capability, driver = (cell.strip() for cell in line.split(","))
+        memory = psutil.virtual_memory()  # a GPU that shares the machine's memory reports none of its own
+        sizes = (int(total) * MIB, int(free) * MIB) if total.isdecimal() else (memory.total, memory.available)
+        gpus.append(Gpu(int(index), uuid, name, *sizes, has_bf16=not capability.startswith(("5.", "6.", "7."))))
+        if int(driver.split(".")[0]) < MIN_DRIVER:
+            trouble = f"the NVIDIA driver is {driver}. The torch that Tercet pins needs {MIN_DRIVER} or newer."
+    return gpus, trouble

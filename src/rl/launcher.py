@@ -35,6 +35,8 @@ def launch(config: Config, dry_run: bool = False) -> None:
                 raise
             view.say(f"warning: {error}", "yellow")
     machine = find_machine()
+    if machine.trouble and config.device != "cpu":
+        view.say(f"warning: {machine.trouble}", "yellow")
     usable_gpus(config, machine, billions_in_name(config.model))
     check_interpreters(config)
     view.say(f"getting {config.model}")

@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
@@ -26,6 +26,7 @@ class Model:
     hidden_size: int
     heads: int
     multimodal: bool = False
+    key_value_heads: int = 1
 
 
 def billions_in_name(name: str) -> float:
@@ -47,6 +48,9 @@ def fetch_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
     except (ValueError, SafetensorError) as error:
         raise InputError(f'model "{name}": a file in {folder} is damaged: {error}') from None
 
+    if not [path for pattern in ("tokenizer.*", "vocab.*", "tekken.json") for path in folder.glob(pattern)]:
+        raise InputError(f'model "{name}": {folder} has no tokenizer. Save it there: tokenizer.save_pretrained(...)')
+
     text = stored.get("text_config", stored)
     if to_train and any((text.get(key) or 0) > 1 for key in EXPERT_KEYS):
         raise InputError(f'model "{name}" is a mixture of experts. Only dense models are available yet.')
@@ -60,6 +64,7 @@ def fetch_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
         layers=text.get("num_hidden_layers", 32),
         hidden_size=text.get("hidden_size", 4096),
         heads=text.get("num_attention_heads", 1),
+        key_value_heads=text.get("num_key_value_heads") or 1,
         multimodal="vision_config" in stored,
     )
 
@@ -69,9 +74,9 @@ def fetch_folder(name: str) -> Path:
         return path.resolve()
     if name.startswith((".", "/", "~")):
         raise InputError(f'model "{name}": there is no such folder.')
-    if not sys.stderr.isatty():
-        disable_progress_bars()
     try:
+        if not sys.stderr.isatty() or try_to_load_from_cache(name, "config.json"):
+            disable_progress_bars()
         return Path(snapshot_download(name, allow_patterns=FILES, ignore_patterns=OTHER_FORMATS))
     except (OSError, ValueError) as error:
         raise InputError(

@@ -8,6 +8,9 @@ from rl.models import Model
 from rl_core.config import Config
 from rl_core.errors import InputError
 
+Backend = Literal["vllm", "embedded", "attached"]
+Dtype = Literal["bfloat16", "float32"]
+
 GIB = 2**30
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_CPU_BILLIONS = 1.0
@@ -19,8 +22,8 @@ DEDICATED_SHARE = 0.9  # of the free memory, on a GPU that inference has to itse
 
 @dataclass(frozen=True)
 class Placement:
-    backend: Literal["vllm", "embedded", "attached"]
-    dtype: Literal["bfloat16", "float32"]
+    backend: Backend
+    dtype: Dtype
     ranks: int
     trainer_gpus: list[Gpu]
     trainer_threads: int  # for each rank
@@ -67,8 +70,7 @@ def usable_gpus(config: Config, machine: Machine, billions: float) -> list[Gpu]:
 
 def place(config: Config, machine: Machine, model: Model) -> Placement:
     gpus = usable_gpus(config, machine, model.parameters / 1e9)
-    backend = _backend(config, bool(gpus))
-    dtype = config.dtype if config.dtype != "auto" else "bfloat16" if gpus else "float32"
+    backend, dtype = _engine(config, gpus)
     if gpus:
         return _on_gpus(config, gpus, machine.cores, model, backend, dtype)
 
@@ -86,37 +88,41 @@ def place_inference(config: Config, machine: Machine, model: Model) -> Placement
     if not (gpus := usable_gpus(config, machine, billions=0)):
         alone = config.model_copy(update={"max_staleness": 0})  # so that it gets every core
         return replace(place(alone, machine, replace(model, parameters=0)), ranks=0)
-    backend = _backend(config, cuda=True)
+    backend, dtype = _engine(config, gpus)
     gpus = gpus[: _parallel(backend, len(gpus), model)]
-    dtype = "bfloat16" if config.dtype == "auto" else config.dtype
     memory = int(min((gpu.free_bytes for gpu in gpus), default=0) * DEDICATED_SHARE)
     return Placement(backend, dtype, 0, [], 0, "cuda", gpus, machine.cores, memory)
 
 
 def _parallel(backend: str, offered: int, model: Model) -> int:
-    """How many GPUs inference takes. Tensor parallelism must divide the attention heads."""
+    """How many GPUs inference takes. Tensor parallelism must share out the attention heads evenly."""
     if backend != "vllm":
         return int(backend == "embedded")
-    return max(n for n in (1, 2, 4, 8) if n == 1 or (n <= offered and model.heads % n == 0))
+    even = [
+        n
+        for n in (1, 2, 4, 8)
+        if not model.heads % n and not max(n, model.key_value_heads) % min(n, model.key_value_heads)
+    ]
+    return max(n for n in even if n <= max(offered, 1))
 
 
-def _backend(config: Config, cuda: bool) -> Literal["vllm", "embedded", "attached"]:
-    inference = config.inference
+def _engine(config: Config, gpus: list[Gpu]) -> tuple[Backend, Dtype]:
+    inference, bf16 = config.inference, bool(gpus) and all(gpu.has_bf16 for gpu in gpus)
+    dtype = config.dtype if config.dtype != "auto" else "bfloat16" if bf16 else "float32"
     if inference.url:
-        return "attached"
-    if inference.backend != "auto":
-        return inference.backend
-    return "vllm" if cuda or inference.python or inference.args else "embedded"
+        return "attached", dtype
+    fits_vllm = bf16 and dtype == "bfloat16"
+    if inference.backend == "vllm" or inference.python or inference.args:
+        if gpus and not fits_vllm:
+            raise InputError(
+                "on a GPU, vLLM applies adapters only in 16 bits, and this run is in float32 or lacks bfloat16. "
+                'Use inference.backend = "embedded".'
+            )
+        return "vllm", dtype
+    return "vllm" if fits_vllm and inference.backend == "auto" else "embedded", dtype
 
 
-def _on_gpus(
-    config: Config,
-    gpus: list[Gpu],
-    cores: int,
-    model: Model,
-    backend: Literal["vllm", "embedded", "attached"],
-    dtype: Literal["bfloat16", "float32"],
-) -> Placement:
+def _on_gpus(config: Config, gpus: list[Gpu], cores: int, model: Model, backend: Backend, dtype: Dtype) -> Placement:
     ranks = config.trainer.ranks
     if ranks and ranks > len(gpus):
         raise InputError(f"trainer.ranks = {ranks}, but each rank needs a GPU and there are {len(gpus)}.")
@@ -126,17 +132,21 @@ def _on_gpus(
 
     width = 2 if dtype == "bfloat16" else 4
     inference_bytes = int(min((gpu.free_bytes for gpu in inference_gpus), default=0) * DEDICATED_SHARE)
-    if inference_gpus and inference_gpus[0] in trainer_gpus:
-        inference_needs = model.parameters * width + INFERENCE_OVERHEAD
-        trainer_needs = _trainer_bytes(config, model, width, ranks)
-        spare = gpus[0].free_bytes - inference_needs - trainer_needs
-        if spare < 0:
+    inference_needs = model.parameters * width // max(count, 1) + INFERENCE_OVERHEAD
+    trainer_needs = _trainer_bytes(config, model, width, ranks)
+    for gpu in gpus:
+        needs = {
+            "inference": inference_needs * (gpu in inference_gpus),
+            "the trainer": trainer_needs * (gpu in trainer_gpus),
+        }
+        if (spare := gpu.free_bytes - sum(needs.values())) < 0:
+            wanted = " and ".join(f"{name} needs about {size / GIB:.1f}" for name, size in needs.items() if size)
             raise InputError(
-                f"GPU {gpus[0].index} has {gpus[0].free_bytes / GIB:.1f} GiB free, but inference needs about "
-                f"{inference_needs / GIB:.1f} and the trainer {trainer_needs / GIB:.1f}. Use a smaller model or "
-                "a second GPU, or lower trainer.micro_batch_tokens and max_seq_len."
+                f"GPU {gpu.index} has {gpu.free_bytes / GIB:.1f} GiB free, but {wanted}. Choose other GPUs with "
+                "CUDA_VISIBLE_DEVICES, use a smaller model, or lower trainer.micro_batch_tokens and max_seq_len."
             )
-        inference_bytes = inference_needs + spare * 2 // 3  # the rest is a margin for the trainer's estimate
+        if all(needs.values()):
+            inference_bytes = inference_needs + spare * 2 // 3  # the rest is a margin for the trainer's estimate
     threads = max(1, cores // (ranks + count + 1))
     return Placement(backend, dtype, ranks, trainer_gpus, threads, "cuda", inference_gpus, threads, inference_bytes)
 

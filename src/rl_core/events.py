@@ -1,6 +1,7 @@
 """What services tell the user. They append to one file in the run folder, and the launcher shows it."""
 
 import os
+import threading
 import time
 from pathlib import Path
 from typing import Literal
@@ -22,7 +23,7 @@ class Event(msgspec.Struct):
 class Reporter:
     def __init__(self, path: Path, service: str) -> None:
         self._path, self._service = path, service
-        self._last_progress = 0.0
+        self._pending: str | None = None
         self._warned: dict[str, int] = {}
 
     def silenced(self) -> "Reporter":
@@ -38,12 +39,19 @@ class Reporter:
         self.write("stage", text)
 
     def status(self, text: str) -> None:
+        self._pending = None
         self.write("status", text)
 
     def progress(self, text: str) -> None:
-        """A status that changes often. At most one a second is written."""
-        if time.monotonic() - self._last_progress >= 1:
-            self._last_progress = time.monotonic()
+        """A status that changes often. Only the latest of each second is written."""
+        waiting, self._pending = self._pending, text
+        if not waiting:
+            timer = threading.Timer(1, self._write_pending)
+            timer.daemon = True
+            timer.start()
+
+    def _write_pending(self) -> None:
+        if text := self._pending:
             self.status(text)
 
     def warn(self, text: str, topic: str | None = None) -> None:

@@ -17,7 +17,7 @@ from trainer.ranks import largest
 
 # Mean differences of logprobs that rounding explains.
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.2}
-PROBE_EFFECT = 0.5  # how far the probe should move a logprob: well above bf16's noise, well short of chaos
+PROBE_EFFECT = 1.0  # how far the probe should move a logprob: well above bf16's noise, well short of chaos
 
 
 @torch.no_grad()

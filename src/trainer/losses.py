@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from pydantic import TypeAdapter, ValidationError
+from pydantic import PositiveFloat, TypeAdapter, ValidationError
 from torch import Tensor
 
 from rl_core.errors import InputError, suggest
@@ -35,7 +35,9 @@ class LossBatch:
     step: int
 
 
-def grpo(batch: LossBatch, clip_low: float = 0.2, clip_high: float = 0.2, weight_cap: float = 2.0) -> Tensor:
+def grpo(
+    batch: LossBatch, clip_low: PositiveFloat = 0.2, clip_high: PositiveFloat = 0.2, weight_cap: PositiveFloat = 2.0
+) -> Tensor:
     """PPO's clipped objective, weighted to correct for a sampler that lags or differs numerically."""
     ratio = _ratio(batch.logprobs, batch.old_logprobs)
     weight = _ratio(batch.old_logprobs, batch.sampler_logprobs).clamp(max=weight_cap)

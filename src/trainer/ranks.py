@@ -25,6 +25,7 @@ def join(device_type: str, meeting_file: str) -> torch.device:
     if device_type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans afresh for every length of sequence
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo",
         init_method=f"file://{meeting_file}",

@@ -10,7 +10,10 @@ from support.runs import env
 
 
 async def test_a_slow_or_failing_environment_keeps_its_share(tiny, tmp_path):
-    envs = [env("digits", "slow", seconds=0.2, fails=0.3) | {"weight": 3.0}, env("episodes", "fast", kind="forgetful")]
+    envs = [
+        env("digits", "slow", seconds=0.2, fails=0.3, cancels=True) | {"weight": 3.0},
+        env("episodes", "fast", kind="forgetful"),
+    ]
     result = await orchestrate(tmp_path, tiny(), env=envs, max_steps=12)
     assert result.status == 0, result.said
     rollouts = [rollout for step in range(1, 13) for rollout in result.rows(f"rollouts/step_{step}.jsonl")]

@@ -1,10 +1,11 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from rl.devices import Gpu, Machine, find_machine, visible
 from rl.models import Model
-from rl.placement import GIB, place
+from rl.placement import GIB, place, place_inference
 from rl_core.config import Config
 from rl_core.config.load import load_config
 from rl_core.errors import InputError
@@ -36,11 +37,16 @@ def test_a_wrong_cuda_visible_devices_is_refused(setting):
 
 
 def test_gpus_are_read_from_nvidia_smi(tmp_path, monkeypatch):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-a, One, 2048, 1024'\necho '1, GPU-b, Two, 8, 4'\n")
+    (tmp_path / "nvidia-smi").write_text(
+        "#!/bin/sh\necho '0, GPU-a, One, 2048, 1024, 7.5, 550.1'\necho '1, GPU-b, Two, 8, 4, 10.0, 550.1'\n"
+    )
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a")
-    assert find_machine().gpus == [Gpu(0, "GPU-a", "One", 2 * GIB, GIB)]
+    assert find_machine().gpus == [Gpu(0, "GPU-a", "One", 2 * GIB, GIB, has_bf16=False)]
+    assert "the NVIDIA driver is 550.1" in find_machine().trouble
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'version mismatch'; exit 18")
+    assert "version mismatch" in find_machine().trouble
 
 
 def test_the_gsm8k_config_shares_one_24_gb_gpu():
@@ -66,3 +72,27 @@ def test_a_gpu_that_is_too_small_is_refused():
 def test_cpu_services_share_the_cores_only_when_they_overlap(staleness, threads):
     found = placed([], SMALL, cores=8, max_staleness=staleness, trainer={"ranks": 2})
     assert (found.backend, found.inference_threads, found.trainer_threads) == ("embedded", *threads)
+
+
+@pytest.mark.parametrize("inference", [{}, {"url": "http://server"}])
+def test_a_busy_gpu_among_several_is_named(inference):
+    cards = gpus(4)
+    with pytest.raises(InputError, match=r"GPU 1 has 1\.0 GiB free"):
+        placed([cards[0], replace(cards[1], free_bytes=GIB), *cards[2:]], inference=inference)
+
+
+@pytest.mark.parametrize(("key_value_heads", "serving"), [(10, 2), (2, 4), (8, 4)])
+def test_tensor_parallelism_shares_out_the_key_value_heads_too(key_value_heads, serving):
+    assert len(placed(gpus(8), replace(QWEN, heads=40, key_value_heads=key_value_heads)).inference_gpus) == serving
+
+
+def test_vllm_is_not_used_on_a_gpu_without_bf16():
+    old = placed([replace(gpus(1)[0], has_bf16=False)], SMALL)
+    assert (old.backend, old.dtype) == ("embedded", "float32")
+    with pytest.raises(InputError, match="only in 16 bits"):
+        placed(gpus(1), SMALL, dtype="float32", inference={"backend": "vllm"})
+
+
+def test_an_eval_gives_inference_the_gpus():
+    found = place_inference(Config(model="m", env=[{"id": "e"}]), Machine(gpus(2), 8, 32 * GIB), QWEN)
+    assert (found.ranks, found.inference_gpus) == (0, gpus(2))

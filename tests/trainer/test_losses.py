@@ -36,7 +36,12 @@ def test_args_reach_the_loss():
 
 
 @pytest.mark.parametrize(
-    ("args", "message"), [({"clip_hi": 0.3}, 'Did you mean "clip_high"'), ({"clip_high": "x"}, "loss.args.clip_high")]
+    ("args", "message"),
+    [
+        ({"clip_hi": 0.3}, 'Did you mean "clip_high"'),
+        ({"clip_high": "x"}, "loss.args.clip_high"),
+        ({"weight_cap": 0}, "greater than 0"),
+    ],
 )
 def test_wrong_args_are_refused(args, message):
     with pytest.raises(InputError, match=message):

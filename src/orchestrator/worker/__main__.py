@@ -13,7 +13,7 @@ from typing import Any
 
 from orchestrator.worker import protocol
 from orchestrator.worker.loading import explain, load_environment, load_examples
-from orchestrator.worker.protocol import Answer, AskTurn, Cancel, GroupDone, Json, Notice, RunGroup
+from orchestrator.worker.protocol import Answer, AskTurn, Cancel, Failed, GroupDone, Json, Notice, RunGroup
 
 
 def main() -> None:
@@ -58,6 +58,10 @@ async def serve(environment: Any, examples: dict[str, Any], loaded: protocol.Loa
         asks = [partial(ask, order.group, rollout) for rollout in range(order.size)]
         try:
             outcomes = await environment.run_group(example, asks, warn)
+        except asyncio.CancelledError as error:
+            if groups[order.group].cancelling():
+                raise
+            outcomes = [Failed.of("the environment", error)] * order.size  # it awaited a task that it had cancelled
         finally:
             del groups[order.group]
         send(GroupDone(order.group, environment.example_id(example, order.row), outcomes))

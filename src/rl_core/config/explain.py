@@ -62,6 +62,8 @@ def _sentence(detail: ErrorDetails) -> str:
         return f'unknown key "{key}". {_nearest(detail["loc"])}'
     if kind == "missing":
         return f'"{key}" is missing. Add {EXAMPLES.get(key, "it")}.'
+    if key == "wandb" and detail["input"] is False:
+        return "to turn W&B off, remove [wandb] from the config, or set WANDB_MODE=disabled."
     if kind == "model_type":
         return f'"{key}" must be a table, with keys from: {", ".join(fields_under(detail["loc"]))}.'
     if kind == "list_type" and fields_under(detail["loc"]):
@@ -72,6 +74,8 @@ def _sentence(detail: ErrorDetails) -> str:
 
 def _nearest(key: Key) -> str:
     """A key under the wrong table is as common as a misspelt one."""
+    if key == ("lr",):
+        return 'Did you mean "learning_rate"?'
     for home, _ in all_fields():
         if home[-1] == key[-1] and len(home) == 1:
             return f'"{home[0]}" belongs at the top of the file, before any [table].'

@@ -63,7 +63,8 @@ def read_env_files(paths: Sequence[str]) -> dict[str, str]:
         text = read_text(Path(path))
         for line in parse_stream(io.StringIO(text)):
             if line.error or (line.key and line.value is None):  # never quote the line: it may hold a secret
-                raise InputError(f"{path}, line {line.original.line}: write it as NAME=value.")
+                blank = line.original.string.removesuffix(line.original.string.lstrip()).count("\n")
+                raise InputError(f"{path}, line {line.original.line + blank}: write it as NAME=value.")
         values = dotenv_values(stream=io.StringIO(text), interpolate=False)
         variables |= {name: value or "" for name, value in values.items()}
     return variables

@@ -128,7 +128,7 @@ class Trainer(Section):
 
 class Inference(Section):
     backend: Literal["auto", "vllm", "embedded"] = "auto"
-    """One of "vllm", "embedded" and "auto": vLLM on CUDA or when another key here asks for it, else embedded."""
+    """One of "vllm", "embedded" and "auto": vLLM on CUDA in bf16 or if a key here asks for it, else embedded."""
     python: Text | None = None
     """The interpreter that has vLLM. Unset: this one."""
     args: Texts = []

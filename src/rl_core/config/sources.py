@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -38,10 +39,13 @@ def read_sources(arguments: Sequence[str]) -> list[Source]:
             files.append(_file(Path(word[1:] or rest.pop(0)).expanduser()))
         elif word.startswith("--") and word != "--":
             flag, equals, text = word.partition("=")
-            if not equals:
-                has_value = rest and not rest[0].startswith(("--", "@"))
-                text = rest.pop(0) if has_value else ""
             key = flag[2:].replace("-", "_").split(".")
+            holds_flags = key == ["inference", "args"]
+            if not equals:
+                has_value = rest and (holds_flags or not rest[0].startswith(("--", "@")))
+                text = rest.pop(0) if has_value else ""
+            if holds_flags and text.startswith("-"):
+                text = json.dumps(_words(text))
             if not text and (equals or takes_text(key)):
                 raise InputError(f"{flag} needs a value.")
             flags.append(_override(flag, key, text or ("{}" if key == ["wandb"] else "true")))
@@ -49,6 +53,13 @@ def read_sources(arguments: Sequence[str]) -> list[Source]:
             cure = f"Write: rl @ {word}" if word.endswith(".toml") else "See rl --help."
             raise InputError(f'unexpected argument "{word}". {cure}')
     return [*files, *_variables(EnvSettingsSource(Config)(), []), *flags]
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"--inference.args: {error}.") from None
 
 
 def unknown_variables() -> list[str]:

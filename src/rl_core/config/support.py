@@ -23,6 +23,8 @@ def cautions(config: Config) -> dict[str, str]:
             found[key] = f"[{key}] has no effect: {feature} are not available yet."
     if config.buffer and not config.buffer.filters and config.buffer != Buffer():
         found["buffer"] = "[buffer] has no effect without online_difficulty_filtering = true or a threshold."
+    if any("\\n" in stop for stop in config.sampling.stop):
+        found["sampling.stop"] = """sampling.stop holds a backslash and an n. For a new line, write '["\\n"]'."""
     if config.lora.dropout:
         found["lora.dropout"] = (
             "lora.dropout applies in the trainer but not in the sampler, so it adds noise to the importance ratio "

@@ -134,3 +134,10 @@ def test_a_bad_line_of_an_env_file_is_named_but_not_quoted():
     Path("keys.env").write_text("A=1\nsk-secret\n")
     with pytest.raises(InputError, match=r"^keys.env, line 2: write it as NAME=value.$"):
         read_env_files(["keys.env"])
+
+
+def test_flags_for_vllm_may_be_typed_as_in_a_shell():
+    config = load_config(
+        ["--model", "m", "--env.0.id", "e", "--inference.args", "--max-num-seqs 4 --x '{a: 1}'"]
+    ).config
+    assert config.inference.args == ["--max-num-seqs", "4", "--x", "{a: 1}"]

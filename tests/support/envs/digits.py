@@ -6,13 +6,13 @@ import verifiers as vf
 from datasets import Dataset
 
 
-def load_environment(size=50, always=0.0, never=0.0, seconds=0.0, fails=0.0, held_out=True):
+def load_environment(size=50, always=0.0, never=0.0, seconds=0.0, fails=0.0, held_out=True, cancels=False):
     async def solved(completion, info):
         if seconds:
             await asyncio.sleep(seconds)
         place = info["row"] % 10 / 10
         if 1 - place <= fails + 1e-9:
-            raise KeyError("no such grade")
+            raise asyncio.CancelledError if cancels else KeyError("no such grade")
         return float(place < always or (place >= always + never - 1e-9 and completion[-1]["content"][0] in "56789"))
 
     def examples(name):
