@@ -4,9 +4,11 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
+
+from jinja2 import TemplateError
 
 from orchestrator import tools as tool_text
 from orchestrator.worker.protocol import Answer, AskTurn, Json
@@ -35,7 +37,8 @@ class Chat:
         self.has_thinking_switch = "enable_thinking" in template
         # For other models, <think> is text that the environment asked for and will parse itself.
         self._thinks = "</think>" in template or "<think>" in template
-        self._has_tools = "tools" in template and ("<tool_call>" in template or "ipython" in template)  # Qwen, Llama
+        qwen, llama = "<tool_call>" in template and "<arg_key>" not in template, "ipython" in template
+        self._has_tools = "tools" in template and (qwen or llama)
 
     def prompt_ids(self, ask: AskTurn, history: Sequence[tuple[AskTurn, Answer]], thinking: bool | None) -> list[int]:
         """If the messages go on from an earlier turn, so do the ids: nothing sampled is tokenized again."""
@@ -93,9 +96,20 @@ class Chat:
         if not self._has_tools:
             messages, tools = tool_text.as_plain_chat(messages, tools), []
         switches = {} if thinking is None else {"enable_thinking": thinking}
-        return self._tokenizer.apply_chat_template(
-            messages, tools=tools or None, add_generation_prompt=True, tokenize=False, **switches
+        render = partial(
+            self._tokenizer.apply_chat_template,
+            tools=tools or None,
+            add_generation_prompt=True,
+            tokenize=False,
+            **switches,
         )
+        try:
+            return render(messages)
+        except TemplateError:
+            if [message["role"] for message in messages[:2]] != ["system", "user"]:
+                raise
+        system, user, *rest = messages  # some templates, such as Gemma 2's, have no system role
+        return render([user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest])
 
 
 def _is_text(messages: list[Json]) -> bool:

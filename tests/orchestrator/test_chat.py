@@ -12,6 +12,7 @@ from support import models
 TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
 TEMPLATES = {
     "plain": models.CHATML,
+    "no system": "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + models.CHATML,
     # It shows reasoning only in the last reply, and opens the tag itself.
     "thinking": "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if loop.last and m.role == 'assistant' %}<think>{{ m.reasoning_content }}</think>{% endif %}"
@@ -24,6 +25,7 @@ USER = {"role": "user", "content": "Hi"}
 SCHEMA = {"properties": {"n": {"type": "integer"}, "s": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "Does it.", "parameters": SCHEMA}}]
 CALL = '<tool_call>\n{"name": "f", "arguments": {"n": 1}}\n</tool_call>'
+WRAPPED = "user\n<tool_response>\n7\n</tool_response>\n<tool_response>\n7\n</tool_response>"
 TOKENIZER = models.tokenizer()
 
 
@@ -93,12 +95,9 @@ def test_a_rewritten_history_is_rendered_afresh(chat):
 @pytest.mark.parametrize(
     ("kind", "offer", "results"),
     [
+        ("no system", "tags.\n\nHi<|im_end|>", WRAPPED),
         ("tools", "Use <tool_call> for f", "tool\n7<|im_end|>\n<|im_start|>tool\n7"),
-        (
-            "plain",
-            '"description": "Does it."',
-            "user\n<tool_response>\n7\n</tool_response>\n<tool_response>\n7\n</tool_response>",
-        ),
+        ("plain", '"description": "Does it."', WRAPPED),
     ],
 )
 def test_tools_are_offered_and_their_results_extend_the_sequence(kind, offer, results, chat):

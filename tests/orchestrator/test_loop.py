@@ -1,10 +1,12 @@
 """The orchestrator as a whole, with real verifiers, against a server and a trainer that take no time."""
 
+import re
 from collections import Counter
 from statistics import fmean
 
 import pytest
 
+from support import models
 from support.instant import END, digits, orchestrate
 from support.runs import env
 
@@ -90,3 +92,22 @@ async def test_filtering_finds_the_signal_without_flattering_the_reward(tiny, tm
     assert fmean(row["reward/unfiltered"] for row in late) == pytest.approx(
         0.1, abs=0.03
     )  # a fifth, solved half the time
+
+
+async def test_v1_tasksets_call_tools_and_take_turns_on_both_versions(tiny, tmp_path, verifiers_04):
+    tokenizer = models.tokenizer()
+
+    def reply(body):
+        seen = tokenizer.decode(body["prompt"])
+        call = '<tool_call>{"name": "safe_peek", "arguments": {"number": 20}}</tool_call>'
+        return [*tokenizer.encode(re.findall("code (.*)", seen)[-1] if "code " in seen else call), END]
+
+    envs = [env("v1_safe", "old"), env("v1_safe", "new") | {"python": verifiers_04}]
+    result = await orchestrate(tmp_path, tiny(), reply, env=envs, max_steps=1, batch_size=4, rollouts_per_example=2)
+    assert result.status == 0, result.said
+    rollouts = result.rows("rollouts/step_1.jsonl")
+    assert (
+        sorted((each["env"], each["reward"], len(each["turns"])) for each in rollouts)
+        == [("new", 1, 3)] * 2 + [("old", 1, 3)] * 2
+    )
+    assert result.rows("metrics.jsonl")[0]["rollouts/rewritten"] == 0

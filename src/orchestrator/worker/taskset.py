@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import socket
 import sys
 import time
@@ -9,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -41,6 +43,9 @@ class Taskset:
     def __init__(self, module: ModuleType, args: dict[str, Any], model: str) -> None:
         name = module.__name__.lower()
         sys.modules.update({name: module, HARNESS: harness})  # verifiers finds plug-ins by importing their ids
+        # It starts a tool server as `python -m MODULE`.
+        home = Path(module.__file__ or "").parents[hasattr(module, "__path__")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(home)]))
         self._socket = socket.create_server(("127.0.0.1", 0), backlog=2048)
         client = {"base_url": f"http://127.0.0.1:{self._socket.getsockname()[1]}/v1", "api_key_var": NO_KEY}
         self._context = ModelContext(model, EvalClientConfig(**client))
