@@ -38,6 +38,8 @@ class Endpoint:
             given, reason = reply["choices"][0]["message"], reply["choices"][0].get("finish_reason")
         except (openai.OpenAIError, LookupError, TypeError) as error:
             text = f"the endpoint {self._client.base_url} gave no answer: {type(error).__name__}: {error}"[:500]
+            if isinstance(error, openai.NotFoundError) and "/v1" not in str(self._client.base_url):
+                text += " (most such URLs end in /v1)"
             return Answer(ask.call, error=text, too_long="context length" in text.replace("_", " "))
         message = {"role": "assistant", "content": given.get("content") or ""}
         if reasoning := given.get("reasoning_content") or given.get("reasoning"):

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -43,11 +44,13 @@ class _Running:
     answer_turn: AnswerTurn
     done: asyncio.Future[GroupDone] = field(default_factory=asyncio.Future)
     histories: dict[int, History] = field(default_factory=lambda: defaultdict(list))  # by rollout
+    sampling: int = 0  # model calls under way
+    active: float = field(default_factory=time.monotonic)  # when the last one ended
 
 
 class Environment:
     def __init__(self, env: Env, load: Load, log: Path, scratch: str, reporter: Reporter) -> None:
-        self.label, self._log, self._reporter = env.label, log, reporter
+        self.label, self._timeout, self._log, self._reporter = env.label, env.timeout, log, reporter
         self.loaded: asyncio.Future[Loaded] = asyncio.Future()
         self._groups: dict[int, _Running] = {}
         self._numbers = count()
@@ -86,10 +89,16 @@ class Environment:
         running = self._groups[number] = _Running(answer_turn)
         self._send(RunGroup(number, split, row, size))
         try:
-            done = await asyncio.shield(running.done)
+            while not running.done.done():
+                left = self._timeout - (0 if running.sampling else time.monotonic() - running.active)
+                if left <= 0:
+                    error = f"the environment was silent for {self._timeout:g} s. If that is normal, raise its timeout"
+                    return Group(self.label, row, []), [Failed(error)] * size
+                await asyncio.wait([running.done], timeout=left)
         finally:
             if self._groups.pop(number, None):
                 self._send(Cancel(number))
+        done = running.done.result()
         turns = {
             answer.call: Turn(
                 answer.prompt_ids, answer.sampled_ids, answer.logprobs, answer.finish_reason, answer.version
@@ -121,7 +130,9 @@ class Environment:
 
     async def _answer(self, ask: AskTurn, running: _Running) -> None:
         history = running.histories[ask.rollout]
+        running.sampling += 1
         answer = await running.answer_turn(ask, history)
+        running.sampling, running.active = running.sampling - 1, time.monotonic()
         if not answer.error:
             history.append((ask, answer))
         self._send(answer)

@@ -20,10 +20,10 @@ class Failures:
         self._reporter = reporter
         self._limit = max(MIN_FAILED_GROUPS, 2 * groups_in_flight)
         self._streaks: Counter[str] = Counter()
-        self._count = 0
+        self._recent: list[tuple[str, Failed]] = []
 
     def note(self, group: Group, failures: list[Failed]) -> None:
-        self._count += len(failures)
+        self._recent += [(group.env, failure) for failure in failures]
         for failure in failures:
             where = f'env "{group.env}", example {group.example_id}'
             logger.error("%s: %s\n%s", where, failure.error, failure.details)
@@ -37,7 +37,7 @@ class Failures:
                 f"The last error: {last.error}\n{last.details}"
             )
 
-    def take_count(self) -> int:
-        """The rollouts that failed since this was last called."""
-        count, self._count = self._count, 0
-        return count
+    def take(self) -> list[tuple[str, Failed]]:
+        """The rollouts that failed since this was last called, each with its environment."""
+        recent, self._recent = self._recent, []
+        return recent

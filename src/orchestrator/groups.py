@@ -7,6 +7,7 @@ from orchestrator.environments import Environment
 from orchestrator.examples import Examples, Pick
 from orchestrator.failures import Failures
 from orchestrator.sampler import Sampler
+from orchestrator.worker.protocol import Failed
 from rl_core.config import Buffer, Config
 from rl_core.events import Reporter
 from rl_core.messages import Group
@@ -41,10 +42,10 @@ class Groups:
         label = self._environments[oldest.env].label
         return f'{len(self._running)} running groups, longest for row {oldest.row} of "{label}"'
 
-    def take_left_out(self) -> tuple[list[Group], int]:
-        """The flat groups that were replaced, and the count of failed rollouts, since this was last called."""
+    def take_left_out(self) -> tuple[list[Group], list[tuple[str, Failed]]]:
+        """The flat groups that were replaced, and the failed rollouts, since this was last called."""
         replaced, self._replaced = self._replaced, []
-        return replaced, self._failures.take_count()
+        return replaced, self._failures.take()
 
     async def _run(self, number: int, pick: Pick) -> Group | None:
         environment, started = self._environments[pick.env], self._clock()

@@ -2,21 +2,22 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, variance
 
 from orchestrator.verdict import assess
+from orchestrator.worker.protocol import Failed
 from rl_core.events import Reporter
-from rl_core.messages import Batch, Group, Metrics
+from rl_core.messages import Batch, Metrics
 
 SHORT, LONG = 5, 25  # steps that are averaged
-GROUPS_KEPT = 128  # for the verdict
+BATCHES_KEPT = 4  # for the verdict
 
 
 class Health:
     def __init__(self, max_flat_steps: int, reward_ranges: Mapping[str, Sequence[float]], reporter: Reporter) -> None:
         self._limit, self._ranges, self._reporter = max_flat_steps, reward_ranges, reporter
         self._flat_steps = 0
-        self._flat_groups: deque[Group] = deque(maxlen=GROUPS_KEPT)
+        self._flat: deque[tuple[Batch, list[tuple[str, Failed]]]] = deque(maxlen=BATCHES_KEPT)
         self._series: dict[str, list[float]] = {"level": [], "entropy": [], "rollouts/truncated": []}
         self._warned: set[str] = set()
 
@@ -24,13 +25,13 @@ class Health:
     def without_signal(self) -> bool:
         return 0 < self._limit <= self._flat_steps
 
-    def note_batch(self, batch: Batch) -> None:
+    def note_batch(self, batch: Batch, failed: list[tuple[str, Failed]]) -> None:
         if not all(group.flat for group in batch.groups):
             self._flat_steps = 0
-            self._flat_groups.clear()
+            self._flat.clear()
             return
         self._flat_steps += 1
-        self._flat_groups += batch.groups
+        self._flat.append((batch, failed))
         rewards = ", ".join(f"{reward:g}" for reward in sorted({group.mean for group in batch.groups})[:4])
         self._reporter.warn(
             f"step {batch.step}: every group is flat (its rollouts all got one reward: {rewards}), so this step "
@@ -41,8 +42,9 @@ class Health:
     def diagnosis(self) -> str:
         lines = [f"stopped after {self._flat_steps} steps in a row without signal (max_flat_steps)."]
         for env, reward_range in self._ranges.items():
-            if groups := [group for group in self._flat_groups if group.env == env]:
-                report = assess(env, groups, [], reward_range)
+            if groups := [group for batch, _ in self._flat for group in batch.groups if group.env == env]:
+                failures = [failure for _, failed in self._flat for label, failure in failed if label == env]
+                report = assess(env, groups, failures, reward_range)
                 lines += [f'env "{env}": {report.figures()}', report.diagnosis()]
         return "\n".join(lines)
 
@@ -65,10 +67,10 @@ def symptoms(levels: list[float], entropies: list[float], truncated: list[float]
     """`levels` are rewards as shares of their range. A task that is all but solved may level off."""
     found = {}
     unsolved = fmean(levels[-SHORT:]) < 0.9
-    if unsolved and len(levels) >= 2 * LONG and fmean(levels[-LONG:]) < fmean(levels[-2 * LONG : -LONG]) + 0.005:
+    if unsolved and len(levels) >= 2 * LONG and not _is_higher(levels[-LONG:], levels[-2 * LONG : -LONG]):
         found["plateau"] = (
-            f"reward is on a plateau: the last {LONG} steps are no better than the {LONG} before. If most groups are "
-            "flat, try [buffer] filtering or a higher temperature; else a higher learning_rate or a larger batch."
+            f"reward is on a plateau: the last {LONG} steps are not clearly better than the {LONG} before. "
+            "If most groups are flat, try [buffer] filtering; else a higher learning_rate or a larger batch."
         )
     if (
         unsolved
@@ -85,3 +87,8 @@ def symptoms(levels: list[float], entropies: list[float], truncated: list[float]
             "Raise sampling.max_tokens, or check that the reward does not favour length."
         )
     return found
+
+
+def _is_higher(these: list[float], those: list[float]) -> bool:
+    """By more than the difference's standard error."""
+    return fmean(these) - fmean(those) > (variance(these) / len(these) + variance(those) / len(those)) ** 0.5

@@ -46,8 +46,9 @@ async def run_loop(
             while batch := schedule.take_batch(version):
                 advantages.assign(batch.groups)
                 await trainer.send(batch)
-                records.batch_sent(batch, *groups.take_left_out())
-                health.note_batch(batch)
+                replaced, failed = groups.take_left_out()
+                records.batch_sent(batch, replaced, len(failed))
+                health.note_batch(batch, failed)
                 if health.without_signal or evals.stopped_improving:
                     schedule.end()
             for ticket in schedule.admit(version):

@@ -10,11 +10,13 @@ from orchestrator.worker.protocol import Failed
 from rl_core.messages import Group, Rollout
 
 MIN_SIGNAL = 0.1
+MANY_ERRORS, MOST_ERRORS = 0.1, 0.5
 WORKS, BEST = (0.05, 0.8), (0.3, 0.7)  # mean rewards, as shares of the reward's range
 Z = 1.96
+LEFT_OUT = "Failed rollouts are left out of training and of these figures, which they may flatter."
 ADVICE = {
-    "reward_failing": "Mend the reward function. A failed rollout is never trained on.",
-    "rollouts_failing": "Mend what the error names. A failed rollout is never trained on.",
+    "reward_failing": "Mend the reward function; for a bad answer it must return a low reward, not raise. " + LEFT_OUT,
+    "rollouts_failing": "Mend what the error names. " + LEFT_OUT,
     "cut_off": "Most weak rollouts were cut off. Raise sampling.max_tokens and max_seq_len, ask for shorter answers, "
     "or set sampling.enable_thinking = false.",
     "never_parsed": "In most weak rollouts the parser found no answer. Show the format in the prompt with an example, "
@@ -44,6 +46,7 @@ class Report:
     verdict: str | None = None  # unknown without groups of two or more
     cause: str | None = None  # a key of ADVICE
     example: str = ""  # of that cause
+    error: str = ""  # the commonest
 
     def figures(self) -> str:
         parts = [f"{self.examples} examples, {self.rollouts} rollouts"]
@@ -59,6 +62,10 @@ class Report:
         lines = [f"verdict: {verdict}. {self.placing}".strip()]
         if self.cause:
             lines += [f"likely cause: {self.cause}. {ADVICE[self.cause]}", f"example: {self.example}"]
+        if self.error and self.error != self.example:
+            lines.append(f"commonest error: {self.error}")
+        if len(self.reward_parts) > 1:
+            lines.append("parts: " + ", ".join(f"{name} {mean:.3g}" for name, mean in self.reward_parts.items()))
         return "\n".join(f"  {line}" for line in lines)
 
 
@@ -69,11 +76,13 @@ def assess(env: str, groups: Sequence[Group], failures: Sequence[Failed], reward
     report = Report(env, len(groups), total, errors=len(failures) / total)
     if rollouts:
         _measure(report, scored, rollouts, reward_range)
-    if report.errors >= 0.5:
-        error = Counter(failure.error for failure in failures).most_common(1)[0][0]
+    if failures:
+        report.error = Counter(failure.error for failure in failures).most_common(1)[0][0]
+    if report.errors >= MANY_ERRORS:
         in_reward = fmean(failure.in_reward for failure in failures) >= 0.5
-        report.verdict, report.example = "broken", error
-        report.cause = "reward_failing" if in_reward else "rollouts_failing"
+        report.cause, report.example = "reward_failing" if in_reward else "rollouts_failing", report.error
+    if report.errors >= MOST_ERRORS:
+        report.verdict = "broken"
     return report
 
 
@@ -83,11 +92,15 @@ def _measure(report: Report, groups: list[Group], rollouts: list[Rollout], rewar
     means = [(group.mean - low) / (high - low) for group in groups]
     level = fmean(means)
     report.reward, report.placing = fmean(group.mean for group in groups), _placing(level)
+    if low < reward_range[0] - 1e-9 or high > reward_range[1] + 1e-9:
+        report.placing += (
+            f" That takes {low:g} to {high:g} for the range: state the true one in the env's reward_range."
+        )
     lower, upper = _interval(means)
     report.interval = low + lower * (high - low), low + upper * (high - low)
     report.truncated = fmean(rollout.truncated for rollout in rollouts)
     report.reward_parts = part_means(rollouts)
-    size = max(len(group.rollouts) for group in groups)
+    size = max(round(report.rollouts / report.examples), *(len(group.rollouts) for group in groups))
     report.pass_at = {str(k): _pass_at(k, groups, reward_range[1]) for k in sorted({1, size})}
 
     if compared := [group for group in groups if len(group.rollouts) > 1]:

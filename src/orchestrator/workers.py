@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
+from statistics import fmean
 
 from orchestrator.environments import Environment
 from orchestrator.worker.protocol import Load, Split
@@ -41,7 +42,16 @@ async def start_workers(
         with ExitStack() as stack:
             started = []
             for index, (each, splits) in enumerate(wanted):
-                load = Load(each.id, each.args, each.version, splits, config.seed, config.model)
+                load = Load(
+                    each.id,
+                    each.args,
+                    each.version,
+                    splits,
+                    config.seed,
+                    config.model,
+                    each.threads,
+                    bool(training and places),
+                )
                 started.append(Environment(each, load, launch.folder.log(f"env-{index}"), launch.socket_dir, reporter))
                 stack.callback(started[-1].close)
                 stack.callback(tasks.create_task(started[-1].serve()).cancel)
@@ -49,13 +59,19 @@ async def start_workers(
                 loaded, name = await environment.loaded, f'env "{environment.label}"'
                 sizes = ", ".join(f"{size:,} {split} examples" for split, size in loaded.sizes.items())
                 reporter.stage(f"{name} ready: {sizes}")
-                # A held-out environment is not trained on, whatever it calls its examples.
-                if loaded.seen_in_training > MAX_OVERLAP and ("train" in loaded.sizes or not training):
-                    reporter.write(
-                        "caveat",
-                        f"{name}: {loaded.seen_in_training:.0%} of the eval set is the training set, so evals will "
-                        "flatter a model trained on it. Give it an eval_dataset, or name a held-out [[eval.env]].",
-                    )
-            yield Workers(
-                started[: len(training)], [(env, started[at]) for env, at in zip(config.eval_envs, places, strict=True)]
+            evaluated = [(env, started[at]) for env, at in zip(config.eval_envs, places, strict=True)]
+            _warn_of_overlap(workers := Workers(started[: len(training)], evaluated), reporter)
+            yield workers
+
+
+def _warn_of_overlap(workers: Workers, reporter: Reporter) -> None:
+    trained = {each for worker in workers.training for each in worker.loaded.result().hashes["train"]}
+    for env, worker in workers.evaluated:
+        loaded = worker.loaded.result()
+        share = fmean(each in trained for each in loaded.hashes["eval"]) if trained else loaded.lacks_eval
+        if share > MAX_OVERLAP:
+            reporter.write(
+                "caveat",
+                f'env "{env.label}": {share:.0%} of the eval set is the training set, so evals will flatter a model '
+                "trained on it. Give it an eval_dataset, or name a held-out [[eval.env]].",
             )

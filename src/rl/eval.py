@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-r", "--rollouts-per-example", type=int, metavar="N", help="default: the config's, or 8")
     add("-b", "--base-url", metavar="URL", help="an OpenAI-compatible endpoint; -m then names its models")
     add("-k", "--api-key-var", default="", metavar="NAME", help="the variable that holds the endpoint's key")
+    add("--output-dir", metavar="DIR", help="default: a new folder under outputs/, never the config's")
     add("--json", action="store_true", help="print the reports as JSON")
     return parser
 
@@ -47,9 +48,8 @@ def _parser() -> argparse.ArgumentParser:
 def evaluate(arguments: list[str]) -> None:
     options, config = _read(arguments)
     names = options.model or [config.model]
-    root = Path(config.output_dir).expanduser() if config.output_dir else None
     adapters = [None if options.base_url else find_adapter(name) for name in names]  # all, before the first long run
-    root = root or new_folder(config, "eval-")
+    root = Path(options.output_dir).expanduser() if options.output_dir else new_folder(config, "eval-")
     reports = []
     for number, (name, adapter) in enumerate(zip(names, adapters, strict=True), 1):
         folder = root / str(number) if len(names) > 1 else root
@@ -86,13 +86,14 @@ def _read(arguments: list[str]) -> tuple[argparse.Namespace, Config]:
         raise InputError(f'-b {options.base_url}: write a whole URL, such as "http://localhost:8000/v1".')
     if options.api_key_var and not os.environ.get(options.api_key_var):
         raise InputError("-k must name a variable that holds the key, and is set in your shell or in env_file.")
-    envs = {env.label: EvalEnv(**env.source, name=env.name) for env in [*config.env, *config.eval_envs]}
-    asked = Eval(
-        num_examples=options.num_examples,
-        rollouts_per_example=rollouts,
-        sampling=config.eval.sampling if config.eval else None,
-        env=list(envs.values()),
-    )
+    envs = [EvalEnv(**env.model_dump()) for env in config.env]
+    for held_out in config.eval_envs:
+        if all(held_out.source != env.source for env in envs):
+            name = held_out.label + "-held-out" * any(held_out.label == env.label for env in envs)
+            envs.append(EvalEnv(**held_out.source, name=name, timeout=held_out.timeout))
+    # A verdict is about training, so groups are sampled as in training.
+    sampling = config.eval.sampling if config.eval and rollouts == 1 else None
+    asked = Eval(num_examples=options.num_examples, rollouts_per_example=rollouts, sampling=sampling, env=envs)
     return options, config.model_copy(update={"eval": asked, "wandb": None})
 
 

@@ -4,6 +4,7 @@ trainer -> orchestrator:  Ready,                ProbeScores,         StepDone, .
 orchestrator -> trainer:         ProbeSamples,               Batch, ...,    Finish
 """
 
+import math
 from statistics import fmean
 from typing import Any, Literal
 
@@ -59,7 +60,8 @@ class Group(Struct):
 
     @property
     def flat(self) -> bool:
-        return len({rollout.reward for rollout in self.rollouts}) <= 1
+        rewards = [rollout.reward for rollout in self.rollouts]
+        return not rewards or math.isclose(min(rewards), max(rewards), abs_tol=1e-12)  # 0.1 + 0.2 is not 0.3
 
 
 class Batch(Struct, tag=True):

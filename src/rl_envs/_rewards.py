@@ -44,7 +44,9 @@ class Exact(Reward):
 
 class Contains(Reward):
     def score(self, question: str, reply: str, given: str, answer: str) -> float:
-        return float(bool(re.search(rf"(?<![A-Za-z0-9]){re.escape(_plain(answer))}(?![A-Za-z0-9])", _plain(given))))
+        before, after = r"(?<![a-z0-9])(?<!\d[.,])", r"(?![a-z0-9]|[.,]\d)"
+        unsigned = r"(?<![-.])" if answer[0].isdigit() else ""
+        return float(bool(re.search(before + unsigned + re.escape(_plain(answer)) + after, _plain(given))))
 
 
 class Numeric(Reward):
@@ -56,7 +58,7 @@ class Numeric(Reward):
             _number(answer)
         except (ValueError, ZeroDivisionError):
             raise ValueError(
-                f'the answer "{answer[:40]}" is not a plain number. Write it like 1200.5, with no comma or unit'
+                f'the answer "{answer[:40]}" is not a plain number like 1200.5. Drop any comma, exponent or unit'
             ) from None
 
     def score(self, question: str, reply: str, given: str, answer: str) -> float:
@@ -65,7 +67,7 @@ class Numeric(Reward):
 
 
 def _number(answer: str) -> Fraction:
-    if re.search(r"[eE][+-]?\d{4}", answer):  # it would be written out in full
+    if "e" in answer.lower():  # replies are not read that way
         raise ValueError
     return Fraction(answer.replace("\N{MINUS SIGN}", "-").replace("$", ""))
 

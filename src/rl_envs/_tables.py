@@ -10,7 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-PROMPT_NAMES = ("prompt", "question", "problem", "input", "messages")
+PROMPT_NAMES = ("prompt", "question", "problem", "input", "instruction", "messages")
+CONTEXT_NAMES = ("system", "system_prompt", "context", "passage", "choices", "options")  # a prompt needs these
 ANSWER_NAMES = ("answer", "target", "solution", "output", "label")
 MAX_BYTES = 2**30
 HEADER_ROWS = 20  # how far down a title may push the header
@@ -47,9 +48,17 @@ def read_rows(file: str, prompt_column: str | None = None, answer_column: str | 
             raise ValueError(
                 f"{where}: no prompt. It is looked for under {', '.join(prompts)}; prompt_column names another."
             )
-        rows.append(Row(where, prompt, answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)))
+        if not prompt_column and (extra := [name for name, value in cells if value and _key(name) in CONTEXT_NAMES]):
+            raise ValueError(
+                f'{where}: the model would not see "{extra[0]}". Add it to the prompt, or set prompt_column.'
+            )
+        if isinstance(answer, list | dict):
+            raise ValueError(f"{where}: the answer must be one text or number, not a list or an object.")
+        rows.append(Row(where, prompt, answer if isinstance(answer, str) else json.dumps(answer).removesuffix(".0")))
     if not rows:
         raise ValueError(f"{path} holds no examples.")
+    if answer_column and not any(row.answer for row in rows):
+        raise ValueError(f'{path} has nothing under answer_column = "{answer_column}".')
     return rows
 
 
@@ -68,6 +77,8 @@ def _cell(cells: list[tuple[str, Any]], names: Sequence[str], where: str, settin
 
 
 def _json_records(path: Path, text: str) -> Iterator[tuple[int, list[tuple[str, Any]]]]:
+    if text.lstrip().startswith("["):
+        raise ValueError(f"{path} is a JSON array. Save it as JSONL, with one object on each line.")
     for number, line in enumerate(text.split("\n"), 1):
         try:
             record = json.loads(line) if line.strip() else {}

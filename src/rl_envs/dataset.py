@@ -46,6 +46,9 @@ def load_environment(
         rubric=vf.Rubric(funcs=functions, weights=[reward.weight for reward in chosen.values()], parser=parser),
     )
     environment.reward_range = 0, total
+    if held_out and not eval_path:
+        rows = f"{len(held_out)} of the file's {len(held_out) + len(train)} rows"
+        environment._eval_note = f"its eval set is {rows}. To evaluate on all of them, set eval_fraction = 0."
     return environment
 
 

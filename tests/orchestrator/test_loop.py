@@ -11,13 +11,14 @@ from support.instant import END, digits, orchestrate
 from support.runs import env
 
 
-async def test_a_slow_or_failing_environment_keeps_its_share(tiny, tmp_path):
+async def test_a_slow_failing_or_stuck_environment_keeps_its_share(tiny, tmp_path):
     envs = [
-        env("digits", "slow", seconds=0.2, fails=0.3, cancels=True) | {"weight": 3.0},
+        env("digits", "slow", seconds=0.2, fails=0.3, cancels=True, stuck=0, size=20) | {"weight": 3.0, "timeout": 4.0},
         env("episodes", "fast", kind="forgetful"),
     ]
     result = await orchestrate(tmp_path, tiny(), env=envs, max_steps=12)
     assert result.status == 0, result.said
+    assert "the environment was silent for 4 s" in result.said
     rollouts = [rollout for step in range(1, 13) for rollout in result.rows(f"rollouts/step_{step}.jsonl")]
     assert Counter(rollout["env"] for rollout in rollouts) == {"slow": 144, "fast": 48}
     metrics = result.rows("metrics.jsonl")
@@ -53,9 +54,11 @@ async def test_evals_each_hold_one_version_and_stop_the_run_when_they_level_off(
 
 async def test_a_run_without_signal_saves_and_stops_with_its_verdict(tiny, tmp_path):
     envs = [env("digits", "never", never=1.0, held_out=False), env("digits", "always", always=1.0)]
-    result = await orchestrate(tmp_path, tiny(), env=envs, max_steps=100, eval={"num_examples": 4})
+    evaluated = [envs[0], env("digits", "smaller", size=30, held_out=False)]
+    result = await orchestrate(tmp_path, tiny(), env=envs, max_steps=100, eval={"num_examples": 4, "env": evaluated})
     assert (result.status, len(result.rows("metrics.jsonl")), (result.folder / "final").exists()) == (1, 25, True)
     assert 'env "never": 100% of the eval set is the training set' in result.said
+    assert 'env "smaller": 100% of the eval set is the training set' in result.said
     never, always = result.said.split("stopped after 25 steps in a row")[1].split('env "always"')
     assert "verdict: too_hard" in never
     assert "verdict: too_easy" in always

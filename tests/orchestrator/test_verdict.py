@@ -26,6 +26,7 @@ def groups(rewards, count=20, **fields):
         (groups((1, 1)), "too_easy", "solved"),
         (groups((0.5, 0.5)), "no_signal", "constant"),
         (groups((0, 0)) + groups((1, 1)), "no_signal", "alike"),
+        (groups((0.1 + 0.2, 0.3)), "no_signal", "alike"),
         (groups((0,)), None, "wrong"),
     ],
 )
@@ -66,3 +67,9 @@ def test_the_interval_covers_the_true_mean_when_examples_differ_in_difficulty(sh
         ).interval
         covered += low <= shape[0] / sum(shape) <= high
     assert 0.9 <= covered / 300 <= 0.995
+
+
+def test_a_reward_that_raises_on_wrong_answers_is_not_taken_for_solved():
+    report = assess("task", groups((1, 1, 1)), [Failed("it raised", in_reward=True)] * 40, (0, 1))
+    assert (report.cause, list(report.pass_at)) == ("reward_failing", ["1", "5"])
+    assert "it raised" in report.diagnosis()

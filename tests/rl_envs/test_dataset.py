@@ -26,7 +26,10 @@ def load(tmp_path):
         ("\ufeff" + CLEAN.replace("\n", "\r\n"), "a.CSV"),
         ('Question ; ANSWER\n"Say 1, 2; then?"; 3\n;\n\nCafé?;007', "a.csv"),
         ("My questions, March\t\n\nid\tPrompt\tTarget\t\n1\tSay 1, 2; then?\t3\t\n2\tCafé?\t007\t\n", "a.tsv"),
-        ('\ufeff{"Question": "Say 1, 2; then?", "answer": 3}\r\n\r\n{"question": "Café?", "answer": "007"}', "a.jsonl"),
+        (
+            '\ufeff{"Question": "Say 1, 2; then?", "answer": 3.0}\r\n\r\n{"question": "Café?", "answer": "007"}',
+            "a.jsonl",
+        ),
     ],
 )
 def test_a_file_reads_the_same_however_it_was_saved(text, name, load):
@@ -48,6 +51,11 @@ def test_a_file_reads_the_same_however_it_was_saved(text, name, load):
             {"rewards": {"numeric": 1}},
             'line 2: the answer "1,5" is not a plain number',
         ),
+        ("instruction,input,output\na,b,c", {}, "Set prompt_column"),
+        ("context,question,answer\na,b,c", {}, 'would not see "context"'),
+        (CLEAN, {"answer_column": "answr", "rewards": {"length": 1}}, "nothing under answer_column"),
+        ('{"question": "a", "answer": ["b"]}', {"name": "a.jsonl"}, "not a list"),
+        ('[\n{"question": "a"}]', {"name": "a.json"}, "a JSON array"),
         (CLEAN, {"rewards": {"exakt": 1}}, "Choose from: exact"),
         (CLEAN, {"rewards": {"regex": {"pattern": "("}}}, "rewards.regex.pattern"),
         (CLEAN, {"rewards": {"format": 1}}, "Set answer_tag"),
@@ -63,7 +71,7 @@ def test_what_is_unclear_is_refused_with_its_cause(text, args, message, load):
     ("reward", "right", "wrong"),
     [
         ({"exact": 1}, " 3. ", "It is 3"),
-        ({"contains": 1}, "It is 3, I think", "It is 31"),
+        ({"contains": 1}, "It is 3, I think", "It is 31, 3.5, -3 or 1,3"),
         ({"numeric": 1}, "2 + 1 = $3.00", "3 or 4"),
         ({"numeric": {"tolerance": 0.1}}, "3.1", "3.11"),
         ({"regex": {"pattern": "^So"}}, "So it is", "And So"),

@@ -1,6 +1,7 @@
 """However a run ends, the user learns why, and no process is left."""
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -20,7 +21,7 @@ def training(folder, model):
         [*COMMAND, *arguments], env=os.environ | WITHOUT_GPU, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     )
     try:
-        assert any("step 1" in line and "reward" in line for line in launcher.stdout), launcher.stderr.read()
+        assert any(re.search(r"step +1/", line) for line in launcher.stdout), launcher.stderr.read()
         family = psutil.Process(launcher.pid).children(recursive=True)
         yield launcher, family
         deadline = time.monotonic() + 60

@@ -13,20 +13,20 @@ def call(name, **arguments):
     return {"role": "assistant", "content": "", "tool_calls": [{"id": "1", "type": "function", "function": function}]}
 
 
-async def play(environment, *scripts, row=0, warn=pytest.fail):
+def model(script):
     """A script lists a rollout's replies: texts, messages, Answers, or functions from the messages to one of those."""
+    replies = enumerate(script)
 
-    def model(script):
-        replies = enumerate(script)
+    async def ask(messages, tools):
+        number, reply = next(replies)
+        reply = reply(messages) if callable(reply) else reply
+        message = {"role": "assistant", "content": reply} if isinstance(reply, str) else reply
+        return reply if isinstance(reply, Answer) else Answer(number, message, "stop", [1], [2], [-1.0])
 
-        async def ask(messages, tools):
-            number, reply = next(replies)
-            reply = reply(messages) if callable(reply) else reply
-            message = {"role": "assistant", "content": reply} if isinstance(reply, str) else reply
-            return reply if isinstance(reply, Answer) else Answer(number, message, "stop", [1], [2], [-1.0])
+    return ask
 
-        return ask
 
+async def play(environment, *scripts, row=0, warn=pytest.fail):
     classic = Classic(environment, "model")
     return await classic.run_group(classic.examples("train")[row], list(map(model, scripts)), warn)
 

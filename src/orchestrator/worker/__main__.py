@@ -22,10 +22,13 @@ def main() -> None:
     end.set_inheritable(False)
     load = protocol.decode(end.makefile("rb").readline())
     random.seed(load.seed)  # for environments that generate their examples
+
+    def caveat(text: str) -> None:
+        end.sendall(protocol.encode(Notice("caveat", text)))
+
     try:
-        # On the main thread: verifiers installs signal handlers.
-        environment = load_environment(load, lambda text: end.sendall(protocol.encode(Notice("caveat", text))))
-        examples, loaded = load_examples(environment, load.splits)
+        environment = load_environment(load, caveat)  # on the main thread: verifiers installs signal handlers
+        examples, loaded = load_examples(environment, load, caveat)
     except Exception as error:
         traceback.print_exc()
         end.sendall(protocol.encode(Notice("refusal", explain(error))))

@@ -19,12 +19,15 @@ from orchestrator.worker.rewards import BROKEN_METRICS, FAILURE, watch_reward_fu
 class Classic:
     serving = nullcontext
 
-    def __init__(self, environment: Any, model: str) -> None:
-        self._environment, self._model = environment, model
+    def __init__(self, environment: Any, model: str, threaded: bool = True) -> None:
+        self._environment, self._model, self._threaded = environment, model, threaded
         self.reward_range = getattr(environment, "reward_range", None)
-        self._parsers = {environment.parser, *_parsers(environment.rubric)}
-        watch_reward_functions()
-        tool_env.maybe_await = threads.call  # how ToolEnv calls a tool
+        self.eval_note = getattr(environment, "_eval_note", "")
+        members = environment.envs if isinstance(environment, vf.EnvGroup) else [environment]
+        self._parsers = [{member.parser, *_parsers(member.rubric)} for member in members]
+        self._tool_errors: dict[tuple[str, type], str] = {}  # the first of each kind
+        watch_reward_functions(threaded)
+        tool_env.maybe_await = self._call_tool  # how ToolEnv calls a tool
 
     def examples(self, split: Split) -> Any:
         return self._environment.build_dataset() if split == "train" else self._environment.build_eval_dataset()
@@ -39,6 +42,8 @@ class Classic:
     async def run_group(self, example: Any, asks: Sequence[Ask], warn: Callable[[str], None]) -> list[Scored | Failed]:
         rubric = self._environment.rubric
         played = await asyncio.gather(*(self._play(example, TokenClient(ask)) for ask in asks))
+        for text in self._tool_errors.values():
+            warn(text)
         try:
             try:
                 if healthy := [state for state, failure in played if not failure]:
@@ -50,6 +55,15 @@ class Classic:
             return [failure or self._outcome(state, warn) for state, failure in played]
         except Exception as error:
             return [failure or Failed.of("scoring", error, in_reward=True) for _, failure in played]
+
+    async def _call_tool(self, tool: Callable[..., Any], /, **arguments: Any) -> Any:
+        try:
+            return await threads.call(self._threaded, tool, **arguments)
+        except Exception as error:
+            name = getattr(tool, "__name__", "")
+            text = Failed.of(f'the tool "{name}"', error).error
+            self._tool_errors.setdefault((name, type(error)), f"{text}. The model gets such errors as the result.")
+            raise
 
     async def _play(self, example: Any, client: TokenClient) -> tuple[Any, Failed | None]:
         try:
@@ -84,7 +98,7 @@ class Classic:
             prompt=plain(state["prompt"]),
             completion=plain(state["completion"]),
             calls=[int(step["response"].id) for step in state["trajectory"]],
-            parsed=all(_finds_answer(parser, state["completion"]) for parser in self._parsers),
+            parsed=any(all(_finds_answer(parser, state["completion"]) for parser in own) for own in self._parsers),
         )
 
 

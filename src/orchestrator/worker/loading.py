@@ -7,15 +7,16 @@ import inspect
 import pkgutil
 import re
 import sys
+import zlib
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
-from statistics import fmean
 from types import ModuleType
 from typing import Any
 
 import rl_envs
-from orchestrator.worker.protocol import Load, Loaded, Split
+from orchestrator.worker import threads
+from orchestrator.worker.protocol import Load, Loaded
 from rl_core.errors import InputError, suggest
 
 BUNDLED = [module.name for module in pkgutil.iter_modules(rl_envs.__path__) if not module.name.startswith("_")]
@@ -39,26 +40,32 @@ def load_environment(env: Load, warn: Callable[[str], None]) -> Any:
         raise InputError(f"load_environment() returned {type(environment).__name__}, not a verifiers environment.")
     if ignored := [key for key, value in environment.sampling_args.items() if value and key != "n"]:
         warn(f"its own sampling_args ({', '.join(ignored)}) are not used. Set them under [sampling].")
-    return Classic(environment, env.model)
+    unsafe = env.threads is None and threads.unsafe_use(Path(module.__file__ or ""))
+    if unsafe:
+        warn(
+            f'its source has "{unsafe}", so its synchronous functions run one at a time. '
+            "If threads are safe, set threads = true."
+        )
+    return Classic(environment, env.model, threaded=env.threads is not False and not unsafe)
 
 
-def load_examples(environment: Any, splits: list[Split]) -> tuple[dict[str, Any], Loaded]:
+def load_examples(environment: Any, load: Load, warn: Callable[[str], None]) -> tuple[dict[str, Any], Loaded]:
     """Without eval examples of its own, an environment is evaluated on its training examples."""
-    examples: dict[str, Any] = {split: environment.examples(split) for split in splits}
-    seen = 0.0
-    if "train" in splits and not examples["train"]:
+    examples: dict[str, Any] = {split: environment.examples(split) for split in load.splits}
+    if lacks_eval := "eval" in examples and not examples["eval"]:
+        examples["eval"] = examples.get("train") or environment.examples("train")
+    if not all(examples.values()):
         raise InputError("it has no training examples.")
-    if "eval" in splits and not examples["eval"]:
-        examples["eval"], seen = examples.get("train") or environment.examples("train"), 1.0
-        if not examples["eval"]:
-            raise InputError("it has no examples.")
-    elif len(splits) == 2:
-        trained = set(map(environment.identity, islice(examples["train"], COMPARED)))
-        seen = fmean(environment.identity(example) in trained for example in islice(examples["eval"], COMPARED))
+    if load.splits == ["eval"] and environment.eval_note:
+        warn(environment.eval_note)
     low, high = map(float, environment.reward_range or (0, 1))
     if not low < high:
         raise InputError(f"its reward_range is ({low:g}, {high:g}). Write it as (lowest, highest).")
-    return examples, Loaded({split: len(rows) for split, rows in examples.items()}, seen, [low, high])
+    hashes = {
+        split: [zlib.crc32(environment.identity(each).encode()) for each in islice(rows, COMPARED * load.hashed)]
+        for split, rows in examples.items()
+    }
+    return examples, Loaded({split: len(rows) for split, rows in examples.items()}, [low, high], hashes, lacks_eval)
 
 
 def explain(error: BaseException) -> str:

@@ -27,13 +27,16 @@ class Load:
     splits: list[Split] = field(default_factory=lambda: ["train"])
     seed: int = 0
     model: str = ""
+    threads: bool | None = None
+    hashed: bool = False  # whether to report hashes of the examples
 
 
 @dataclass
 class Loaded:
     sizes: dict[str, int]  # by split
-    seen_in_training: float  # the share of the eval examples that are training examples too
     reward_range: list[float]
+    hashes: dict[str, list[int]]  # by split, of its first examples
+    lacks_eval: bool  # so that its training examples stand in
 
 
 @dataclass

@@ -11,15 +11,14 @@ from orchestrator.worker import threads
 
 FAILURE = "tercet_reward_failure"  # in a rollout's state: the function's name, and what it raised
 BROKEN_METRICS = "tercet_broken_metrics"  # likewise: names of failed functions that carry no weight
+_CALL_ONE, _CALL_GROUP = vf.Rubric._call_individual_reward_func, vf.Rubric._call_group_reward_func
 
 
-@functools.cache
-def watch_reward_functions() -> None:
+def watch_reward_functions(threaded: bool) -> None:
     """Wraps the two methods through which every rubric, however nested, calls a reward function."""
-    call_one, call_group = vf.Rubric._call_individual_reward_func, vf.Rubric._call_group_reward_func
 
     async def one(rubric: Any, func: Any, state: Any) -> Any:
-        return await call_one(rubric, _watched(rubric, func, [state], _number), state)
+        return await _CALL_ONE(rubric, _watched(rubric, func, [state], _number, threaded), state)
 
     async def group(rubric: Any, func: Any, states: list[Any]) -> Any:
         def numbers(values: Any) -> list[float]:
@@ -27,16 +26,16 @@ def watch_reward_functions() -> None:
                 raise ValueError(f"it returned {len(values)} rewards for {len(states)} rollouts")
             return [_number(value) for value in values]
 
-        return await call_group(rubric, _watched(rubric, func, states, numbers), states)
+        return await _CALL_GROUP(rubric, _watched(rubric, func, states, numbers, threaded), states)
 
     vf.Rubric._call_individual_reward_func, vf.Rubric._call_group_reward_func = one, group
 
 
-def _watched(rubric: Any, func: Any, states: list[Any], check: Callable[[Any], Any]) -> Any:
+def _watched(rubric: Any, func: Any, states: list[Any], check: Callable[[Any], Any], threaded: bool) -> Any:
     @functools.wraps(func)  # verifiers chooses the arguments from the signature
     async def watched(**arguments: Any) -> Any:
         try:
-            return check(await threads.call(func, **arguments))
+            return check(await threads.call(threaded, func, **arguments))
         except Exception as error:
             name = getattr(func, "__name__", repr(func))
             weights = [weight for other, weight in zip(rubric.funcs, rubric.weights, strict=True) if other == func]

@@ -40,6 +40,8 @@ class _Session:
 
 
 class Taskset:
+    eval_note = ""
+
     def __init__(self, module: ModuleType, args: dict[str, Any], model: str) -> None:
         name = module.__name__.lower()
         sys.modules.update({name: module, HARNESS: harness})  # verifiers finds plug-ins by importing their ids
@@ -56,6 +58,9 @@ class Taskset:
     def examples(self, split: Split) -> list[Any]:
         taskset = self._environment.taskset
         return list(islice(taskset, ENDLESS_TASKS if taskset.INFINITE else None)) if split == "train" else []
+
+    def identity(self, task: Any) -> str:
+        return task.data.model_dump_json(exclude={"idx"})
 
     def example_id(self, task: Any, row: int) -> int:
         return row

@@ -78,6 +78,10 @@ class Env(Section):
     """Refuse to run unless the installed package has this version."""
     python: Text | None = None
     """Another interpreter to run it under, such as VENV/bin/python. It needs verifiers, but not Tercet or torch."""
+    timeout: float = Field(600, gt=0)
+    """A group fails when the environment spends this many seconds on it without calling the model or finishing."""
+    threads: bool | None = None
+    """Run its synchronous reward functions and tools in threads. Unset: unless its source looks unsafe for that."""
 
     @property
     def label(self) -> str:
@@ -86,7 +90,7 @@ class Env(Section):
     @property
     def source(self) -> dict[str, Any]:
         """What makes two entries the same environment."""
-        return self.model_dump(include={"id", "args", "version", "python"})
+        return self.model_dump(include={"id", "args", "version", "python", "threads"})
 
 
 class Loss(Section):

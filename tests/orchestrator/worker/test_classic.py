@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 import threading
 
 import pytest
@@ -85,8 +86,10 @@ def misspelt(completoin):
     return 1.0
 
 
-@pytest.mark.parametrize("function", [lambda completion: None, misspelt])
-async def test_no_reward_and_a_misspelt_parameter_are_errors(function):
+@pytest.mark.parametrize(
+    "function", [lambda completion: None, misspelt, lambda completion: next(iter([])), lambda completion: sys.exit()]
+)
+async def test_no_reward_a_misspelt_parameter_and_odd_exceptions_are_errors(function):
     (outcome,) = await play(vf.Rubric(funcs=[function]), ["1"])
     assert outcome.in_reward
 
@@ -144,3 +147,13 @@ async def test_a_reward_that_needs_the_main_thread_gets_it():
 async def test_an_answer_that_the_rubrics_parser_cannot_find_is_marked():
     rubric = vf.Rubric(parser=vf.XMLParser(["answer"]))
     assert [each.parsed for each in await play(rubric, ["<answer>1</answer>"], ["1"])] == [True, False]
+
+
+async def test_a_tool_that_raises_is_reported():
+    def broken() -> str:
+        """Fails."""
+        raise NameError("oops")
+
+    warnings = []
+    await play(vf.Rubric(), [scripted.call("broken"), "done"], kind=vf.ToolEnv, tools=[broken], warn=warnings.append)
+    assert warnings[0].startswith('the tool "broken" raised NameError: oops')

@@ -5,6 +5,7 @@ import pytest
 from orchestrator.worker.loading import explain, load_environment, load_examples
 from orchestrator.worker.protocol import Load
 from rl_core.errors import InputError
+from support import scripted
 
 SOURCE = """
 import verifiers as vf
@@ -91,13 +92,30 @@ def test_what_cannot_be_loaded_is_explained(env, source, message, tmp_path):
     assert message in explain(caught.value)
 
 
-@pytest.mark.parametrize(
-    ("keywords", "seen"),
-    [("", 1), (", eval_dataset=Dataset.from_list([{'question': q} for q in ('mine', 'new')])", 0.5)],
-)
-def test_eval_examples_that_are_training_examples_are_counted(keywords, seen, tmp_path):
-    write(tmp_path / "given.py", SOURCE.replace("rubric=vf.Rubric()", "rubric=vf.Rubric()" + keywords))
-    assert load_examples(load_environment(Load("given.py"), pytest.fail), ["train", "eval"])[1].seen_in_training == seen
+@pytest.mark.parametrize(("threads", "reward", "warned"), [(None, 1, True), (False, 1, False), (True, 0, False)])
+async def test_a_grader_that_would_go_wrong_in_a_thread_stays_on_the_main_one(threads, reward, warned, tmp_path):
+    grader = """
+import sqlite3
+database = sqlite3.connect(":memory:")
+
+def grade(completion):
+    try:
+        return database.execute("select 1").fetchone()[0]
+    except Exception:
+        return 0
+"""
+    write(tmp_path / "given.py", grader + SOURCE.replace("vf.Rubric()", "vf.Rubric(funcs=[grade])"))
+    warnings = []
+    classic = load_environment(Load("given.py", threads=threads), warnings.append)
+    (outcome,) = await classic.run_group(classic.examples("train")[0], [scripted.model(["Hi"])], pytest.fail)
+    assert (outcome.reward, bool(warnings)) == (reward, warned)
+
+
+def test_a_file_that_is_only_evaluated_says_how_much_of_it_is_used(tmp_path):
+    write(tmp_path / "test.csv", "question,answer\n" + "".join(f"q{n},1\n" for n in range(50)))
+    load, warnings = Load("dataset", {"path": "test.csv"}, splits=["eval"]), []
+    load_examples(load_environment(load, pytest.fail), load, warnings.append)
+    assert "5 of the file's 50 rows" in warnings[0]
 
 
 def test_an_environments_own_sampling_args_are_not_ignored_silently(tmp_path):

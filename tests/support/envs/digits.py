@@ -6,8 +6,10 @@ import verifiers as vf
 from datasets import Dataset
 
 
-def load_environment(size=50, always=0.0, never=0.0, seconds=0.0, fails=0.0, held_out=True, cancels=False):
+def load_environment(size=50, always=0.0, never=0.0, seconds=0.0, fails=0.0, held_out=True, cancels=False, stuck=None):
     async def solved(completion, info):
+        if info["row"] == stuck:
+            await asyncio.Event().wait()
         if seconds:
             await asyncio.sleep(seconds)
         place = info["row"] % 10 / 10
