@@ -19,7 +19,7 @@ from orchestrator.versions import Versions
 from orchestrator.workers import start_workers
 from rl_core.client import InferenceClient
 from rl_core.config import Config
-from rl_core.errors import RunError
+from rl_core.errors import Stopped
 from rl_core.events import Reporter
 from rl_core.messages import Finish, Ready
 from rl_core.service import Launch, run_service
@@ -61,7 +61,7 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
         await trainer.send(Finish())
         await trainer.receive(Finish)
         if health.without_signal:
-            raise RunError(health.diagnosis())
+            raise Stopped(health.diagnosis())
         if schedule.last_step < config.max_steps:
             reporter.stage(f"stopped early at step {schedule.last_step}: the evals stopped improving (eval.patience)")
 

@@ -11,7 +11,7 @@ from orchestrator.versions import Versions
 from orchestrator.workers import Workers
 from rl_core.config import Config
 from rl_core.config.schema import Eval
-from rl_core.errors import RunError
+from rl_core.errors import Stopped
 from rl_core.messages import Weights
 
 BASELINE_GROUPS = (8, 16)  # a batch's worth, within these bounds
@@ -94,5 +94,5 @@ class Evals:
         report = await self._evaluator.run(plan, sampler.answer, 0, listed)
         text = f'{title} of "{plan.label}": {report.figures()}\n{report.diagnosis()}'
         if report.errors >= limit:
-            raise RunError(text)
+            raise Stopped(text)
         self._evaluator.reporter.write("stage" if report.verdict in ("learnable", None) else "warning", text)

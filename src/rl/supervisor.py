@@ -39,9 +39,11 @@ class Supervisor:
         for row in rows:
             self._view.show_step(row)
 
-        if failure := next((event for event in events if event.kind in ("failure", "bad_input")), None):
+        if failure := next((event for event in events if event.kind in ("failure", "stopped", "bad_input")), None):
             if failure.kind == "bad_input":
                 raise InputError(failure.text)
+            if failure.kind == "stopped" and "inference" not in exits:
+                raise RunError(f"{failure.text}\nLogs: {self._folder.logs}")
             # A server's death makes the orchestrator fail too, and the death is the cause.
             if failure.service != "orchestrator" or "inference" not in (exits := self._exits(after=0.5)):
                 # vLLM answers for a crashed engine with "see stack trace (above)".

@@ -8,6 +8,10 @@ class RunError(Exception):
     """Something failed while running. Exit status 1."""
 
 
+class Stopped(RunError):
+    """Nothing broke in Tercet, but going on would teach nothing."""
+
+
 class InputError(Exception):
     """The user must change something. Exit status 2."""
 

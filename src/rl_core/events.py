@@ -10,7 +10,7 @@ import msgspec
 
 # stage: a line to print. status: what the service is doing or waiting for now.
 # caveat: a warning that the summary repeats.
-Kind = Literal["stage", "status", "warning", "caveat", "failure", "bad_input"]
+Kind = Literal["stage", "status", "warning", "caveat", "failure", "stopped", "bad_input"]
 
 
 class Event(msgspec.Struct):

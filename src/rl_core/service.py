@@ -12,8 +12,8 @@ from typing import Literal
 import msgspec
 
 from rl_core.config import Config
-from rl_core.errors import InputError, RunError
-from rl_core.events import Reporter
+from rl_core.errors import InputError, RunError, Stopped
+from rl_core.events import Kind, Reporter
 from rl_core.run_folder import RunFolder
 
 
@@ -62,7 +62,10 @@ def run_service(name: str, main: Callable[[Config, Launch, Reporter], None]) -> 
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
         text = str(error) if isinstance(error, InputError | RunError) else "".join(traceback.format_exception(error))
-        reporter.write("bad_input" if isinstance(error, InputError) else "failure", text.strip())
+        kind: Kind = (
+            "bad_input" if isinstance(error, InputError) else "stopped" if isinstance(error, Stopped) else "failure"
+        )
+        reporter.write(kind, text.strip())
         sys.exit(2 if isinstance(error, InputError) else 1)
 
 
