@@ -1,10 +1,12 @@
-"""Several LoRA adapters on one base model, each applied to its own rows of a batch."""
+"""Several LoRA adapters on one base model, each applied to its own tokens of a pass."""
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
@@ -18,14 +20,28 @@ KEY = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
 class Adapter:
     name: str
     layers: dict[nn.Module, tuple[Tensor, Tensor]]  # [in, rank] and [rank, out], the scale folded in
+    identity: object = field(default_factory=object)  # cached tokens hold on to this, and not to the weights
 
 
 class Adapters:
-    def __init__(self, model: nn.Module) -> None:
-        self._layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
-        self.active: list[tuple[Adapter, slice]] = []  # for the next forward pass
+    def __init__(self, model: Any) -> None:
+        head = model.get_output_embeddings()
+        linear = (nn.Linear, Conv1D)
+        self._layers = {
+            name: each for name, each in model.named_modules() if isinstance(each, linear) and each is not head
+        }
+        self._dtype = model.dtype
+        self._active: list[tuple[Adapter, Tensor | None]] = []
         for layer in self._layers.values():
             layer.register_forward_hook(self._apply)
+
+    def activate(self, adapters: Sequence[Adapter | None], owners: Tensor | None) -> None:
+        """For the next pass. Where there are several, `owners` says which of them each token takes."""
+        self._active = [
+            (adapter, (owners == number)[:, None].to(self._dtype) if owners is not None and len(adapters) > 1 else None)
+            for number, adapter in enumerate(adapters)
+            if adapter
+        ]
 
     def read(self, name: str, folder: Path) -> Adapter:
         """Reads a PEFT folder. It changes nothing, so it may run while the model does."""
@@ -50,6 +66,7 @@ class Adapters:
         return Adapter(name, layers)
 
     def _apply(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        for adapter, rows in self.active:
+        for adapter, gate in self._active:
             if pair := adapter.layers.get(layer):
-                output[rows].add_(inputs[0][rows] @ pair[0] @ pair[1])
+                low_rank = inputs[0].flatten(0, -2) @ pair[0]
+                output.view(len(low_rank), -1).addmm_(low_rank if gate is None else low_rank * gate, pair[1])

@@ -1,44 +1,73 @@
-"""Loads a transformers model for decoding."""
+"""Loads a transformers model into the fastest runner that agrees with its plain forward pass."""
 
+import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from torch import nn
+from transformers import AutoModelForCausalLM
 
-ATTENTION = "tercet_decoding"
+from inference.engine import Runner
+from inference.graphs import Graphs, cuda_capture
+from inference.request import Request
+from inference.row_runner import RowRunner
+from inference.tree_runner import TreeRunner
+from rl_torch.layers import takes_trees
+from rl_torch.matmul import fp32_logits, prepack
+
+TOLERANCE = {"float32": 1e-3, "bfloat16": 0.2}  # what rounding explains, in the mean difference of logprobs
+PROMPTS = [[11, 12, 13, 14, 15], [11, 12, 13, 16], [17]]
+NEXT_TOKEN = 18
 
 
-def load_model(model_dir: str, device: str, dtype: str) -> Any:
+def load_runner(
+    model_dir: str, device: str, dtype: str, cache_bytes: int, max_seq_len: int, warn: Callable[[str], None]
+) -> Runner:
+    for with_graphs in (True, False) if device == "cuda" else (False,):
+        model = _load(model_dir, device, dtype)
+        if not takes_trees(model):
+            logging.info("this model cannot take a prefix tree, so each request is a padded row")
+            return RowRunner(model, cache_bytes)
+        try:
+            return _checked_tree_runner(model, cache_bytes, max_seq_len, with_graphs, TOLERANCE[dtype])
+        except Exception:
+            logging.exception("the fast path failed")
+        path = "CUDA graphs" if with_graphs else "prefix tree"
+        warn(f'the fast path "{path}" fails, or disagrees with the plain model, and is off. Sampling is slower.')
+        del model
+    return RowRunner(_load(model_dir, device, dtype), cache_bytes)
+
+
+def _load(model_dir: str, device: str, dtype: str) -> Any:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans afresh for every length, and ours change with each token
     model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=getattr(torch, dtype)).to(device).eval()
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # SDPA would drop the cap
-    elif model.config._attn_implementation == "sdpa" and model._supports_attention_backend:
-        model.set_attn_implementation(ATTENTION)
-    if device == "cuda" and dtype == "bfloat16":
+    if device == "cuda" and dtype == "bfloat16":  # as in the trainer
         head = model.get_output_embeddings()
-        head.forward = lambda hidden: _fp32_logits(head, hidden)
-    return model
+        head.forward = lambda hidden: fp32_logits(hidden, head)
+    return model.requires_grad_(False)
 
 
-def _fp32_logits(head: nn.Linear, hidden: Tensor) -> Tensor:
-    """As in the trainer. In bf16, logits near 20 would be rounded to steps of 0.125."""
-    logits = torch.mm(hidden.flatten(0, -2), head.weight.T, out_dtype=torch.float32).unflatten(0, hidden.shape[:-1])
-    return logits if head.bias is None else logits + head.bias
-
-
-def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
-    rows, heads, tokens, size = query.shape
-    if tokens > 1:
-        return sdpa_attention_forward(module, query, key, value, mask, **kwargs)
-    # Heads that share keys are treated as several queries, which spares a copy of the cache for each.
-    query = query.reshape(rows, key.shape[1], -1, size)
-    output = nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=kwargs.get("scaling"))
-    return output.reshape(rows, 1, heads, -1), None
-
-
-AttentionInterface.register(ATTENTION, _attention)
-AttentionMaskInterface.register(ATTENTION, sdpa_mask)
+def _checked_tree_runner(model: Any, cache_bytes: int, max_seq_len: int, with_graphs: bool, tolerance: float) -> Runner:
+    rows_of_ids = (torch.tensor([[*prompt, NEXT_TOKEN]], device=model.device) for prompt in PROMPTS)
+    expected = [model(input_ids=ids).logits[0, -2:] for ids in rows_of_ids]
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            prepack(layer)
+    runner = TreeRunner(model, cache_bytes, max_seq_len, Graphs(cuda_capture()) if with_graphs else None)
+    requests = [Request(prompt, None, 2) for prompt in PROMPTS]
+    for request in requests:
+        runner.admit(request)
+    for wanted in torch.stack(expected, 1):
+        with torch.inference_mode():
+            logits, rows = runner.logits(requests)
+        difference = (logits[rows].float().log_softmax(-1) - wanted.float().log_softmax(-1)).abs().mean().item()
+        if not difference <= tolerance:
+            raise ValueError(f"logprobs differ from the plain model's by {difference:.2g}")
+        for request in requests:
+            request.record(NEXT_TOKEN, 0.0)
+    for request in requests:
+        runner.release(request)
+    return runner

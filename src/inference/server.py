@@ -10,7 +10,8 @@ from msgspec import Meta
 from safetensors import SafetensorError
 
 from inference.adapters import Adapter
-from inference.engine import Engine, Request
+from inference.engine import Engine
+from inference.request import Request
 
 
 class CompletionBody(msgspec.Struct, forbid_unknown_fields=True):
@@ -41,7 +42,8 @@ class AdapterBody(msgspec.Struct, forbid_unknown_fields=True):
 class Server:
     def __init__(self, engine: Engine, tokenizer: Any, name: str, max_seq_len: int) -> None:
         self._engine, self._tokenizer, self._max_seq_len = engine, tokenizer, max_seq_len
-        self._vocabulary = engine.model.get_input_embeddings().num_embeddings
+        self._adapters = engine.runner.adapters
+        self._vocabulary = engine.runner.model.get_input_embeddings().num_embeddings
         self._models: dict[str, Adapter | None] = {name: None}
 
     async def start(self, socket_path: str) -> web.AppRunner:
@@ -107,7 +109,7 @@ class Server:
         if body.lora_name in self._models:
             return _error(400, f"the adapter {body.lora_name} has already been loaded")
         try:
-            adapter = await asyncio.to_thread(self._engine.adapters.read, body.lora_name, Path(body.lora_path))
+            adapter = await asyncio.to_thread(self._adapters.read, body.lora_name, Path(body.lora_path))
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             return _error(400, f"cannot load the adapter in {body.lora_path}: {error}")
         self._models[body.lora_name] = adapter

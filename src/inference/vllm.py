@@ -6,6 +6,7 @@ from rl_core.config import Config
 from rl_core.service import Launch
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only ones that --max-lora-rank takes
+VLLM_CPU_CACHE_GIB = 2
 
 
 def command(config: Config, launch: Launch, gpus: int, memory_share: float, multimodal: bool) -> list[str]:
@@ -15,6 +16,7 @@ def command(config: Config, launch: Launch, gpus: int, memory_share: float, mult
         "--uds": launch.inference_address,
         "--dtype": launch.dtype,
         "--max-model-len": config.max_seq_len,
+        "--max-num-seqs": launch.sizes.requests,
         "--seed": config.seed % 2**32,
         # After temperature, top_p and top_k: the distribution that was really sampled.
         "--logprobs-mode": "processed_logprobs",
@@ -42,4 +44,5 @@ def command(config: Config, launch: Launch, gpus: int, memory_share: float, mult
 def variables(gpus: int) -> dict[str, str]:
     """Defaults for vLLM's environment. The user's own variables win."""
     common = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    return common if gpus else common | {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    on_cpu = {"VLLM_CPU_KVCACHE_SPACE": str(VLLM_CPU_CACHE_GIB), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    return common if gpus else common | on_cpu

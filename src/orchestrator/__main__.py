@@ -30,7 +30,7 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
     # Ending as on Ctrl-C lets us unload our adapters and close the W&B run.
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, signal.raise_signal, signal.SIGINT)
     async with AsyncExitStack() as stack:
-        trainer = AsyncChannel(launch.address("trainer"))
+        trainer, steps = AsyncChannel(launch.address("trainer")), AsyncChannel(launch.address("steps"))
         chat = Chat(launch.model_dir)
         if config.sampling.enable_thinking is not None and not chat.has_thinking_switch:
             reporter.warn("sampling.enable_thinking has no effect: this model's chat template has no such switch.")
@@ -55,7 +55,7 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
             await evals.baseline()
             records = Records(launch.folder, tracker, filtered=bool(config.buffer and config.buffer.filters))
             groups = Groups(config, workers.training, sampler, records.elapsed, reporter)
-            await run_loop(schedule, groups, trainer, versions, evals, health, records, reporter)
+            await run_loop(schedule, groups, trainer, steps, versions, evals, health, records, reporter)
 
         reporter.status("waiting for the trainer to finish")
         await trainer.send(Finish())

@@ -23,6 +23,7 @@ async def run_loop(
     schedule: Schedule,
     groups: Groups,
     trainer: AsyncChannel,
+    steps: AsyncChannel,
     versions: Versions,
     evals: Evals,
     health: Health,
@@ -37,7 +38,7 @@ async def run_loop(
 
     async def listen() -> None:
         while True:
-            inbox.put_nowait(await trainer.receive(StepDone))
+            inbox.put_nowait(await steps.receive(StepDone))
 
     async with asyncio.TaskGroup() as tasks:
         listening = tasks.create_task(listen())
@@ -54,10 +55,11 @@ async def run_loop(
             for ticket in schedule.admit(version):
                 running[ticket] = tasks.create_task(collect(ticket, groups.start(ticket.number)))
 
+            records.note_sampling(bool(running))
             reporter.progress(f"waiting for {groups.awaited() or f'step {version + 1}'}")
             match await inbox.get():
                 case StepDone() as done:
-                    health.note_step(records.step_done(done))
+                    health.note_step(await records.step_done(done))
                     await versions.load(done.weights)
                     await evals.start(tasks, last=done.weights.version == schedule.last_step)
                 case (ticket, group):

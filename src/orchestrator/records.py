@@ -1,5 +1,6 @@
 """What a run keeps of each step: its rollouts, and one row of metrics."""
 
+import asyncio
 import time
 from collections import defaultdict
 from statistics import fmean
@@ -77,21 +78,39 @@ class Records:
         self._folder, self._tracker, self._filtered = folder, tracker, filtered
         self._start = time.monotonic()
         self._last_step_ended = 0.0
-        self._training: dict[int, tuple[Batch, Metrics]] = {}
+        self._training: dict[int, tuple[Batch, Metrics, asyncio.Future[None]]] = {}
+        self._sampling, self._noted, self._idle_seconds = True, 0.0, 0.0
 
     def elapsed(self) -> float:
         return time.monotonic() - self._start
 
-    def batch_sent(self, batch: Batch, replaced: list[Group], errors: int) -> None:
-        self._training[batch.step] = batch, batch_metrics(batch, replaced, self._filtered) | {"rollouts/errors": errors}
-        lines = msgspec.json.Encoder().encode_lines(rollout_rows(batch.groups + replaced))
-        (self._folder.rollouts / f"step_{batch.step}.jsonl").write_bytes(lines)
-
-    def step_done(self, done: StepDone) -> Metrics:
-        batch, metrics = self._training.pop(done.weights.version)
+    def note_sampling(self, sampling: bool) -> None:
+        """While no group runs, inference is waiting for the trainer."""
         now = self.elapsed()
-        row: Metrics = {"step": batch.step, "time/elapsed": now, "time/step": now - self._last_step_ended}
+        self._idle_seconds += (now - self._noted) * (not self._sampling)
+        self._sampling, self._noted = sampling, now
+
+    def batch_sent(self, batch: Batch, replaced: list[Group], errors: int) -> None:
+        def write() -> None:
+            lines = msgspec.json.Encoder().encode_lines(rollout_rows(batch.groups + replaced))
+            (self._folder.rollouts / f"step_{batch.step}.jsonl").write_bytes(lines)
+
+        metrics = batch_metrics(batch, replaced, self._filtered) | {"rollouts/errors": errors}
+        self._training[batch.step] = batch, metrics, asyncio.get_running_loop().run_in_executor(None, write)
+
+    async def step_done(self, done: StepDone) -> Metrics:
+        batch, metrics, written = self._training.pop(done.weights.version)
+        await written
+        self.note_sampling(self._sampling)
+        now = self.elapsed()
+        seconds = now - self._last_step_ended
+        row: Metrics = {"step": batch.step, "time/elapsed": now, "time/step": seconds}
+        row |= {
+            "time/inference_waited": self._idle_seconds,
+            "speed/sampled": (metrics["tokens/sampled"] or 0) / seconds,
+        }
         row |= metrics | done.metrics
+        self._idle_seconds = 0.0
         self._last_step_ended = now
         with self._folder.metrics.open("ab") as file:
             file.write(msgspec.json.encode(row) + b"\n")  # NaN and infinity become null

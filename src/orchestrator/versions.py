@@ -39,7 +39,7 @@ class Versions:
             self._loaded.remove(weights)
             del self._users[weights]
             await self._client.unload_adapter(weights.name)
-            shutil.rmtree(self._dir / weights.name)
+            await asyncio.to_thread(shutil.rmtree, self._dir / weights.name)
 
     async def unload_all(self) -> None:
         """Leaves an attached server as we found it, if it still answers."""

@@ -32,6 +32,10 @@ def run(arguments: list[str]) -> None:
         from rl.env import env_command
 
         env_command(arguments[1:])
+    elif arguments[0] == "plan":
+        from rl.plan import plan_command
+
+        plan_command(arguments[1:])
     elif "--help" in arguments or "-h" in arguments:
         print(help_text())
     elif arguments == ["--version"]:

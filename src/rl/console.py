@@ -66,8 +66,9 @@ class View:
             f"length {row['length/mean']:.0f} ({row['rollouts/truncated']:.0%} cut)",
             f"flat {row['groups/flat']:.0%}",
             *([f"errors {row['rollouts/errors']}"] if row["rollouts/errors"] else []),
-            f"{row['time/step']:.1f} s",
+            f"{row['time/step']:.1f} s{_who_waited(row)}",
             f"{sum(recent['tokens/sampled'] for recent in self._recent) / seconds:,.0f} tok/s",
+            f"MFU {row['speed/mfu']:.0%}",
             f"{_clock(seconds / len(self._recent) * (self._max_steps - row['step']))} left",
         ]
         self.say("  ".join(parts))
@@ -102,6 +103,11 @@ class View:
             ProgressBar(self._max_steps, done, width=30), f"{done}/{self._max_steps}", _sparkline(self._rewards)
         )
         return Group(Text(), *[bar] * bool(self._max_steps), *(Text(wait, "dim") for wait in self.waits()))
+
+
+def _who_waited(row: dict[str, Any]) -> str:
+    seconds, name = max((row[f"time/{name}_waited"], name) for name in ("trainer", "inference"))
+    return f" ({name} waited {seconds:.1f})" if seconds >= 0.05 else ""
 
 
 def _sparkline(values: list[float], width: int = 30) -> str:

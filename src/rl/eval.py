@@ -10,7 +10,7 @@ from typing import Any
 from rl.adapters import Adapter, find_adapter
 from rl.console import View
 from rl.devices import find_machine
-from rl.launcher import run_services, shown
+from rl.launcher import announce, run_services, shown
 from rl.models import Model, fetch_model
 from rl.placement import Placement, place_inference
 from rl.preflight import check_inference, check_interpreters
@@ -21,7 +21,7 @@ from rl_core.errors import InputError, RunError
 from rl_core.run_folder import claim, new_folder
 
 NO_MODEL = Model(Path(), 0, 0, 0, 1)
-NOWHERE = Placement("attached", "float32", 0, [], 0, "cpu", [], 0, 0)
+NOWHERE = Placement("attached", "float32", 0, [], 0, "cpu", [], 0)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -105,7 +105,7 @@ def _run(config: Config, adapter: Adapter | None, options: argparse.Namespace) -
         model = fetch_model(config.model, config.max_seq_len, to_train=False)
         placement, job = place_inference(config, find_machine(), model), {}
         check_inference(config, placement)
-        view.say(placement.describe())
+        announce(placement, view)
     if adapter:
         config = config.model_copy(update={"lora": config.lora.model_copy(update={"r": adapter.rank})})
     with claim(config) as folder:

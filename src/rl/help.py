@@ -13,6 +13,7 @@ Tercet trains language models with asynchronous reinforcement learning.
   rl @ FILE --dry-run                           start everything, score a few rollouts, and train nothing
   rl eval ENV -m MODEL                          measure a model, and say whether RL can learn: rl eval --help
   rl env init NAME | rl env install OWNER/NAME  write or install an environment
+  rl plan @ FILE [--gpus N --gpu-memory GIB]    show how the devices would be used, and whether the run fits
   rl config @ FILE [--key value ...] [--json]   print the resolved config, without training
   rl --version
 

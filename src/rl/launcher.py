@@ -12,7 +12,7 @@ import msgspec
 
 from rl.console import View
 from rl.devices import find_machine
-from rl.models import Model, billions_in_name, fetch_model
+from rl.models import Model, billions_in_name, describe_model, fetch_model
 from rl.placement import Placement, place, usable_gpus
 from rl.preflight import check_inference, check_interpreters
 from rl.processes import Processes
@@ -40,10 +40,10 @@ def launch(config: Config, dry_run: bool = False) -> None:
     usable_gpus(config, machine, billions_in_name(config.model))
     check_interpreters(config)
     view.say(f"getting {config.model}")
+    placement = place(config, machine, describe_model(config.model, config.max_seq_len))
+    announce(placement, view)  # before a long download
     model = fetch_model(config.model, config.max_seq_len)
-    placement = place(config, machine, model)
     check_inference(config, placement)
-    view.say(placement.describe())
 
     with claim(
         config.model_copy(update={"output_dir": tempfile.mkdtemp(prefix="tercet-dry-run-")}) if dry_run else config
@@ -63,6 +63,15 @@ def launch(config: Config, dry_run: bool = False) -> None:
         )
 
 
+def announce(placement: Placement, view: View) -> None:
+    """Without a GPU a shortage is a warning: the estimates assume the longest rollouts, and memory may be swapped."""
+    if placement.shortage and (placement.trainer_gpus or placement.inference_gpus):
+        raise InputError(placement.shortage)
+    view.say(placement.describe())
+    if placement.shortage:
+        view.say(f"warning: {placement.shortage}", "yellow")
+
+
 def run_services(config: Config, folder: RunFolder, model: Model, placement: Placement, view: View, **job: Any) -> None:
     """Returns when the orchestrator and any trainer have ended well. `job` holds further fields of the Launch."""
     for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs, and so theirs, deaf to SIGINT
@@ -76,7 +85,7 @@ def run_services(config: Config, folder: RunFolder, model: Model, placement: Pla
             inference_device=placement.inference_device,
             trainer_device="cuda" if placement.trainer_gpus else "cpu",
             dtype=placement.dtype,
-            inference_bytes=placement.inference_bytes,
+            sizes=placement.sizes,
             **job,
         )
         launch.file.write_bytes(msgspec.json.encode(launch))

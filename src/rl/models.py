@@ -4,10 +4,12 @@ import json
 import math
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
@@ -27,6 +29,10 @@ class Model:
     heads: int
     multimodal: bool = False
     key_value_heads: int = 1
+    head_size: int = 128
+    intermediate_size: int = 0
+    vocabulary: int = 0
+    takes_trees: bool = True
 
 
 def billions_in_name(name: str) -> float:
@@ -35,41 +41,44 @@ def billions_in_name(name: str) -> float:
     return float(stated[1]) if stated and not Path(name).expanduser().is_dir() else 0.0
 
 
-def fetch_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
-    folder = fetch_folder(name)
-    weights = [path for path in folder.glob("*.safetensors") if not path.name.startswith("consolidated")]
+def describe_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
+    """From config.json alone, so no weights are downloaded."""
+    folder = fetch_folder(name, with_weights=False)
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise InputError(f'model "{name}" is an adapter. Name its base model; starting from one is not available yet.')
-    if not weights or not (folder / "config.json").exists():
+    if not (folder / "config.json").exists():
         raise InputError(f'model "{name}": {folder} must hold config.json and weights in .safetensors files.')
     try:
         stored = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        parameters = sum(map(_count_parameters, weights))
-    except (ValueError, SafetensorError) as error:
-        raise InputError(f'model "{name}": a file in {folder} is damaged: {error}') from None
-
-    if not [path for pattern in ("tokenizer.*", "vocab.*", "tekken.json") for path in folder.glob(pattern)]:
-        raise InputError(f'model "{name}": {folder} has no tokenizer. Save it there: tokenizer.save_pretrained(...)')
-
-    text = stored.get("text_config", stored)
+        text = stored.get("text_config", stored)
+        model = _shape(folder, stored, text)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(f'model "{name}": config.json in {folder} is damaged: {error}') from None
     if to_train and any((text.get(key) or 0) > 1 for key in EXPERT_KEYS):
         raise InputError(f'model "{name}" is a mixture of experts. Only dense models are available yet.')
     if to_train and "quantization_config" in stored:
         raise InputError(f'model "{name}" is quantised. Use the unquantised model.')
     if max_seq_len > (limit := text.get("max_position_embeddings") or text.get("n_positions") or math.inf):
         raise InputError(f'max_seq_len = {max_seq_len}, but "{name}" takes {limit} tokens. Set max_seq_len = {limit}.')
-    return Model(
-        folder,
-        parameters,
-        layers=text.get("num_hidden_layers", 32),
-        hidden_size=text.get("hidden_size", 4096),
-        heads=text.get("num_attention_heads", 1),
-        key_value_heads=text.get("num_key_value_heads") or 1,
-        multimodal="vision_config" in stored,
-    )
+    return model
 
 
-def fetch_folder(name: str) -> Path:
+def fetch_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
+    model, folder = describe_model(name, max_seq_len, to_train), fetch_folder(name)
+    weights = [path for path in folder.glob("*.safetensors") if not path.name.startswith("consolidated")]
+    if not weights:
+        raise InputError(f'model "{name}": {folder} must hold config.json and weights in .safetensors files.')
+    try:
+        parameters = sum(map(_count_parameters, weights))
+    except SafetensorError as error:
+        raise InputError(f'model "{name}": a file in {folder} is damaged: {error}') from None
+    if not [path for pattern in ("tokenizer.*", "vocab.*", "tekken.json") for path in folder.glob(pattern)]:
+        raise InputError(f'model "{name}": {folder} has no tokenizer. Save it there: tokenizer.save_pretrained(...)')
+    # A model that trains keeps the count that its plan was made with. One that is evaluated may have experts.
+    return replace(model, folder=folder, parameters=model.parameters if to_train else parameters)
+
+
+def fetch_folder(name: str, with_weights: bool = True) -> Path:
     if (path := Path(name).expanduser()).is_dir():
         return path.resolve()
     if name.startswith((".", "/", "~")):
@@ -77,12 +86,36 @@ def fetch_folder(name: str) -> Path:
     try:
         if not sys.stderr.isatty() or try_to_load_from_cache(name, "config.json"):
             disable_progress_bars()
-        return Path(snapshot_download(name, allow_patterns=FILES, ignore_patterns=OTHER_FORMATS))
-    except (OSError, ValueError) as error:
+        try:
+            folder = Path(hf_hub_download(name, "config.json")).parent
+        except EntryNotFoundError:
+            folder = Path(hf_hub_download(name, "adapter_config.json")).parent
+        if with_weights:  # of the same commit, which is the folder's name
+            snapshot_download(name, revision=folder.name, allow_patterns=FILES, ignore_patterns=OTHER_FORMATS)
+        return folder
+    except (OSError, ValueError, EntryNotFoundError) as error:
         raise InputError(
             f'model "{name}" is no folder, and the Hugging Face Hub did not provide it. Check the name and the '
             f"connection; a gated model needs HF_TOKEN.\n{type(error).__name__}: {error}"
         ) from None
+
+
+def _shape(folder: Path, stored: dict[str, Any], text: dict[str, Any]) -> Model:
+    def first(*keys: str, default: int) -> int:
+        return int(next((text[key] for key in keys if text.get(key)), default))
+
+    layers = first("num_hidden_layers", "n_layer", default=32)
+    hidden, heads = first("hidden_size", "n_embd", default=4096), first("num_attention_heads", "n_head", default=1)
+    shared, head_size = first("num_key_value_heads", default=heads), first("head_dim", default=hidden // heads)
+    inner = first("intermediate_size", "n_inner", default=8 * hidden // 3)  # as many weights as two layers of 4 x
+    vocabulary = first("vocab_size", default=2**18)
+    tied = text.get("tie_word_embeddings", stored.get("tie_word_embeddings", True))
+    block = hidden * (2 * (heads + shared) * head_size + 3 * inner)
+    parameters = layers * block + (1 if tied else 2) * vocabulary * hidden
+    plain = set(text.get("layer_types") or ()) <= {"full_attention", "sliding_attention"}
+    trees = plain and not text.get("attn_logit_softcapping")
+    multimodal = "vision_config" in stored
+    return Model(folder, parameters, layers, hidden, heads, multimodal, shared, head_size, inner, vocabulary, trees)
 
 
 def _count_parameters(path: Path) -> int:

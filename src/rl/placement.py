@@ -1,26 +1,27 @@
 """Decides which service runs on which device, and with how much memory and how many threads."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec.structs import replace
+
 from rl.devices import Gpu, Machine
+from rl.memory import GIB, Memory, Parts
 from rl.models import Model
+from rl.sizing import HEADROOM, size_inference, size_trainer
 from rl_core.config import Config
 from rl_core.errors import InputError
+from rl_core.service import Sizes
 
 Backend = Literal["vllm", "embedded", "attached"]
 Dtype = Literal["bfloat16", "float32"]
 
-GIB = 2**30
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_CPU_BILLIONS = 1.0
-# Estimates, beyond weights and activations: a CUDA context and the head's chunks; graphs and the smallest useful cache.
-TRAINER_OVERHEAD = 3 * GIB
-INFERENCE_OVERHEAD = 3 * GIB
-DEDICATED_SHARE = 0.9  # of the free memory, on a GPU that inference has to itself
+TRAINER_SHARE = 0.5  # of the memory that is left on a shared device once both services have the least they need
 
 
-@dataclass(frozen=True)
+@dataclass
 class Placement:
     backend: Backend
     dtype: Dtype
@@ -30,7 +31,13 @@ class Placement:
     inference_device: str
     inference_gpus: list[Gpu]
     inference_threads: int
-    inference_bytes: int  # on each of its devices
+    sizes: Sizes = field(default_factory=Sizes)
+    needs: dict[str, Parts] = field(default_factory=dict)  # of the trainer and of inference, on each of their devices
+    shortage: str = ""  # why it does not fit
+
+    @property
+    def inference_bytes(self) -> int:
+        return sum(self.needs.get("inference", {}).values())
 
     @property
     def shares_a_gpu(self) -> bool:
@@ -45,14 +52,14 @@ class Placement:
         inference = f"{self.backend} on {where(self.inference_gpus, self.inference_threads)}"
         if self.backend == "attached":
             inference = "attached"
-        elif self.inference_gpus:
-            inference += f" with {self.inference_bytes / GIB:.1f} GiB"
         elif self.inference_device == "mps":
             inference = "embedded on the Apple GPU"
         if not self.ranks:
             return f"inference: {inference}; {self.dtype}"
         trainer = where(self.trainer_gpus, self.trainer_threads * self.ranks)
-        return f"trainer: {self.ranks} rank{'s' * (self.ranks > 1)} on {trainer}; inference: {inference}; {self.dtype}"
+        trainer = f"{self.ranks} rank{'s' * (self.ranks > 1)} on {trainer}"
+        lending = "; either borrows the other's while it is idle" * bool(self.sizes.shared_cores)
+        return f"trainer: {trainer}; inference: {inference}{lending}; {self.dtype}"
 
 
 def usable_gpus(config: Config, machine: Machine, billions: float) -> list[Gpu]:
@@ -70,28 +77,21 @@ def usable_gpus(config: Config, machine: Machine, billions: float) -> list[Gpu]:
 
 def place(config: Config, machine: Machine, model: Model) -> Placement:
     gpus = usable_gpus(config, machine, model.parameters / 1e9)
-    backend, dtype = _engine(config, gpus)
-    if gpus:
-        return _on_gpus(config, gpus, machine.cores, model, backend, dtype)
-
-    ranks = config.trainer.ranks or 1
-    device = "mps" if machine.apple_gpu and config.device == "auto" and backend == "embedded" else "cpu"
-    # More busy threads than cores is many times slower. Without staleness the services take turns, so each gets all.
-    overlap = config.max_staleness > 0 and backend != "attached" and device == "cpu"
-    inference_threads = max(1, machine.cores // 2) if overlap else machine.cores
-    trainer_threads = max(1, (machine.cores - inference_threads if overlap else machine.cores) // ranks)
-    return Placement(backend, dtype, ranks, [], trainer_threads, device, [], inference_threads, machine.free_bytes // 3)
+    placement = _on_gpus(config, gpus, machine.cores, model) if gpus else _on_cpus(config, machine)
+    return _fit(placement, config, machine, model)
 
 
 def place_inference(config: Config, machine: Machine, model: Model) -> Placement:
     """For an eval, which has no trainer."""
-    if not (gpus := usable_gpus(config, machine, billions=0)):
-        alone = config.model_copy(update={"max_staleness": 0})  # so that it gets every core
-        return replace(place(alone, machine, replace(model, parameters=0)), ranks=0)
+    gpus = usable_gpus(config, machine, billions=0)
     backend, dtype = _engine(config, gpus)
-    gpus = gpus[: _parallel(backend, len(gpus), model)]
-    memory = int(min((gpu.free_bytes for gpu in gpus), default=0) * DEDICATED_SHARE)
-    return Placement(backend, dtype, 0, [], 0, "cuda", gpus, machine.cores, memory)
+    device = "cuda" if gpus else _without_cuda(config, machine, backend)
+    serving = gpus[: _parallel(backend, len(gpus), model)]
+    return _fit(Placement(backend, dtype, 0, [], 0, device, serving, machine.cores), config, machine, model)
+
+
+def _without_cuda(config: Config, machine: Machine, backend: Backend) -> str:
+    return "mps" if machine.apple_gpu and config.device == "auto" and backend == "embedded" else "cpu"
 
 
 def _parallel(backend: str, offered: int, model: Model) -> int:
@@ -122,38 +122,70 @@ def _engine(config: Config, gpus: list[Gpu]) -> tuple[Backend, Dtype]:
     return "vllm" if fits_vllm and inference.backend == "auto" else "embedded", dtype
 
 
-def _on_gpus(config: Config, gpus: list[Gpu], cores: int, model: Model, backend: Backend, dtype: Dtype) -> Placement:
-    ranks = config.trainer.ranks
+def _on_cpus(config: Config, machine: Machine) -> Placement:
+    (backend, dtype), ranks, cores = _engine(config, []), config.trainer.ranks or 1, machine.cores
+    device = _without_cuda(config, machine, backend)
+    # More busy threads than cores is many times slower. Without staleness the services take turns, so each gets all.
+    overlap = config.max_staleness > 0 and backend != "attached" and device == "cpu"
+    inference_threads = max(1, cores // 2) if overlap else cores
+    trainer_threads = max(1, (cores - inference_threads if overlap else cores) // ranks)
+    sizes = Sizes(shared_cores=cores if overlap and backend == "embedded" and cores > 1 else 0)
+    return Placement(backend, dtype, ranks, [], trainer_threads, device, [], inference_threads, sizes)
+
+
+def _on_gpus(config: Config, gpus: list[Gpu], cores: int, model: Model) -> Placement:
+    (backend, dtype), ranks = _engine(config, gpus), config.trainer.ranks
     if ranks and ranks > len(gpus):
         raise InputError(f"trainer.ranks = {ranks}, but each rank needs a GPU and there are {len(gpus)}.")
     count = _parallel(backend, len(gpus) - ranks if ranks else len(gpus) // 2, model)
     ranks = ranks or max(1, len(gpus) - count)
-    inference_gpus, trainer_gpus = gpus[:count], gpus[-ranks:]
-
-    width = 2 if dtype == "bfloat16" else 4
-    inference_bytes = int(min((gpu.free_bytes for gpu in inference_gpus), default=0) * DEDICATED_SHARE)
-    inference_needs = model.parameters * width // max(count, 1) + INFERENCE_OVERHEAD
-    trainer_needs = _trainer_bytes(config, model, width, ranks)
-    for gpu in gpus:
-        needs = {
-            "inference": inference_needs * (gpu in inference_gpus),
-            "the trainer": trainer_needs * (gpu in trainer_gpus),
-        }
-        if (spare := gpu.free_bytes - sum(needs.values())) < 0:
-            wanted = " and ".join(f"{name} needs about {size / GIB:.1f}" for name, size in needs.items() if size)
-            raise InputError(
-                f"GPU {gpu.index} has {gpu.free_bytes / GIB:.1f} GiB free, but {wanted}. Choose other GPUs with "
-                "CUDA_VISIBLE_DEVICES, use a smaller model, or lower trainer.micro_batch_tokens and max_seq_len."
-            )
-        if all(needs.values()):
-            inference_bytes = inference_needs + spare * 2 // 3  # the rest is a margin for the trainer's estimate
     threads = max(1, cores // (ranks + count + 1))
-    return Placement(backend, dtype, ranks, trainer_gpus, threads, "cuda", inference_gpus, threads, inference_bytes)
+    return Placement(backend, dtype, ranks, gpus[-ranks:], threads, "cuda", gpus[:count], threads)
 
 
-def _trainer_bytes(config: Config, model: Model, width: int, ranks: int) -> int:
-    tokens = max(config.trainer.token_budget("cuda"), config.max_seq_len)
-    # Each block's input is kept; one block at a time is recomputed, with about 80 such vectors a token.
-    activations = tokens * model.hidden_size * width * (model.layers + 80)
-    adapter = 16 * config.lora.r * 28 * model.hidden_size * model.layers  # weights, gradient and moments, in fp32
-    return (model.parameters * width + adapter) // ranks + activations + TRAINER_OVERHEAD
+def _fit(placement: Placement, config: Config, machine: Machine, model: Model) -> Placement:
+    """Fills in the sizes, the needs and any shortage."""
+    backend, ranks, devices = placement.backend, placement.ranks, len(placement.inference_gpus) or 1
+    gpus = dict.fromkeys(placement.inference_gpus + placement.trainer_gpus)
+    memory = Memory(config, model, "cuda" if gpus else "cpu", 2 if placement.dtype == "bfloat16" else 4)
+    # Each device's name, its free bytes, and how many processes of the trainer and of inference it holds.
+    pools = [
+        (f"GPU {gpu.index}", gpu.free_bytes, int(gpu in placement.trainer_gpus), gpu in placement.inference_gpus)
+        for gpu in gpus
+    ] or [("This machine", machine.free_bytes, ranks, backend != "attached")]
+
+    def trainer(room: float) -> tuple[Sizes, Parts]:
+        sizes = size_trainer(memory, ranks, int(room)) if ranks else Sizes()
+        return sizes, memory.trainer(sizes, ranks) if ranks else {}
+
+    def inference(sizes: Sizes, room: float) -> tuple[Sizes, Parts]:
+        if backend == "attached":
+            return sizes, {}
+        sizes = size_inference(memory, backend, sizes, int(room), devices)
+        return sizes, memory.inference(backend, sizes, devices)
+
+    least_trainer, least_inference = sum(trainer(0)[1].values()), sum(inference(Sizes(), 0)[1].values())
+    rooms = [
+        least_trainer + (free - least_inference - least_trainer * count) * TRAINER_SHARE / count
+        if both
+        else free / count
+        for _, free, count, both in pools
+        if count
+    ]
+    sizes, trainer_parts = trainer(min(rooms, default=0))
+    trainer_bytes = sum(trainer_parts.values())
+    rooms = [free * HEADROOM - trainer_bytes * count for _, free, count, serves in pools if serves]
+    sizes, inference_parts = inference(sizes, min(rooms, default=0))
+    placement.sizes = replace(sizes, shared_cores=placement.sizes.shared_cores)
+    placement.needs = {"trainer": trainer_parts, "inference": inference_parts}
+
+    for name, free, count, serves in pools:
+        needs = {"inference": placement.inference_bytes * serves, "the trainer": trainer_bytes * count}
+        if sum(needs.values()) > free and not placement.shortage:
+            wanted = " and ".join(f"{who} needs about {size / GIB:.1f}" for who, size in needs.items() if size)
+            other = "choose other GPUs with CUDA_VISIBLE_DEVICES" if gpus else "close other programs"
+            lower = "max_seq_len" + " and trainer.micro_batch_tokens" * bool(config.trainer.micro_batch_tokens)
+            placement.shortage = (
+                f"{name} has {free / GIB:.1f} GiB free, but {wanted}. Lower {lower}, use a smaller model, or {other}."
+            )
+    return placement

@@ -1,7 +1,9 @@
 """The domain as the orchestrator and the trainer exchange it.
 
-trainer -> orchestrator:  Ready,                ProbeScores,         StepDone, ...,         Finish
-orchestrator -> trainer:         ProbeSamples,               Batch, ...,    Finish
+trainer -> orchestrator:  Ready,                ProbeScores,                Finish
+orchestrator -> trainer:         ProbeSamples,             Batch, ..., Finish
+
+Each Batch is answered by a StepDone on a second channel, from the thread that writes the weights.
 """
 
 import math

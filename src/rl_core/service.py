@@ -16,6 +16,23 @@ from rl_core.errors import InputError, RunError, Stopped
 from rl_core.events import Kind, Reporter
 from rl_core.run_folder import RunFolder
 
+# What the plan and the services must count alike.
+CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}  # how many logits exist at once
+SHARED_TOKEN_WEIGHT = 0.1  # of a token of the budget: each branch of a tree keeps a copy of its ancestors' keys
+PREFILL_TOKENS = 1024  # in one pass of the embedded engine
+GRAPHS_KEPT = 8  # each with its logits
+
+
+class Sizes(msgspec.Struct, frozen=True):
+    """What the plan chose, so that everything fits in memory."""
+
+    micro_batch_tokens: int = 0
+    recomputed_blocks: int = 0
+    shard_base: bool = False
+    requests: int = 0  # that inference works on at once
+    cache_bytes: int = 0  # of keys and values
+    shared_cores: int = 0  # that either service may use while the other is idle; 0 if they don't share
+
 
 class Launch(msgspec.Struct):
     """What the launcher found out about this machine, beyond the config."""
@@ -27,7 +44,7 @@ class Launch(msgspec.Struct):
     inference_device: str
     trainer_device: str
     dtype: Literal["bfloat16", "float32"]
-    inference_bytes: int  # the memory that inference may use on each of its devices
+    sizes: Sizes
     dry_run: bool = False
     # For `rl eval`:
     adapter: str = ""  # a folder under weights/

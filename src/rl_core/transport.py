@@ -37,6 +37,10 @@ class Channel:
     def send(self, message: msgspec.Struct) -> None:
         self._socket.send(encode(message))
 
+    def wait(self, seconds: float) -> bool:
+        """Whether a message has come."""
+        return bool(self._socket.poll(int(seconds * 1000)))
+
     def receive_bytes(self) -> bytes:
         return self._socket.recv()
 

@@ -5,6 +5,7 @@ It waits only for the next batch. The orchestrator sends one when enough groups 
 
 import math
 import time
+from functools import partial
 from itertools import count
 
 import torch
@@ -13,85 +14,121 @@ import torch.distributed as dist
 from rl_core.config import Config
 from rl_core.errors import RunError
 from rl_core.events import Reporter
-from rl_core.messages import Batch, Finish, ProbeSamples, Ready, StepDone
+from rl_core.messages import Batch, Finish, ProbeSamples, Ready
 from rl_core.service import Launch, run_service
+from rl_torch.cores import Cores
 from trainer import losses, ranks
-from trainer.checks import Probe, enable_fast_paths
+from trainer.checks import enable_fast_paths
 from trainer.gradient import accumulate_gradient
+from trainer.memory import Budget, peak_bytes, worst_batch
 from trainer.optimizer import AdamW, learning_rate_at
 from trainer.policy import Policy
+from trainer.probe import Probe
 from trainer.publish import Publisher
+from trainer.work import matmul_rate
 
 MAX_NON_FINITE_STEPS = 3  # in a row
+LAYOUTS = {
+    "tree": "shared prefixes computed once",
+    "flat": "packed sequences that share nothing",
+    "padded": "a padded row for each sequence, which is slower: this model cannot take a prefix tree",
+}
 
 
 def main(config: Config, launch: Launch, reporter: Reporter) -> None:
     loss = losses.bind(losses.grpo, config.loss.args)
     device = ranks.join(launch.trainer_device, f"{launch.socket_dir}/ranks")
-    leader = dist.get_rank() == 0
-    reporter = reporter if leader else reporter.silenced()
+    reporter = reporter if dist.get_rank() == 0 else reporter.silenced()
     link = ranks.Link(launch.address("trainer"))
-    policy, publisher = start(config, launch, device, link, reporter)
+    cores = Cores(launch.socket_dir, "trainer", launch.sizes.shared_cores // dist.get_world_size())
+    with cores.working():
+        policy = load(config, launch, device, reporter)
+        cores.follow(policy.blocks)
+        peak_rate = matmul_rate(device, policy.dtype) * (1 if device.type == "cuda" else cores.most)
+        publisher = Publisher(policy, config.model, launch)
+        prove(policy, publisher, link, reporter)
+        budget = try_the_worst(policy, loss, config, launch, reporter)
     optimizer = AdamW(policy.adapter().values(), config.optimizer)
-    budget = config.trainer.token_budget(device.type)
     last_finite = 0
 
     for step in count(1):
         reporter.status(f"waiting for batch {step}")
         asked = time.monotonic()
-        if isinstance(batch := link.receive(Batch | Finish), Finish):
+        if isinstance(batch := link.receive(Batch | Finish, publisher.check), Finish):
             break
-        began = time.monotonic()
+        with cores.working():
+            began = time.monotonic()
+            gradient = partial(accumulate_gradient, policy, batch, loss, config.sampling, progress=reporter.status)
+            tokens = budget.run(gradient)
+            computed = time.monotonic()
+            learning_rate = learning_rate_at(step, config.learning_rate, config.max_steps, config.optimizer)
+            grad_norm = optimizer.update(learning_rate)
+            if math.isfinite(grad_norm):
+                last_finite = step
+            elif step - last_finite < MAX_NON_FINITE_STEPS:
+                reporter.warn(f"step {step}: the gradient is not finite, so the weights stay as they were.")
+            else:
+                raise RunError(
+                    f"the gradient was not finite {MAX_NON_FINITE_STEPS} steps in a row. Lower learning_rate."
+                )
 
-        tokens = accumulate_gradient(policy, batch, loss, config.sampling, budget, reporter.status)
-        learning_rate = learning_rate_at(step, config.learning_rate, config.max_steps, config.optimizer)
-        grad_norm = optimizer.update(learning_rate)
-        if math.isfinite(grad_norm):
-            last_finite = step
-        elif step - last_finite < MAX_NON_FINITE_STEPS:
-            reporter.warn(f"step {step}: the gradient is not finite, so the weights stay as they were.")
-        else:
-            raise RunError(f"the gradient was not finite {MAX_NON_FINITE_STEPS} steps in a row. Lower learning_rate.")
+            seconds = time.monotonic() - began
+            metrics = {
+                "grad_norm": grad_norm,
+                "learning_rate": learning_rate,
+                "time/trainer_waited": began - asked,
+                "time/train": seconds,
+                "time/gradient": computed - began,
+                "time/optimizer": began + seconds - computed,
+                "speed/trained": tokens.trained / seconds,
+                "speed/mfu": tokens.flops / seconds / peak_rate / dist.get_world_size(),
+                "memory/trainer": ranks.largest(peak_bytes(device)) / 2**30,
+            }
+            publisher.publish_step(tokens, metrics)
 
-        weights = publisher.publish(step)
-        if leader:
-            tokens.save(launch.folder.tokens)
-        times = {"time/train": time.monotonic() - began, "time/trainer_waited": began - asked}
-        link.send(
-            StepDone(weights, tokens.metrics() | times | {"grad_norm": grad_norm, "learning_rate": learning_rate})
-        )
-
-    if not launch.dry_run:
-        publisher.save_final()
+    publisher.finish(save_final=not launch.dry_run)
     link.send(Finish())
     link.close()
     dist.destroy_process_group()
 
 
-def start(
-    config: Config, launch: Launch, device: torch.device, link: ranks.Link, reporter: Reporter
-) -> tuple[Policy, Publisher]:
-    """Loads the model, publishes version 0, and plays the trainer's part in the proof of the weight path."""
+def load(config: Config, launch: Launch, device: torch.device, reporter: Reporter) -> Policy:
     reporter.status("loading the model")
-    dtype = getattr(torch, launch.dtype)
-    policy = Policy(launch.model_dir, config.lora, dtype, device, config.seed)
-    ranks.shard(policy, dtype, recompute=device.type == "cuda")
-    for warning in enable_fast_paths(policy, dtype):
+    dtype, sizes = getattr(torch, launch.dtype), launch.sizes
+    policy = Policy(launch.model_dir, config.lora, dtype, device, config.seed, sizes.shard_base)
+    policy.share_prefixes = config.trainer.share_prefixes
+    policy.recompute(sizes.recomputed_blocks)
+    reporter.status("checking the fast paths" + " and compiling" * (device.type == "cuda"))
+    for warning in enable_fast_paths(policy):
         reporter.warn(warning)
     size = sum(parameter.numel() for parameter in policy.adapter().values())
-    layout = (
-        "packed sequences" if policy.packed else "a padded row for each sequence, since this model cannot be packed"
-    )
-    reporter.stage(f"trainer ready: {size:,} adapter parameters, {layout}")
+    reporter.stage(f"trainer ready: {size:,} adapter parameters, {LAYOUTS[policy.layout]}")
+    return policy
 
-    publisher, probe = Publisher(policy, config.model, launch), Probe(policy)
+
+def prove(policy: Policy, publisher: Publisher, link: ranks.Link, reporter: Reporter) -> None:
+    """Publishes version 0, and plays the trainer's part in the proof of the weight path."""
+    probe = Probe(policy)
     with probe.applied():
         probe_weights = publisher.publish(0, "probe")
     link.send(Ready(publisher.publish(0), probe_weights))
     reporter.status("waiting for the server's samples of the probe adapter")
     link.send(probe.score(link.receive(ProbeSamples)))
     policy.enable_dropout()
-    return policy, publisher
+
+
+def try_the_worst(policy: Policy, loss: losses.Loss, config: Config, launch: Launch, reporter: Reporter) -> Budget:
+    """A run that would run out of memory in its hundredth step finds out while the first rollouts are sampled."""
+    reporter.status("trying the largest micro-batch")
+
+    def attempt(tokens: int) -> None:
+        batch = worst_batch(tokens, config.max_seq_len, config.sampling.max_tokens, dist.get_world_size())
+        accumulate_gradient(policy, batch, loss, config.sampling, tokens)
+        policy.zero_grad()
+
+    budget = Budget(policy, launch.sizes.micro_batch_tokens, config.max_seq_len, reporter.warn)
+    budget.run(attempt)
+    return budget
 
 
 if __name__ == "__main__":

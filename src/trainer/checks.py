@@ -1,95 +1,95 @@
-"""The trainer's start-up checks: fast paths against the plain one, and its half of the proof of the weight path."""
+"""Checks the fast paths against the plain one at start-up, in logprobs and in gradient."""
 
+import logging
+import math
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from rl_core.config import Sampling
-from rl_core.messages import ProbeSamples, ProbeScores
-from trainer.attention import can_pack
-from trainer.packing import TokenSequence, to_sequences
-from trainer.policy import Policy
+from rl_torch.layers import takes_trees
+from trainer.packing import TokenSequence
+from trainer.policy import FastPath, Policy
 from trainer.ranks import largest
 
-# Mean differences of logprobs that rounding explains.
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.2}
-PROBE_EFFECT = 1.0  # how far the probe should move a logprob: well above bf16's noise, well short of chaos
+# What rounding explains: the mean difference of logprobs, and the relative error of the gradient.
+TOLERANCE = {torch.float32: (1e-3, 1e-2), torch.bfloat16: (0.2, 0.5)}
+WITHOUT: dict[FastPath, str] = {
+    "chunked head": "Training needs more memory.",
+    "fused adapter": "Training is slower.",
+    "packing": "Sequences are padded instead, and share nothing.",
+    "FlashAttention": "Training is slower.",
+    "compilation": "Training is slower. It needs a C compiler.",
+}
 
 
-@torch.no_grad()
-def enable_fast_paths(policy: Policy, dtype: torch.dtype) -> list[str]:
+def enable_fast_paths(policy: Policy, wanted: list[FastPath] | None = None) -> list[str]:
     """Turns on each fast path that agrees with the plain one. Returns a warning for each that should have."""
-    first, other, second = _random_sequences(policy, [9, 9, 24])
-    plain = _score(policy, [first, second])
+    wanted = wanted or _candidates(policy)
+    sequences, stranger = _forked_sequences(policy)
+    plain_logprobs, plain_gradient = _try(policy, sequences)
+    most_difference, most_error = TOLERANCE[policy.dtype]
 
-    def disagrees() -> bool:
-        return largest((_score(policy, [first, second]) - plain).abs().mean().item()) > TOLERANCE[dtype]
-
-    def leaks() -> bool:
-        after = [_score(policy, [before, second])[len(before.sampled) :] for before in (first, other)]
-        return largest((after[0] - after[1]).abs().max().item()) > 1e-4
-
-    warnings = []
-    policy.chunked = True
-    if disagrees():
-        policy.chunked = False
-        warnings.append("the chunked head disagrees with this model's own, and is off. Training needs more memory.")
-    if can_pack(policy.model):
-        policy.set_packed(True)
-        if disagrees() or leaks():
-            policy.set_packed(False)
-            warnings.append("packing changes this model's logprobs, and is off. Sequences are padded instead.")
-    return warnings
-
-
-class Probe:
-    """A random change to the adapter, large enough that a server which ignores any of it gives itself away."""
-
-    @torch.no_grad()
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-        self._shards = [weight.to_local() for name, weight in policy.adapter().items() if "lora_B" in name]  # type: ignore[attr-defined]
-        generator = torch.Generator().manual_seed(dist.get_rank())
-        self._noise = [torch.randn(shard.shape, generator=generator) for shard in self._shards]
-        config = policy.lora_config
-        self._scale = 0.005 * config.r**0.5 / config.lora_alpha
-        sequences = _random_sequences(policy, [32])
-        before = _score(policy, sequences)
-        for _ in range(4):
-            with self.applied():
-                effect = largest((_score(policy, sequences) - before).abs().mean().item())
-            self._scale *= min(PROBE_EFFECT / max(effect, 1e-9), 8)
-            if effect > PROBE_EFFECT / 4:
-                break
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        saved = [shard.clone() for shard in self._shards]
-        for shard, noise in zip(self._shards, self._noise, strict=True):
-            shard.add_(noise.to(shard.device), alpha=self._scale)
+    def agrees(paths: list[FastPath]) -> bool:
+        policy.use(paths)
         try:
-            yield
-        finally:
-            for shard, original in zip(self._shards, saved, strict=True):
-                shard.copy_(original)
+            logprobs, gradient = _try(policy, sequences)
+            # In bf16 the tolerance could hide a leak, but then a changed neighbour would move the others.
+            again = logprobs if policy.dtype == torch.float32 else _try(policy, [stranger, *sequences[1:]])[0]
+            difference = (logprobs - plain_logprobs).abs().mean().item()
+            error, leak = (gradient - plain_gradient).norm().item(), (again - logprobs)[len(stranger.sampled) :]
+            leaks = leak.abs().max().item() > 1e-4
+        except Exception:
+            if policy.sharding.in_lockstep:
+                raise
+            logging.exception("%s failed", " with ".join(paths))
+            difference, error, leaks = math.inf, math.inf, True
+        logging.info("%s: logprobs differ by %.2g, the gradient by %.2g", ", ".join(paths), difference, error)
+        size = largest(plain_gradient.norm().item())
+        return not largest(leaks or not (difference <= most_difference and error <= most_error * size))
 
-    @torch.no_grad()
-    def score(self, samples: ProbeSamples) -> ProbeScores:
-        sequences = [sequence for turn in samples.turns for sequence in to_sequences([turn])]
-        without = _score(self._policy, sequences, samples.temperature)
-        with self.applied():
-            return ProbeScores(without.tolist(), _score(self._policy, sequences, samples.temperature).tolist())
+    if agrees(wanted):
+        return []
+    good: list[FastPath] = []
+    for path in wanted:
+        good += [path] * agrees([*good, path])
+    policy.use(good)
+    return [
+        f'the fast path "{path}" fails, or disagrees with the plain model, and is off. {WITHOUT[path]}'
+        for path in wanted
+        if path not in good
+    ]
 
 
-def _score(policy: Policy, sequences: list[TokenSequence], temperature: float = 1.0) -> Tensor:
-    return policy(sequences, Sampling(temperature=temperature))[0]
+def _candidates(policy: Policy) -> list[FastPath]:
+    paths: list[FastPath] = ["chunked head", "fused adapter"]
+    if takes_trees(policy.model):
+        paths.append("packing")
+        if policy.device.type == "cuda" and policy.dtype == torch.bfloat16:
+            paths += ["FlashAttention", "compilation"]
+    return paths
 
 
-def _random_sequences(policy: Policy, lengths: list[int]) -> list[TokenSequence]:
+def _try(policy: Policy, sequences: list[TokenSequence]) -> tuple[Tensor, Tensor]:
+    """Logprobs, and this rank's shard of their sum's gradient."""
+    with policy.sharding.passes():
+        logprobs = policy(sequences, Sampling())[0]
+        logprobs.sum().backward()
+    gradient = torch.cat([weight.grad.to_local().flatten() for weight in policy.adapter().values()])  # type: ignore[union-attr]
+    policy.zero_grad()
+    return logprobs.detach(), gradient
+
+
+def _forked_sequences(policy: Policy) -> tuple[list[TokenSequence], TokenSequence]:
+    """A short sequence, then two that fork; and another to stand in for the first, at the same place in a tree."""
+    trunk = [2, *random_ids(policy, 6, seed=0)]
+    starts = [[1], trunk, trunk, [0]]
+    rows = [start + random_ids(policy, 6, seed) for seed, start in enumerate(starts, 1)]
+    *sequences, stranger = (TokenSequence(row, list(range(1, len(row)))) for row in rows)
+    return sequences, stranger
+
+
+def random_ids(policy: Policy, count: int, seed: int) -> list[int]:
     vocabulary = range(policy.model.config.get_text_config().vocab_size // 2)  # special tokens come last
-    rng = random.Random(0)
-    return [TokenSequence(rng.choices(vocabulary, k=length), list(range(1, length))) for length in lengths]
+    return random.Random(seed).choices(vocabulary, k=count)

@@ -7,18 +7,20 @@ import torch.distributed as dist
 
 from rl_core.config import Sampling
 from rl_core.messages import Batch
-from trainer.losses import LossFunction
-from trainer.packing import TokenSequence, cost, deal, to_sequences
+from trainer.losses import Loss
+from trainer.memory import failing_together
+from trainer.packing import TokenSequence, deal, to_sequences
 from trainer.policy import Policy
 from trainer.tokens import Tokens
+from trainer.transfer import upload
 
-FILLER = TokenSequence([0, 0, 0], [2])  # for a rank with no work, which must still join each pass
+FILLER = TokenSequence([0, 0, 0], [2])  # for a rank with no work that must still join each pass
 
 
 def accumulate_gradient(
     policy: Policy,
     batch: Batch,
-    loss: LossFunction,
+    loss: Loss,
     sampling: Sampling,
     budget: int,
     progress: Callable[[str], None] = lambda text: None,
@@ -26,36 +28,43 @@ def accumulate_gradient(
     """Leaves in `.grad` the gradient of the loss's mean over all the batch's sampled tokens."""
     tokens = Tokens.of(batch)
     total, ranks = int(tokens.lengths.sum()), dist.get_world_size()
-    # A group without advantages has no gradient. It is skipped, but its tokens still count in the mean.
+    # A skipped group's tokens still count in the mean.
     members = [(group, rollout) for group in batch.groups for rollout in group.rollouts]
     sequences = {
         index: to_sequences(rollout.turns)
         for index, (group, rollout) in enumerate(members)
-        if any(other.advantage for other in group.rollouts)
+        if not loss.zero_on_flat or any(other.advantage for other in group.rollouts)
     }
-    lengths = {index: [len(sequence.inputs) for sequence in parts] for index, parts in sequences.items()}
-    dealt = deal(lengths, ranks, budget, policy.packed)
+    if not sequences:
+        return tokens
+    dealt = deal(sequences, ranks, budget, policy.layout, policy.work)
+    micro_batches = dealt[dist.get_rank()]
+    if policy.sharding.in_lockstep:
+        micro_batches += [[]] * (max(map(len, dealt)) - len(micro_batches))
 
     found = torch.zeros(4, total, device=policy.device)  # logprob, entropy, loss, and 1 where computed
-    micro_batches = dealt[dist.get_rank()]
-    for number, rollouts in enumerate(micro_batches, 1):
-        progress(f"training step {batch.step}, micro-batch {number} of {len(micro_batches)}")
-        logprobs, entropy = policy([part for index in rollouts for part in sequences[index]] or [FILLER], sampling)
-        if not rollouts:
-            (logprobs.sum() * 0).backward()
-            continue
-        inputs = tokens.loss_batch(rollouts, logprobs, entropy)
-        losses = loss(inputs)[inputs.mask]
-        (losses.sum() * ranks / total).backward()  # FSDP divides by the ranks
-        found[:, tokens.positions(rollouts)] = torch.stack(
-            [logprobs, entropy, losses, torch.ones_like(losses)]
-        ).detach()
+    spans = []
+    with policy.sharding.passes(), failing_together(policy):
+        for number, rollouts in enumerate(micro_batches, 1):
+            progress(f"training step {batch.step}, micro-batch {number} of {len(micro_batches)}")
+            logprobs, entropy = policy([part for index in rollouts for part in sequences[index]] or [FILLER], sampling)
+            if not rollouts:
+                (logprobs.sum() * 0).backward()
+                continue
+            inputs, real = tokens.loss_batch(rollouts, logprobs, entropy)
+            losses = loss.function(inputs).flatten().index_select(0, real)
+            (losses.sum() * ranks / total).backward()  # FSDP divides by the ranks
+            results = torch.stack([logprobs, entropy, losses, torch.ones_like(losses)]).detach()
+            found.index_copy_(1, upload(tokens.positions(rollouts), policy.device), results)
+            spans += policy.spans
 
     found = found.cpu()
+    done = [sum(end - start for start, end in spans), policy.work.flops(spans, int(found[3].sum()))]
     dist.all_reduce(found)
+    dist.all_reduce(work := torch.tensor(done, dtype=torch.float64))
     for row, name in enumerate(("old_logprobs", "entropy")):
         tokens.per_token[name] = found[row].where(found[3] > 0, torch.nan)
     tokens.loss = found[2].double().sum().item() / total
-    everywhere = [rollouts for share in dealt for rollouts in share]
-    tokens.computed = sum(cost([n for index in each for n in lengths[index]], policy.packed) for each in everywhere)
+    tokens.computed, tokens.flops = int(work[0]), float(work[1])
+    tokens.trained = sum(len(part.ids) - 1 for parts in sequences.values() for part in parts)
     return tokens

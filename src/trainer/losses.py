@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from pydantic import PositiveFloat, TypeAdapter, ValidationError
@@ -35,6 +35,20 @@ class LossBatch:
     step: int
 
 
+Function = TypeVar("Function", bound=Callable[..., Tensor])
+
+
+def loss(*, zero_on_flat: bool = False) -> Callable[[Function], Function]:
+    """With `zero_on_flat`, a loss declares that it is 0 wherever the advantages are, so flat groups can be skipped."""
+
+    def declare(function: Function) -> Function:
+        function.zero_on_flat = zero_on_flat  # type: ignore[attr-defined]
+        return function
+
+    return declare
+
+
+@loss(zero_on_flat=True)
 def grpo(
     batch: LossBatch, clip_low: PositiveFloat = 0.2, clip_high: PositiveFloat = 0.2, weight_cap: PositiveFloat = 2.0
 ) -> Tensor:
@@ -49,10 +63,13 @@ def _ratio(logprobs: Tensor, other: Tensor) -> Tensor:
     return (logprobs - other).clamp(-20, 20).exp()  # unclamped, an overflow makes the gradient NaN
 
 
-LossFunction = Callable[[LossBatch], Tensor]
+@dataclass(frozen=True)
+class Loss:
+    function: Callable[[LossBatch], Tensor]
+    zero_on_flat: bool
 
 
-def bind(function: Callable[..., Tensor], args: dict[str, Any]) -> LossFunction:
+def bind(function: Callable[..., Tensor], args: dict[str, Any]) -> Loss:
     """The loss with the config's `loss.args` filled in, after checking them against its signature."""
     _, *keywords = inspect.signature(function).parameters.values()
     kinds = {keyword.name: keyword.annotation for keyword in keywords}
@@ -63,4 +80,4 @@ def bind(function: Callable[..., Tensor], args: dict[str, Any]) -> LossFunction:
             TypeAdapter(kinds[name]).validate_python(value, strict=True)
         except ValidationError as error:
             raise InputError(f"loss.args.{name} = {value!r}: {error.errors()[0]['msg']}.") from None
-    return partial(function, **args)
+    return Loss(partial(function, **args), getattr(function, "zero_on_flat", False))

@@ -21,7 +21,7 @@ class AdamW:
     def __init__(self, parameters: Iterable[nn.Parameter], settings: Optimizer) -> None:
         self._parameters, self._max_norm = list(parameters), settings.max_grad_norm
         betas = settings.betas[0], settings.betas[1]
-        self._adam = torch.optim.AdamW(self._parameters, betas=betas, weight_decay=settings.weight_decay, foreach=True)
+        self._adam = torch.optim.AdamW(self._parameters, betas=betas, weight_decay=settings.weight_decay, fused=True)
 
     def update(self, learning_rate: float) -> float:
         """Applies and clears the gradient, and returns its norm before clipping.

@@ -1,9 +1,18 @@
 """Turns rollouts into token sequences, and deals them out as micro-batches. No tensors here."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Literal
 
 from rl_core.messages import Turn
+from rl_core.service import SHARED_TOKEN_WEIGHT
+from trainer.tree import common_length
+from trainer.work import Work
+
+# Shared tokens once; sequences end to end; or a padded row for each.
+Layout = Literal["tree", "flat", "padded"]
 
 
 @dataclass
@@ -29,33 +38,76 @@ def to_sequences(turns: Sequence[Turn]) -> list[TokenSequence]:
     return sequences
 
 
-def cost(lengths: Sequence[int], packed: bool) -> int:
-    """Positions that go through the model: sequences end to end, or else one padded row each."""
-    return sum(lengths) if packed else len(lengths) * max(lengths, default=0)
+@dataclass
+class _Piece:
+    """A rollout in a line of them. Sizes are pairs: when it comes first, and when it follows its neighbour."""
+
+    rollout: int
+    rows: list[int]
+    tokens: tuple[float, float]
+    flops: tuple[float, float]
 
 
-def deal(lengths: dict[int, list[int]], ranks: int, budget: int, packed: bool) -> list[list[list[int]]]:
-    """For each rank, micro-batches of rollout numbers, given the lengths of each rollout's sequences.
+def deal(
+    rollouts: dict[int, list[TokenSequence]], ranks: int, budget: int, layout: Layout, work: Work
+) -> list[list[list[int]]]:
+    """For each rank, micro-batches of rollout numbers. A rollout is never split: one above the budget goes alone."""
+    line = _line_up(rollouts, layout, work)
+    # Padded rows stand by length, so every rank takes some of each.
+    shares = [line[rank::ranks] for rank in range(ranks)] if layout == "padded" else _split_evenly(line, ranks)
+    return [_fill(share, budget, layout) for share in shares]
 
-    A rollout is never split, so one above the budget is a micro-batch alone. Every pass is a collective
-    under FSDP, so ranks get equally many micro-batches, some of them empty.
-    """
-    shares: list[list[int]] = [[] for _ in range(ranks)]
-    loads = [0] * ranks
-    for rollout in sorted(lengths, key=lambda rollout: -sum(lengths[rollout])):
-        rank = loads.index(min(loads))
-        shares[rank].append(rollout)
-        loads[rank] += sum(lengths[rollout])
 
-    dealt = []
-    for share in shares:
-        bins: list[tuple[list[int], list[int]]] = []  # the rollouts, and their sequences' lengths
-        for rollout in share:
-            home = next((each for each in bins if cost(each[1] + lengths[rollout], packed) <= budget), None)
-            if home is None:
-                bins.append(home := ([], []))
-            home[0].append(rollout)
-            home[1].extend(lengths[rollout])
-        dealt.append([rollouts for rollouts, _ in bins])
-    most = max(map(len, dealt))
-    return [micro_batches + [[] for _ in range(most - len(micro_batches))] for micro_batches in dealt]
+def _line_up(rollouts: dict[int, list[TokenSequence]], layout: Layout, work: Work) -> list[_Piece]:
+    """In a tree, relatives stand side by side. Otherwise the longest come first."""
+    inputs = {number: [sequence.inputs for sequence in sequences] for number, sequences in rollouts.items()}
+    order = sorted(inputs, key=lambda number: inputs[number] if layout == "tree" else -max(map(len, inputs[number])))
+    line, before = [], list[int]()
+    for number in order:
+        rows, share = inputs[number], layout == "tree"
+        shared = [common_length(*pair) * share for pair in pairwise([before, *rows])]
+        lengths, sampled = [len(row) for row in rows], sum(len(each.sampled) for each in rollouts[number])
+        first, later = (list(zip(starts, lengths, strict=True)) for starts in ([0, *shared[1:]], shared))
+        flops = work.flops(first, sampled), work.flops(later, sampled)
+        line.append(_Piece(number, lengths, (_tokens(first), _tokens(later)), flops))
+        before = rows[0]
+    return line
+
+
+def _tokens(spans: list[tuple[int, int]]) -> float:
+    return sum(end - start + start * SHARED_TOKEN_WEIGHT for start, end in spans)
+
+
+def _split_evenly(line: list[_Piece], ranks: int) -> list[list[_Piece]]:
+    """Cuts the line where the busiest rank has the least to do."""
+    totals = [0.0, *accumulate(piece.flops[1] for piece in line)]
+
+    def cuts(limit: float) -> list[int]:
+        found = [0]
+        for _ in range(ranks):
+            start = found[-1]
+            extra = line[start].flops[0] - line[start].flops[1] if start < len(line) else 0
+            found.append(max(start, bisect_left(totals, totals[start] + limit - extra) - 1))
+        return found
+
+    low, high = 0.0, 1 + 2 * sum(piece.flops[0] for piece in line)
+    for _ in range(40):
+        middle = (low + high) / 2
+        low, high = (low, middle) if cuts(middle)[-1] == len(line) else (middle, high)
+    return [line[start:end] for start, end in pairwise(cuts(high))]
+
+
+def _fill(line: list[_Piece], budget: int, layout: Layout) -> list[list[int]]:
+    micro_batches, start = [], 0
+    while start < len(line):
+        end, tokens, rows = start + 1, line[start].tokens[0], len(line[start].rows)
+        while end < len(line):
+            tokens, rows = tokens + line[end].tokens[1], rows + len(line[end].rows)
+            if (rows * max(line[start].rows) if layout == "padded" else tokens) > budget:
+                # What is shared across a cut is computed twice, so step back to where that is least.
+                end = min(range(end, (start + end) // 2, -1), key=lambda at: line[at].tokens[0] - line[at].tokens[1])
+                break
+            end += 1
+        micro_batches.append([piece.rollout for piece in line[start:end]])
+        start = end
+    return micro_batches

@@ -1,47 +1,54 @@
 """The model with its adapter, as a function from token sequences to the logprobs of their sampled tokens."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from functools import partial
+from types import MethodType
+from typing import Any, Literal
 
+import numpy as np
 import torch
-from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
-from transformers.pytorch_utils import Conv1D
 
 from rl_core.config import Lora, Sampling
-from rl_core.errors import InputError, suggest
-from trainer.attention import PACKED
+from rl_torch.layers import blocks_of
+from trainer.attention import TREE, Tiles, Varlen
 from trainer.logprobs import chunked_logprobs, token_logprobs
-from trainer.packing import TokenSequence
+from trainer.lora import adapt, set_fused
+from trainer.packing import Layout, TokenSequence
+from trainer.sharding import ShardedBase, WholeBase
+from trainer.transfer import upload
+from trainer.tree import build_tree
+from trainer.work import Work
+
+FastPath = Literal["chunked head", "fused adapter", "packing", "FlashAttention", "compilation"]
 
 
 class Policy(nn.Module):
-    """It starts on the plain path: a padded row for each sequence, and the model's own head."""
+    """It starts on the plain path: PEFT's layers, a padded row for each sequence, and the model's own head."""
 
-    def __init__(self, model_dir: str, lora: Lora, dtype: torch.dtype, device: torch.device, seed: int) -> None:
+    def __init__(
+        self, model_dir: str, lora: Lora, dtype: torch.dtype, device: torch.device, seed: int, shard_base: bool = False
+    ) -> None:
         super().__init__()
         model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=dtype)
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # SDPA would drop the cap
         self._plain_attention = model.config._attn_implementation
         torch.manual_seed(seed)  # every rank must start from the same adapter
-        settings = LoraConfig(
-            task_type="CAUSAL_LM",
-            r=lora.r,
-            lora_alpha=int(lora.alpha) if float(lora.alpha).is_integer() else lora.alpha,
-            lora_dropout=lora.dropout,
-            target_modules=_targets(model, lora.target_modules),
-        )
-        self.lora_config = get_peft_model(model, settings).peft_config["default"]  # adapts in place, in fp32
+        self.lora_config = adapt(model, lora)
         self.model = model.eval()  # the sampler has no dropout, so the base must have none
-        self.device = device
-        self.packed = False
-        self.chunked = False
+        self.device, self.dtype, self.blocks, self.work = device, dtype, blocks_of(model), Work.of(model)
+        self.sharding = ShardedBase(self, self.blocks, device, dtype) if shard_base else WholeBase(self, device)
+        self.fast_paths: Collection[FastPath] = ()
+        self.recomputed = 0
+        self.share_prefixes = True
+        self.spans: list[tuple[int, int]] = []  # the positions that went through the model in the latest pass
 
     @property
-    def blocks(self) -> list[nn.Module]:
-        return _blocks(self.model)
+    def layout(self) -> Layout:
+        return "padded" if "packing" not in self.fast_paths else "tree" if self.share_prefixes else "flat"
 
     def adapter(self) -> dict[str, nn.Parameter]:
         """The trained parameters, under PEFT's names for them on disk."""
@@ -51,9 +58,21 @@ class Policy(nn.Module):
             if parameter.requires_grad
         }
 
-    def set_packed(self, packed: bool) -> None:
-        self.packed = packed
-        self.model.set_attn_implementation(PACKED if packed else self._plain_attention)
+    def use(self, fast_paths: Collection[FastPath]) -> None:
+        self.fast_paths = fast_paths
+        set_fused(self.model, "fused adapter" in fast_paths)
+        self.model.set_attn_implementation(TREE if "packing" in fast_paths else self._plain_attention)
+        self.recompute(self.recomputed)
+
+    def recompute(self, blocks: int) -> None:
+        """The first so many blocks keep no activations, and run again in the backward pass."""
+        self.recomputed = blocks
+        for number, block in enumerate(self.blocks):
+            forward: Any = MethodType(type(block).forward, block)
+            if "compilation" in self.fast_paths:
+                forward = torch.compile(forward, dynamic=True)
+            # transformers' own switch needs train mode, which would turn the base's dropout on.
+            block.forward = partial(checkpoint, forward, use_reentrant=False) if number < blocks else forward
 
     def enable_dropout(self) -> None:
         for name, module in self.named_modules():
@@ -61,57 +80,37 @@ class Policy(nn.Module):
                 module.train()
 
     def forward(self, sequences: Sequence[TokenSequence], sampling: Sampling) -> tuple[Tensor, Tensor]:
-        """Logprobs and entropies, in fp32, of the sequences' sampled tokens end to end."""
-        inputs, starts = self._lay_out([sequence.inputs for sequence in sequences])
-        predicting = self._tensor(
-            [start + at - 1 for start, sequence in zip(starts, sequences, strict=True) for at in sequence.sampled]
-        )
-        tokens = self._tensor([sequence.ids[at] for sequence in sequences for at in sequence.sampled])
-        if not self.chunked:
-            logits = self.model(**inputs, use_cache=False).logits
-            return token_logprobs(logits.flatten(0, 1)[predicting].float(), tokens, sampling)
-        hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)[predicting]
-        head = self.model.get_output_embeddings()
-        return chunked_logprobs(hidden, head, self.model.config.get_text_config(), tokens, sampling)
+        """Logprobs and entropies, in fp32, of the sequences' sampled tokens end to end. Call it within `passes()`."""
+        inputs, paths = self._lay_out([sequence.inputs for sequence in sequences])
+        pairs = [
+            np.stack([path[np.array(sequence.sampled) - 1], np.array(sequence.ids)[sequence.sampled]])
+            for path, sequence in zip(paths, sequences, strict=True)
+        ]
+        # Rollouts that chose the same token at the same node need its logprob once.
+        distinct, inverse = np.unique(np.concatenate(pairs, 1), axis=1, return_inverse=True)
+        (nodes, tokens), spread = upload(distinct, self.device), upload(inverse.ravel(), self.device)
+        if "chunked head" in self.fast_paths:
+            hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+            head, config = self.model.get_output_embeddings(), self.model.config.get_text_config()
+            compiled = "compilation" in self.fast_paths
+            found = chunked_logprobs(hidden.index_select(0, nodes), head, config, tokens, sampling, compiled)
+        else:
+            logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)
+            found = token_logprobs(logits.index_select(0, nodes).float(), tokens, sampling)
+        return found[0].index_select(0, spread), found[1].index_select(0, spread)
 
-    def _lay_out(self, rows: list[list[int]]) -> tuple[dict[str, Any], list[int]]:
-        """The model's inputs, and where each sequence starts among their flattened positions."""
-        lengths = [len(row) for row in rows]
-        if self.packed:
-            positions = [position for length in lengths for position in range(length)]
-            inputs = {
-                "input_ids": self._tensor([[token for row in rows for token in row]]),
-                "position_ids": self._tensor([positions]),
-                "packed_lengths": lengths,
-            }
-            return inputs, [index for index, position in enumerate(positions) if position == 0]
-        width = max(lengths)  # padding on the right needs no mask: no real token comes after it
-        padded = self._tensor([row + [0] * (width - len(row)) for row in rows])
-        return {"input_ids": padded}, [index * width for index in range(len(rows))]
-
-    def _tensor(self, values: list[Any]) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.device)
-
-
-def _blocks(model: Any) -> list[nn.Module]:
-    """The text model's layers. A vision tower's are left alone."""
-    count = model.config.get_text_config().num_hidden_layers
-    for module in model.get_decoder().modules():
-        if isinstance(module, nn.ModuleList) and len(module) == count:
-            return list(module)
-    raise InputError(f"model: cannot find the {count} layers of {type(model).__name__}.")
-
-
-def _targets(model: Any, wanted: list[str] | None) -> list[str]:
-    inside = {module for block in _blocks(model) for module in block.modules()}
-    linear = [name for name, layer in model.named_modules() if layer in inside and type(layer) in (nn.Linear, Conv1D)]
-    if wanted in (None, ["all-linear"]):
-        return linear
-    targets = []
-    for ending in wanted or ():
-        matches = [name for name in linear if f".{name}".endswith(f".{ending}")]
-        if not matches:
-            cure = suggest(ending, {name.rpartition(".")[2] for name in linear})
-            raise InputError(f'lora.target_modules: the model\'s blocks have no linear layer "{ending}". {cure}')
-        targets += matches
-    return targets
+    def _lay_out(self, rows: list[list[int]]) -> tuple[dict[str, Any], list[np.ndarray]]:
+        """The model's inputs, and where each sequence's tokens are among their flattened positions."""
+        if self.layout == "padded":
+            width = max(map(len, rows))  # padding on the right needs no mask: no real token comes after it
+            self.spans = [(0, width)] * len(rows)
+            padded = upload([row + [0] * (width - len(row)) for row in rows], self.device)
+            return {"input_ids": padded}, list(np.arange(len(rows) * width).reshape(-1, width))
+        tree = build_tree(rows, self.share_prefixes)
+        self.spans = [(len(branch.path) - branch.size, len(branch.path)) for branch in tree.branches]
+        inputs = {
+            "input_ids": upload(tree.ids[None], self.device),
+            "position_ids": upload(tree.positions[None], self.device),
+            "tree": (Varlen if "FlashAttention" in self.fast_paths else Tiles)(tree, self.device),
+        }
+        return inputs, tree.paths

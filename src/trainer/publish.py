@@ -2,16 +2,22 @@
 
 import copy
 import hashlib
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from safetensors.torch import save
+from torch import Tensor
 from transformers import AutoConfig
 
-from rl_core.messages import Weights
+from rl_core.messages import StepDone, Weights
 from rl_core.service import Launch
+from rl_core.transport import Channel
 from trainer.policy import Policy
+from trainer.tokens import Tokens
 
 
 class Publisher:
@@ -30,23 +36,51 @@ class Publisher:
         self._served_prefix = (
             "model.language_model." if stored.model_type != policy.model.config.model_type else "model."
         )
+        self._steps = Channel(launch.address("steps")) if dist.get_rank() == 0 else None
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] = self._writer.submit(lambda: None)
 
     def publish(self, version: int, label: str = "policy") -> Weights:
-        data = self._serialise(self._served_prefix)
+        return self._write_version(self._gather(), version, label)
+
+    def publish_step(self, tokens: Tokens, metrics: Mapping[str, float]) -> None:
+        """Returns once the weights are copied. A thread writes them and tells the orchestrator."""
+        began, tensors = time.monotonic(), self._gather()
+
+        def write(steps: Channel) -> None:
+            weights = self._write_version(tensors, tokens.step, "policy")
+            tokens.save(self._folder.tokens)
+            steps.send(StepDone(weights, tokens.metrics() | dict(metrics) | {"time/publish": time.monotonic() - began}))
+
+        if self._steps:
+            self._writing.result()
+            self._writing = self._writer.submit(write, self._steps)
+
+    def check(self) -> None:
+        """Raises the error of a write that has failed."""
+        if self._writing.done():
+            self._writing.result()
+
+    def finish(self, save_final: bool) -> None:
+        self._writing.result()
+        if save_final:
+            self._write(self._folder.final, _serialise(self._gather(), "model."))
+        if self._steps:
+            self._steps.close()
+
+    @torch.no_grad()
+    def _gather(self) -> dict[str, Tensor]:
+        """A copy on the CPU, made in one transfer."""
+        shards = self._adapter.values()
+        flat = torch.cat([shard.full_tensor().flatten() for shard in shards]).cpu()  # type: ignore[attr-defined]
+        parts = zip(self._adapter.items(), flat.split([shard.numel() for shard in shards]), strict=True)
+        return {name: part.view(shard.shape) for (name, shard), part in parts if dist.get_rank() == 0}
+
+    def _write_version(self, tensors: dict[str, Tensor], version: int, label: str) -> Weights:
+        data = _serialise(tensors, self._served_prefix)
         name = f"{label}-{version}-{hashlib.sha256(self._salt + data).hexdigest()[:12]}"
         self._write(self._folder.weights / name, data)
         return Weights(name, version)
-
-    def save_final(self) -> None:
-        self._write(self._folder.final, self._serialise("model."))
-
-    @torch.no_grad()
-    def _serialise(self, prefix: str) -> bytes:
-        tensors = {
-            name.replace("base_model.model.model.", "base_model.model." + prefix, 1): shard.full_tensor().cpu()  # type: ignore[attr-defined]
-            for name, shard in self._adapter.items()
-        }
-        return save(tensors, {"format": "pt"}) if dist.get_rank() == 0 else b""
 
     def _write(self, folder: Path, data: bytes) -> None:
         if dist.get_rank() == 0:
@@ -54,3 +88,8 @@ class Publisher:
             self._config.save_pretrained(str(partial))
             (partial / "adapter_model.safetensors").write_bytes(data)
             partial.rename(folder)
+
+
+def _serialise(tensors: dict[str, Tensor], prefix: str) -> bytes:
+    old, new = "base_model.model.model.", "base_model.model." + prefix
+    return save({name.replace(old, new, 1): tensor for name, tensor in tensors.items()}, {"format": "pt"})

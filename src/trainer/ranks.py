@@ -1,19 +1,15 @@
-"""The trainer's processes: how they meet, share the model, and hear from the orchestrator."""
+"""The trainer's processes: how they meet, agree, and hear from the orchestrator."""
 
 import os
+from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import msgspec
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.utils.checkpoint import checkpoint
 
 from rl_core.transport import Channel, decode
-from trainer.policy import Policy
 
 # Ranks wait as long as rollouts take. The deadline for that is the launcher's stall_timeout.
 PATIENCE = timedelta(days=7)
@@ -36,17 +32,6 @@ def join(device_type: str, meeting_file: str) -> torch.device:
     return device
 
 
-def shard(policy: Policy, dtype: torch.dtype, recompute: bool) -> None:
-    """FSDP2, a block at a time. The adapter is stored and reduced in fp32, and computes in `dtype`."""
-    mesh = init_device_mesh(policy.device.type, (dist.get_world_size(),))
-    precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for block in policy.blocks:
-        if recompute:  # transformers' own switch needs train mode, which would turn the base's dropout on
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        fully_shard(block, mesh=mesh, mp_policy=precision)
-    fully_shard(policy, mesh=mesh, mp_policy=precision)
-
-
 def largest(value: float) -> float:
     """The same number on every rank, so that all of them take the same branch."""
     shared = torch.tensor(value, dtype=torch.float64).nan_to_num(nan=torch.inf)
@@ -64,7 +49,9 @@ class Link:
         if self._channel:
             self._channel.send(message)
 
-    def receive(self, kind: Any) -> Any:
+    def receive(self, kind: Any, meanwhile: Callable[[], None] = lambda: None) -> Any:
+        while self._channel and not self._channel.wait(seconds=1):
+            meanwhile()
         data = bytearray(self._channel.receive_bytes() if self._channel else b"")
         size = torch.tensor(len(data))
         dist.broadcast(size, 0)

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from rl_core.messages import Batch, Metrics
 from trainer.losses import LossBatch
+from trainer.transfer import upload
 
 FORMAT = "1"
 STEPS_KEPT = 20
@@ -25,6 +26,8 @@ class Tokens:
     lengths: Tensor  # [rollouts]
     loss: float = 0.0
     computed: int = 0  # positions that went through the model, on all ranks
+    trained: int = 0  # what they would have been, had nothing been shared or padded
+    flops: float = 0.0
 
     @classmethod
     def of(cls, batch: Batch) -> "Tokens":
@@ -41,6 +44,7 @@ class Tokens:
                 turn_lengths
             ),
         }
+        per_token |= {name: torch.full((int(lengths.sum()),), torch.nan) for name in ("old_logprobs", "entropy")}
         per_rollout = {
             "rewards": torch.tensor([rollout.reward for rollout in rollouts]).float(),
             "truncated": torch.tensor([rollout.truncated for rollout in rollouts]),
@@ -49,20 +53,24 @@ class Tokens:
         return cls(batch.step, per_token, per_rollout, lengths)
 
     def positions(self, rollouts: list[int]) -> Tensor:
-        ends = self.lengths.cumsum(0).tolist()
-        return torch.cat([torch.arange(ends[index] - int(self.lengths[index]), ends[index]) for index in rollouts])
+        ends = self.lengths.cumsum(0)[rollouts]
+        return torch.cat(
+            [torch.arange(*span) for span in torch.stack([ends - self.lengths[rollouts], ends], 1).tolist()]
+        )
 
-    def loss_batch(self, rollouts: list[int], logprobs: Tensor, entropy: Tensor) -> LossBatch:
-        positions, lengths = self.positions(rollouts), self.lengths[rollouts].tolist()
-        flat = {name: values[positions].to(logprobs.device) for name, values in self.per_token.items()}
+    def loss_batch(self, rollouts: list[int], logprobs: Tensor, entropy: Tensor) -> tuple[LossBatch, Tensor]:
+        """Also where the real tokens are in its flattened rows. Indexing by the mask would make the host wait."""
+        positions, lengths, device = self.positions(rollouts), self.lengths[rollouts], logprobs.device
+        mask = torch.arange(max(lengths.tolist())) < lengths[:, None]
+        real = upload(np.flatnonzero(mask.numpy()), device)
+        flat = {name: upload(values[positions], device) for name, values in self.per_token.items()}
         # There is one update a step, so the logprobs before it are these.
         flat |= {"logprobs": logprobs, "old_logprobs": logprobs.detach(), "entropy": entropy}
-        flat["mask"] = torch.ones_like(logprobs, dtype=torch.bool)
-        return LossBatch(
-            **{name: pad_sequence(values.split(lengths), batch_first=True) for name, values in flat.items()},
-            **{name: values[rollouts].to(logprobs.device) for name, values in self.per_rollout.items()},
-            step=self.step,
-        )
+        rows = {
+            name: each.new_zeros(mask.numel()).index_copy(0, real, each).view_as(mask) for name, each in flat.items()
+        }
+        whole = {name: upload(values[rollouts], device) for name, values in self.per_rollout.items()}
+        return LossBatch(**rows, **whole, mask=upload(mask, device), step=self.step), real
 
     def metrics(self) -> Metrics:
         computed = ~self.per_token["old_logprobs"].isnan()
@@ -74,6 +82,7 @@ class Tokens:
             "mismatch_kl": (log_ratio.expm1() - log_ratio).mean().item() if some else None,
             "mismatch_median": log_ratio.abs().median().item() if some else None,
             "tokens/computed": self.computed,
+            "tokens/trained": self.trained,
         }
 
     def save(self, folder: Path) -> None:

@@ -3,17 +3,22 @@ import random
 import pytest
 import torch
 
-from inference.engine import Engine, Request
-from inference.model import load_model
+from inference import model as loading
+from inference import tree_runner
+from inference.engine import Engine
+from inference.graphs import Graphs
+from inference.request import Request
+from inference.row_runner import RowRunner
 from support import reference
 from support.models import KINDS
 
 
-def start(model_dir, max_rows=64, cache_bytes=2**30):
-    engine = Engine(load_model(str(model_dir), "cpu", "float32"), max_rows, cache_bytes)
-    shapes = []
-    engine.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: shapes.append(tuple(ids[0].shape)))
-    return engine, shapes
+def start(model_dir, max_rows=64, cache_bytes=2**22, max_seq_len=1024, warn=pytest.fail):
+    """Also a list that gets the number of positions in each pass."""
+    runner = loading.load_runner(str(model_dir), "cpu", "float32", cache_bytes, max_seq_len, warn)
+    passes = []
+    runner.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: passes.append(ids[0].numel()))
+    return Engine(runner, max_rows), passes
 
 
 def run(engine, requests):
@@ -23,39 +28,72 @@ def run(engine, requests):
         engine.step()
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_rows_that_come_and_go_keep_exact_logprobs(tiny, adapter, kind):
-    (engine, _), rng = start(tiny(kind), max_rows=5), random.Random(0)
-    folders = [None, adapter(kind, 0), adapter(kind, 1)]
-    served = [folder and engine.adapters.read(folder.name, folder) for folder in folders]
-    prompts = [rng.choices(range(256), k=length) for length in (1, 3, 9, 30)]
-    requests = [Request(rng.choice(prompts), served[n % 3], rng.choice([1, 2, 7, 80]), seed=n) for n in range(24)]
+def check_mixed_requests(engine, model_dir, adapters):
+    rng, folders = random.Random(0), [None, *adapters]
+    served = [folder and engine.runner.adapters.read(folder.name, folder) for folder in folders]
+    text = rng.choices(range(256), k=300)
+    prompts = [text[:1], text[:9], text[:30], text, text[5:8], [*text[:20], 1, 2]]
+    requests = [Request(rng.choice(prompts), served[n % 3], rng.choice([1, 2, 7, 40]), seed=n) for n in range(36)]
     run(engine, requests)
+    later = [Request(each.prompt_ids + each.sampled_ids + [7], each.adapter, 3) for each in requests[-6:]]
+    run(engine, later)
     for number, folder in enumerate(folders):
-        turns = requests[number::3]
+        turns = (requests + later)[number::3]
         with torch.no_grad():
-            for turn, expected in zip(
-                turns, reference.logprobs(reference.load(tiny(kind), folder), turns), strict=True
-            ):
+            for turn, expected in zip(turns, reference.logprobs(reference.load(model_dir, folder), turns), strict=True):
                 assert turn.logprobs == pytest.approx(expected.tolist(), abs=5e-4)
 
 
-def test_a_groups_prompt_is_prefilled_once(tiny):
-    engine, shapes = start(tiny())
-    run(engine, [Request(list(range(20)), None, 3, seed=seed) for seed in range(8)])
-    assert shapes == [(1, 20), (8, 1), (8, 1)]
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("rows", "cache_bytes"), [(5, 2**24), (64, 2**24), (64, 1)])
+def test_requests_that_come_and_go_keep_exact_logprobs(tiny, adapter, kind, rows, cache_bytes):
+    engine, _ = start(tiny(kind), rows, cache_bytes, max_seq_len=400)
+    assert isinstance(engine.runner, RowRunner) == (kind in ("qwen3.5", "gemma2"))
+    check_mixed_requests(engine, tiny(kind), [adapter(kind, 0), adapter(kind, 1)])
+
+
+def test_decoding_reads_nothing_but_the_inputs_that_a_graph_would_be_given(tiny, adapter):
+    """A replay here calls the first pass's function on the first pass's tensors, as a CUDA graph does."""
+    captured = []
+    graphs = Graphs(lambda function: captured.append(function) or function)
+    runner = tree_runner.TreeRunner(reference.load(tiny(), attention="sdpa"), 2**24, 400, graphs)
+    check_mixed_requests(Engine(runner, 64), tiny(), [adapter("llama", 0), adapter("llama", 1)])
+    assert 0 < len(captured) < 20
+
+
+def test_a_tree_that_disagrees_with_the_plain_model_is_turned_off(tiny, adapter, monkeypatch):
+    monkeypatch.setattr(loading, "takes_trees", lambda model: True)
+    warnings = []
+    engine, _ = start(tiny("gemma2"), warn=warnings.append)
+    assert "prefix tree" in warnings[0]
+    check_mixed_requests(engine, tiny("gemma2"), [adapter("gemma2", 0), adapter("gemma2", 1)])
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3.5"])
+def test_a_groups_prompt_is_prefilled_once(tiny, kind):
+    engine, passes = start(tiny(kind))
+    run(engine, [Request(list(range(30, 50)), None, 3, temperature=100, seed=seed) for seed in range(8)])
+    assert passes == [20, 8, 8]
+
+
+def test_a_later_turn_computes_only_what_is_new_unless_the_weights_changed(tiny, adapter):
+    engine, passes = start(tiny())
+    run(engine, [first := Request(list(range(30, 50)), None, 3)])
+    for weights in (None, engine.runner.adapters.read("next", adapter())):
+        run(engine, [Request([*first.prompt_ids, *first.sampled_ids, 1, 2], weights, 1)])
+    assert passes == [20, 1, 1, 3, 25]
 
 
 def test_a_finished_row_is_replaced_while_the_others_go_on(tiny):
-    engine, shapes = start(tiny(), max_rows=2)
-    run(engine, [Request([1, 2], None, length) for length in (5, 3, 3)])
-    assert shapes == [(1, 2), (2, 1), (2, 1), (2, 1), (2, 1)]
+    engine, passes = start(tiny(), max_rows=2)
+    run(engine, [Request([number] * 4, None, length) for number, length in enumerate((5, 3, 3), 1)])
+    assert passes == [8, 2, 2, 1 + 4, 2, 1]
 
 
 def test_with_little_memory_requests_take_turns(tiny):
-    engine, shapes = start(tiny(), cache_bytes=1)
-    run(engine, [Request([1, 2], None, 2) for _ in range(3)])
-    assert shapes == [(1, 2), (1, 1), (1, 1), (1, 1)]
+    engine, passes = start(tiny(), cache_bytes=1, max_seq_len=30)
+    run(engine, [Request([number] * 20, None, 2) for number in range(1, 4)])
+    assert passes == [20, 1] * 3
 
 
 def test_a_withdrawn_request_frees_its_row(tiny):
@@ -64,9 +102,9 @@ def test_a_withdrawn_request_frees_its_row(tiny):
     engine.step()
     withdrawn.finish_reason.cancel()
     run(engine, [Request([1, 2], None, 5)])
-    assert len(withdrawn.sampled_ids) == 2
+    assert len(withdrawn.sampled_ids) == 1
 
 
 def test_an_adapter_for_another_model_is_refused(tiny, adapter):
     with pytest.raises(ValueError, match="no linear layer"):
-        start(tiny())[0].adapters.read("other", adapter("qwen3.5"))
+        start(tiny())[0].runner.adapters.read("other", adapter("qwen3.5"))

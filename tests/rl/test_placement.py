@@ -10,8 +10,9 @@ from rl_core.config import Config
 from rl_core.config.load import load_config
 from rl_core.errors import InputError
 
-QWEN = Model(Path(), 1_540_000_000, layers=28, hidden_size=1536, heads=12)
-SMALL = Model(Path(), 135_000_000, layers=30, hidden_size=576, heads=9)
+QWEN = Model(Path(), 1_540_000_000, 28, 1536, 12, False, 2, 128, intermediate_size=8960, vocabulary=151936)
+SMALL = Model(Path(), 135_000_000, 30, 576, 9, False, 3, 64, intermediate_size=1536, vocabulary=49152)
+LARGE = Model(Path(), 32_000_000_000, 64, 5120, 64, False, 8, 128, intermediate_size=25600, vocabulary=151936)
 
 
 def gpus(count, size=24):
@@ -54,6 +55,7 @@ def test_the_gsm8k_config_shares_one_24_gb_gpu():
     found = place(config, Machine(gpus(1), 8, 32 * GIB), QWEN)
     assert (found.backend, found.dtype, found.shares_a_gpu) == ("vllm", "bfloat16", True)
     assert 8 * GIB < found.inference_bytes < 14 * GIB
+    assert not found.shortage
 
 
 @pytest.mark.parametrize(("count", "ranks", "serving"), [(2, None, 1), (3, None, 1), (8, None, 4), (8, 6, 2)])
@@ -63,22 +65,43 @@ def test_several_gpus_are_split(count, ranks, serving):
     assert found.inference_gpus + found.trainer_gpus == gpus(count)
 
 
-def test_a_gpu_that_is_too_small_is_refused():
-    with pytest.raises(InputError, match=r"7\.5 GiB free"):
-        placed(gpus(1, size=8))
+def test_a_gpu_that_is_too_small_is_named():
+    assert "GPU 0 has 7.5 GiB free" in placed(gpus(1, size=8)).shortage
+
+
+def test_with_less_memory_the_budget_shrinks_before_blocks_are_recomputed():
+    found = [placed(gpus(2, size)) for size in range(200, 7, -1)]
+    choices = [(each.sizes.micro_batch_tokens, -each.sizes.recomputed_blocks) for each in found]
+    assert choices == sorted(choices, reverse=True)
+    assert choices[0][0] > 8192
+    assert {tokens for tokens, blocks in choices if blocks} == {4096}
+    for each in (each for each in found if not each.shortage):
+        assert max(sum(parts.values()) for parts in each.needs.values()) < each.trainer_gpus[0].free_bytes
+
+
+def test_the_base_is_sharded_only_when_it_must_be():
+    assert not placed(gpus(8, 80)).sizes.shard_base
+    tight = placed(gpus(8, 48), LARGE)
+    assert tight.sizes.shard_base
+    assert not tight.shortage
+
+
+def test_a_stated_budget_is_kept():
+    assert placed(gpus(1), trainer={"micro_batch_tokens": 777}).sizes.micro_batch_tokens == 777
 
 
 @pytest.mark.parametrize(("staleness", "threads"), [(0, (8, 4)), (2, (4, 2))])
 def test_cpu_services_share_the_cores_only_when_they_overlap(staleness, threads):
     found = placed([], SMALL, cores=8, max_staleness=staleness, trainer={"ranks": 2})
     assert (found.backend, found.inference_threads, found.trainer_threads) == ("embedded", *threads)
+    assert found.sizes.shared_cores == 8 * bool(staleness)
 
 
 @pytest.mark.parametrize("inference", [{}, {"url": "http://server"}])
 def test_a_busy_gpu_among_several_is_named(inference):
     cards = gpus(4)
-    with pytest.raises(InputError, match=r"GPU 1 has 1\.0 GiB free"):
-        placed([cards[0], replace(cards[1], free_bytes=GIB), *cards[2:]], inference=inference)
+    found = placed([cards[0], replace(cards[1], free_bytes=GIB), *cards[2:]], inference=inference)
+    assert "GPU 1 has 1.0 GiB free" in found.shortage
 
 
 @pytest.mark.parametrize(("key_value_heads", "serving"), [(10, 2), (2, 4), (8, 4)])

@@ -15,7 +15,7 @@ from aiohttp import web
 from rl_core.config import Config
 from rl_core.messages import Batch, Finish, ProbeSamples, ProbeScores, Ready, StepDone, Weights
 from rl_core.run_folder import claim
-from rl_core.service import Launch
+from rl_core.service import Launch, Sizes
 from rl_core.transport import decode, encode
 from support.runs import rows
 
@@ -60,7 +60,8 @@ async def orchestrate(folder, model, reply=digits, on_step=lambda step, process:
         return web.Response()
 
     with tempfile.TemporaryDirectory() as sockets, claim(config) as run:
-        launch = Launch(str(run.path), str(model), sockets, f"{sockets}/inference", "cpu", "cpu", "float32", 0, dry_run)
+        where = str(run.path), str(model), sockets, f"{sockets}/inference"
+        launch = Launch(*where, "cpu", "cpu", "float32", Sizes(), dry_run)
         launch.file.write_bytes(msgspec.json.encode(launch))
         app = web.Application()
         app.add_routes([web.post("/v1/completions", complete), web.route("*", "/{other:.*}", manage)])
@@ -88,14 +89,16 @@ async def _train(launch, on_step):
         (launch.folder.weights / f"{label}-{version}").mkdir()
         return Weights(f"{label}-{version}", version)
 
-    with zmq.asyncio.Context.instance().socket(zmq.DEALER) as socket:
-        socket.linger = 1000
+    context = zmq.asyncio.Context.instance()
+    with context.socket(zmq.DEALER) as socket, context.socket(zmq.DEALER) as steps:
+        socket.linger = steps.linger = 1000
+        steps.connect(launch.address("steps"))
         socket.connect(launch.address("trainer"))
         await socket.send(encode(Ready(publish(0), publish(0, "probe"))))
         tokens = sum(len(turn.sampled_ids) for turn in decode(await socket.recv(), ProbeSamples).turns)
         await socket.send(encode(ProbeScores([-1.0] * tokens, [-2.0] * tokens)))
         while isinstance(batch := decode(await socket.recv(), Batch | Finish), Batch):
-            await socket.send(encode(StepDone(publish(batch.step), {"entropy": 1.0})))
+            await steps.send(encode(StepDone(publish(batch.step), {"entropy": 1.0})))
             on_step(batch.step)
         launch.folder.final.mkdir()
         await socket.send(encode(Finish()))

@@ -40,7 +40,8 @@ def serve(model_dir, folder, **inference):
     placement = place(config, find_machine(), model)
     with claim(config) as run, Processes() as processes:
         address = os.path.join(processes.socket_dir, "inference")
-        launch = Launch(str(run.path), str(model_dir), processes.socket_dir, address, "cpu", "cpu", "float32", 2**30)
+        where = str(run.path), str(model_dir), processes.socket_dir, address
+        launch = Launch(*where, "cpu", "cpu", "float32", placement.sizes)
         launch.file.write_bytes(msgspec.json.encode(launch))
         service = services(config, launch, placement, model)["inference"]
         processes.start("inference", service.command, service.variables, run.log("inference"))

@@ -2,36 +2,59 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
+from torch.distributed.tensor import distribute_tensor
 
 from rl_core.config import Lora, Sampling
-from support.batches import random_batch
+from support.batches import random_batch, random_trees
 from trainer import losses, ranks
 from trainer.checks import enable_fast_paths
 from trainer.gradient import accumulate_gradient
+from trainer.memory import Budget
 from trainer.policy import Policy
 
+GRPO = losses.bind(losses.grpo, {})
 
-def start_policy(model_dir, adapter=None, device="cpu", dtype=torch.float32, recompute=False, lora=None):
-    policy = Policy(str(model_dir), lora or Lora(r=4, alpha=8), dtype, torch.device(device), seed=0)
+
+def start_policy(model_dir, adapter=None, device="cpu", dtype=torch.float32, recompute=0, lora=None, shard_base=False):
+    policy = Policy(str(model_dir), lora or Lora(r=4, alpha=8), dtype, torch.device(device), 0, shard_base)
+    shards = policy.adapter()
     for name, tensor in (load_file(Path(adapter, "adapter_model.safetensors")) if adapter else {}).items():
-        policy.adapter()[name].data.copy_(tensor)
-    ranks.shard(policy, dtype, recompute)
-    assert enable_fast_paths(policy, dtype) == []
+        with torch.no_grad():
+            shards[name].copy_(distribute_tensor(tensor, shards[name].device_mesh, shards[name].placements))
+    policy.recompute(recompute)
+    assert enable_fast_paths(policy) == []
     return policy
 
 
-def gradient(policy, batch, budget, **sampling):
+def gradient(policy, batch, budget, loss=GRPO, **sampling):
     policy.zero_grad()
-    tokens = accumulate_gradient(policy, batch, losses.grpo, Sampling(**sampling), budget)
-    return {name: parameter.grad.full_tensor().cpu() for name, parameter in policy.adapter().items()}, tokens
+    tokens = accumulate_gradient(policy, batch, loss, Sampling(**sampling), budget)
+    return gradient_of(policy), tokens
+
+
+def gradient_of(policy):
+    return {name: parameter.grad.full_tensor().cpu() for name, parameter in policy.adapter().items()}
+
+
+def run_out_of_memory(policy, when):
+    """Makes the last block fail as an allocator would, in each pass for which `when(positions)` is true."""
+
+    def fail(block, inputs):
+        if when(inputs[0].shape[1]):
+            raise torch.OutOfMemoryError
+
+    return policy.blocks[-1].register_forward_pre_hook(fail)
 
 
 def batch_named(name):
+    if name.startswith("trees"):
+        return random_trees(int(name.split()[1]))
     batch = random_batch(7)
     if name == "one rollout":  # so that a second rank has nothing to do
         batch.groups = batch.groups[:2]
@@ -42,10 +65,14 @@ def batch_named(name):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     ranks.join("cpu", str(folder / "meeting"))
-    for kind, (model_dir, adapter, cases) in json.loads((folder / "cases.json").read_text()).items():
-        policy = start_policy(model_dir, adapter)
+    for label, (model_dir, adapter, shard_base, cases) in json.loads((folder / "cases.json").read_text()).items():
+        policy = start_policy(model_dir, adapter, shard_base=shard_base)
         for name, budget in cases:
-            found, _ = gradient(policy, batch_named(name), budget, temperature=0.7)
+            short = name == "short of memory" and dist.get_rank() == 1
+            with run_out_of_memory(policy, lambda positions, short=short: short and positions > 64):
+                work = partial(gradient, policy, batch_named(name), temperature=0.7)
+                found, _ = (limit := Budget(policy, budget, 32, print)).run(work)
+            assert (limit.tokens < budget) == (name == "short of memory")
             if dist.get_rank() == 0:
-                save_file(found, folder / f"{kind}-{name}-{budget}.safetensors")
+                save_file(found, folder / f"{label}-{name}-{budget}.safetensors")
     dist.destroy_process_group()

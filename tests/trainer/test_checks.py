@@ -3,37 +3,42 @@ import torch
 
 from rl_core.config import Lora
 from rl_core.errors import InputError
-from trainer import checks, logprobs, ranks
+from trainer import checks, logprobs
 from trainer.policy import Policy
+from trainer.probe import Probe
 
 
 def plain_policy(model_dir, **lora):
-    policy = Policy(str(model_dir), Lora(**lora), torch.float32, torch.device("cpu"), seed=0)
-    ranks.shard(policy, torch.float32, recompute=False)
-    return policy
+    return Policy(str(model_dir), Lora(**lora), torch.float32, torch.device("cpu"), seed=0)
 
 
 def test_packing_that_leaks_between_sequences_is_turned_off(one_rank, tiny, monkeypatch):
-    monkeypatch.setattr(checks, "can_pack", lambda model: True)
+    monkeypatch.setattr(checks, "takes_trees", lambda model: True)
     policy = plain_policy(tiny("qwen3.5"))
-    [warning] = checks.enable_fast_paths(policy, torch.float32)
+    [warning] = checks.enable_fast_paths(policy)
     assert "packing" in warning
-    assert policy.chunked
-    assert not policy.packed
+    assert policy.fast_paths == ["chunked head", "fused adapter"]
 
 
 def test_a_head_that_disagrees_with_the_models_own_is_turned_off(one_rank, tiny, monkeypatch):
-    monkeypatch.setattr(logprobs, "_rescale", lambda logits, config: logits)
+    monkeypatch.setattr(logprobs, "_after_the_head", lambda config: (1, None))
     policy = plain_policy(tiny("gemma2"))
-    [warning] = checks.enable_fast_paths(policy, torch.float32)
+    [warning] = checks.enable_fast_paths(policy)
     assert "chunked head" in warning
-    assert not policy.chunked
+    assert policy.fast_paths == ["fused adapter"]
+
+
+def test_a_kernel_that_the_device_lacks_is_turned_off(one_rank, tiny):
+    policy = plain_policy(tiny())
+    [warning] = checks.enable_fast_paths(policy, ["packing", "FlashAttention"])
+    assert "FlashAttention" in warning
+    assert policy.layout == "tree"
 
 
 def test_the_probe_leaves_the_adapter_as_it_was(one_rank, tiny):
     policy = plain_policy(tiny())
     ups = [each for name, each in policy.adapter().items() if "lora_B" in name]
-    with checks.Probe(policy).applied():
+    with Probe(policy).applied():
         assert all(each.full_tensor().any() for each in ups)
     assert not any(each.full_tensor().any() for each in ups)
 

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -10,21 +11,21 @@ from safetensors.torch import load_file
 
 from rl_core.config import Lora, Sampling
 from support import reference
-from support.batches import random_batch
-from support.training import batch_named, gradient, start_policy
-from trainer import losses
+from support.batches import random_batch, random_trees
+from support.training import GRPO, batch_named, gradient, start_policy
 from trainer.gradient import accumulate_gradient
 
 KINDS = ["llama", "qwen3", "qwen3.5", "olmo3"]
 BUDGETS = [1, 60, 10_000]
-TWO_RANK_CASES = [*product(["mixed"], BUDGETS), ("one rollout", 60)]
+TREE_KINDS = ["llama", "qwen3", "olmo3"]  # the last has a sliding window
+CASES = [*product(["mixed"], BUDGETS), ("one rollout", 60), *product([f"trees {n}" for n in range(4)], [100, 10_000])]
+TWO_RANKS = dict.fromkeys([*KINDS, "llama, sharded"], CASES) | {"qwen3": [*CASES, ("short of memory", 10_000)]}
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "gemma2"])
 def test_the_gradient_is_the_padded_references_for_any_budget(one_rank, tiny, adapter, kind):
     policy, plain = start_policy(tiny(kind), adapter(kind)), reference.load(tiny(kind), adapter(kind))
-    assert policy.chunked
-    assert policy.packed == (kind not in ("qwen3.5", "gemma2"))
+    assert policy.layout == ("tree" if kind in TREE_KINDS else "padded")
     for seed in range(3):
         batch = random_batch(seed)
         expected = reference.grpo_gradient(plain, batch, temperature=0.7)
@@ -32,10 +33,27 @@ def test_the_gradient_is_the_padded_references_for_any_budget(one_rank, tiny, ad
             assert reference.relative_error(gradient(policy, batch, budget, temperature=0.7)[0], expected) < 1e-4
 
 
+@pytest.mark.parametrize("kind", TREE_KINDS)
+def test_a_random_tree_gives_the_flat_gradient_and_computes_each_prefix_once(one_rank, tiny, adapter, kind):
+    policy, plain = start_policy(tiny(kind), adapter(kind)), reference.load(tiny(kind), adapter(kind))
+    for seed in range(12):
+        batch, found = random_trees(seed), {}
+        for policy.share_prefixes, budget in product([False, True], [100, 10_000]):
+            found[policy.layout, budget], tokens = gradient(policy, batch, budget)
+        for expected in (reference.grpo_gradient(plain, batch), found["flat", 10_000]):
+            assert max(reference.relative_error(each, expected) for each in found.values()) < 1e-4
+        turns = [turn for group in batch.groups for rollout in group.rollouts for turn in rollout.turns]
+        rows = [tuple(turn.prompt_ids + turn.sampled_ids) for turn in turns]
+        assert tokens.computed == len({row[:end] for row in rows for end in range(1, len(row))})
+
+
 @pytest.fixture(scope="module")
 def from_two_ranks(tiny, adapter, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    cases = {kind: [str(tiny(kind)), str(adapter(kind)), TWO_RANK_CASES] for kind in KINDS}
+    cases = {}
+    for label, own in TWO_RANKS.items():
+        kind, _, sharded = label.partition(", ")
+        cases[label] = [str(tiny(kind)), str(adapter(kind)), bool(sharded), own]
     (folder / "cases.json").write_text(json.dumps(cases))
     shared = os.environ | {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-P", "-m", "support.training", folder]
@@ -48,22 +66,24 @@ def from_two_ranks(tiny, adapter, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("name", "budget"), TWO_RANK_CASES)
-def test_two_ranks_give_the_references_gradient(from_two_ranks, tiny, adapter, kind, name, budget):
-    expected = reference.grpo_gradient(reference.load(tiny(kind), adapter(kind)), batch_named(name), temperature=0.7)
-    found = load_file(from_two_ranks / f"{kind}-{name}-{budget}.safetensors")
-    assert reference.relative_error(found, expected) < 1e-4
+@pytest.mark.parametrize("label", TWO_RANKS)
+def test_two_ranks_give_the_references_gradient(from_two_ranks, tiny, adapter, label):
+    kind = label.partition(", ")[0]
+    plain = reference.load(tiny(kind), adapter(kind))
+    for name, budget in TWO_RANKS[label]:
+        expected = reference.grpo_gradient(plain, batch_named(name), temperature=0.7)
+        found = load_file(from_two_ranks / f"{label}-{name}-{budget}.safetensors")
+        assert reference.relative_error(found, expected) < 1e-4, (name, budget)
 
 
 def test_recomputing_blocks_leaves_the_gradient_as_it_is(one_rank, tiny, adapter):
-    policy, batch = start_policy(tiny(), adapter(), recompute=True), random_batch(0)
+    policy, batch = start_policy(tiny(), adapter(), recompute=1), random_batch(0)
     expected = reference.grpo_gradient(reference.load(tiny(), adapter()), batch)
     assert reference.relative_error(gradient(policy, batch, 60)[0], expected) < 1e-4
 
 
 def test_bfloat16_keeps_the_adapter_and_logprobs_in_fp32_and_the_gradient_close(one_rank, tiny, adapter):
-    policy, batch = start_policy(tiny(), adapter(), dtype=torch.bfloat16, recompute=True), random_batch(0)
+    policy, batch = start_policy(tiny(), adapter(), dtype=torch.bfloat16, recompute=1), random_batch(0)
     found, tokens = gradient(policy, batch, 60)
     assert {each.dtype for each in [*found.values(), *policy.adapter().values()]} == {torch.float32}
     assert tokens.per_token["old_logprobs"].dtype == torch.float32
@@ -73,12 +93,21 @@ def test_bfloat16_keeps_the_adapter_and_logprobs_in_fp32_and_the_gradient_close(
 def test_a_flat_group_is_not_computed(one_rank, tiny):
     policy, batch = start_policy(tiny()), random_batch(0)
     batch.groups = [batch.groups[1]]
-    tokens = accumulate_gradient(policy, batch, losses.grpo, Sampling(), 60)
+    tokens = accumulate_gradient(policy, batch, GRPO, Sampling(), 60)
     assert all(parameter.grad is None for parameter in policy.adapter().values())
     assert tokens.metrics() == dict.fromkeys(["entropy", "mismatch_kl", "mismatch_median"]) | {
         "loss": 0,
         "tokens/computed": 0,
+        "tokens/trained": 0,
     }
+
+
+def test_skipping_flat_groups_gives_the_result_of_running_them(one_rank, tiny, adapter):
+    policy, batch = start_policy(tiny(), adapter()), random_batch(0)
+    (skipped, few), (run, many) = (gradient(policy, batch, 60, replace(GRPO, zero_on_flat=z)) for z in (True, False))
+    assert reference.relative_error(skipped, run) < 1e-5
+    assert few.loss == pytest.approx(many.loss)
+    assert few.computed < many.computed
 
 
 def test_packing_computes_no_padding(one_rank, tiny):
@@ -86,7 +115,9 @@ def test_packing_computes_no_padding(one_rank, tiny):
     for rollout in batch.groups[0].rollouts:
         del rollout.turns[1:]
     lengths = [len(each.turns[0].prompt_ids) + each.sampled_tokens - 1 for each in batch.groups[0].rollouts]
-    assert gradient(start_policy(tiny()), batch, 10_000)[1].computed == sum(lengths)
+    policy = start_policy(tiny())
+    policy.share_prefixes = False
+    assert gradient(policy, batch, 10_000)[1].computed == sum(lengths)
 
 
 def test_lora_dropout_moves_the_ratio_off_one(one_rank, tiny, adapter):

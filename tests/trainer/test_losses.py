@@ -32,7 +32,8 @@ def test_grpo_gives_the_values_worked_out_by_hand(now, old, sampler, advantage, 
 
 
 def test_args_reach_the_loss():
-    assert loss_and_gradient(bind(grpo, {"clip_high": 0.28}), 0.3, 0.2, 0.2, 1.0) == pytest.approx((-1.28, 0))
+    loss = bind(grpo, {"clip_high": 0.28}).function
+    assert loss_and_gradient(loss, 0.3, 0.2, 0.2, 1.0) == pytest.approx((-1.28, 0))
 
 
 @pytest.mark.parametrize(

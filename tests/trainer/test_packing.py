@@ -4,6 +4,9 @@ import pytest
 
 from rl_core.messages import Turn
 from trainer.packing import TokenSequence, deal, to_sequences
+from trainer.work import Work
+
+WORK = Work(per_token=1, per_sampled_token=0, per_attended_pair={})
 
 
 def test_a_turn_that_extends_its_history_joins_the_sequence_and_one_that_rewrites_it_does_not():
@@ -14,17 +17,46 @@ def test_a_turn_that_extends_its_history_joins_the_sequence_and_one_that_rewrite
     ]
 
 
-@pytest.mark.parametrize("packed", [True, False])
-def test_every_rollout_is_dealt_once_within_the_budget_and_ranks_keep_in_step(packed):
+def rollout(*rows):
+    return [TokenSequence([*row, 0], [len(row)]) for row in rows]
+
+
+def positions(rollouts, micro_batch, layout):
+    rows = [tuple(sequence.inputs) for number in micro_batch for sequence in rollouts[number]]
+    return {
+        "tree": len({row[: end + 1] for row in rows for end in range(len(row))}),
+        "flat": sum(map(len, rows)),
+        "padded": max(map(len, rows)) * len(rows),
+    }[layout]
+
+
+@pytest.mark.parametrize("layout", ["tree", "flat", "padded"])
+def test_every_rollout_is_dealt_once_within_the_budget(layout):
     rng = random.Random(0)
     for _ in range(300):
-        lengths = {number: rng.choices(range(1, 50), k=rng.randint(1, 3)) for number in range(rng.randint(0, 20))}
+        rollouts = {
+            number: rollout(*(rng.choices(range(2), k=rng.randint(1, 50)) for _ in range(rng.randint(1, 3))))
+            for number in range(rng.randint(1, 20))
+        }
         ranks, budget = rng.randint(1, 4), rng.randint(1, 300)
-        dealt = deal(lengths, ranks, budget, packed)
+        dealt = deal(rollouts, ranks, budget, layout, WORK)
         assert len(dealt) == ranks
-        assert len({len(share) for share in dealt}) == 1
         micro_batches = [each for share in dealt for each in share]
-        assert sorted(rollout for each in micro_batches for rollout in each) == list(lengths)
-        for each in (each for each in micro_batches if len(each) > 1):
-            rows = [length for rollout in each for length in lengths[rollout]]
-            assert (sum(rows) if packed else max(rows) * len(rows)) <= budget
+        assert sorted(number for each in micro_batches for number in each) == list(rollouts)
+        assert all(positions(rollouts, each, layout) <= budget for each in micro_batches if len(each) > 1)
+
+
+def test_micro_batches_are_cut_between_groups_where_that_is_possible():
+    rollouts = {number: rollout([number % 3] * 100 + [number] * 10) for number in range(12)}
+    [micro_batches] = deal(rollouts, 1, 310, "tree", WORK)
+    assert [sorted(each) for each in micro_batches] == [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8, 11]]
+
+
+def test_ranks_are_balanced_by_cost_and_not_by_count():
+    rollouts = {0: rollout([0] * 400)} | {number: rollout([1] * 300 + [number] * 10) for number in range(1, 11)}
+    assert deal(rollouts, 2, 10_000, "tree", WORK) == [[[0]], [list(range(1, 11))]]
+
+
+def test_work_counts_attention_within_the_window():
+    work = Work(per_token=1000, per_sampled_token=100, per_attended_pair={float("inf"): 10, 3: 1})
+    assert work.flops([(1, 5)], sampled=2) == 4 * 1000 + 2 * 100 + 10 * (2 + 3 + 4 + 5) + (2 + 3 + 3 + 3)

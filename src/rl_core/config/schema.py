@@ -51,6 +51,10 @@ class Sampling(Section):
             raise ValueError("a group's rollouts must differ for it to teach anything. Use 2 or more, or 0 for all")
         return top_k
 
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
+
 
 class Lora(Section):
     enabled: bool = True
@@ -124,10 +128,9 @@ class Trainer(Section):
     ranks: Count | None = None
     """FSDP2 processes, one for each GPU. Unset: from the devices found."""
     micro_batch_tokens: Count | None = None
-    """Tokens in one forward pass. It changes memory and speed, never the gradient. Unset: 8192 on CUDA, else 1024."""
-
-    def token_budget(self, device: str) -> int:
-        return self.micro_batch_tokens or (8192 if device == "cuda" else 1024)
+    """Tokens in one forward pass. It changes memory and speed, never the gradient. Unset: as `rl plan` shows."""
+    share_prefixes: bool = True
+    """Compute the tokens that rollouts share once. The gradient is the same either way."""
 
 
 class Inference(Section):

@@ -1,0 +1,71 @@
+"""How many bytes each service needs on one of its devices, by what they are for. It follows from the model's shape."""
+
+from dataclasses import dataclass
+
+from rl.models import Model
+from rl_core.config import Config
+from rl_core.service import CHUNK_LOGITS, GRAPHS_KEPT, PREFILL_TOKENS, Sizes
+
+MIB, GIB = 2**20, 2**30
+# Libraries, and on a GPU their context and workspaces. The CPU's figures are measured, the GPU's are not.
+RUNTIME = {"cpu": 800 * MIB, "cuda": 1 * GIB}
+VLLM_RUNTIME = 3 * GIB  # with its graphs and activations
+
+Parts = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Memory:
+    config: Config
+    model: Model
+    device: str  # "cpu" or "cuda"
+    width: int  # the bytes of a weight or an activation
+
+    def trainer(self, sizes: Sizes, ranks: int) -> Parts:
+        model, weights = self.model, self.model.parameters * self.width
+        if sizes.shard_base:  # the embeddings and two blocks are whole at any time
+            embeddings = model.vocabulary * model.hidden_size * self.width
+            weights = weights // ranks + embeddings + 2 * (weights - embeddings) // model.layers
+        tokens = max(sizes.micro_batch_tokens, self.config.max_seq_len)  # a rollout is never split
+        kept = model.layers - sizes.recomputed_blocks
+        # A recomputed block keeps its input. The block that the backward pass is in holds gradients too.
+        token = (kept + 1 + (kept < model.layers)) * self._block + sizes.recomputed_blocks * model.hidden_size
+        return {
+            "runtime": RUNTIME[self.device],
+            "weights": weights,
+            # In fp32: shards of weights, gradient and two moments, and whole copies to compute with and to publish.
+            "adapter": self._adapter * 4 * (4 + 4 * ranks) // ranks,
+            "activations": tokens * token * self.width,
+            "logits": 3 * 4 * min(CHUNK_LOGITS[self.device], tokens * model.vocabulary),
+        }
+
+    def inference(self, backend: str, sizes: Sizes, devices: int = 1) -> Parts:
+        versions = self.config.max_staleness + 2
+        parts = {
+            "runtime": VLLM_RUNTIME if backend == "vllm" else RUNTIME[self.device],
+            "weights": self.model.parameters * self.width // devices,
+            "adapter": versions * self._adapter * self.width,
+            "cache": sizes.cache_bytes,
+        }
+        if backend == "embedded":
+            copies = 3 + GRAPHS_KEPT * (self.device == "cuda")
+            parts["activations"] = PREFILL_TOKENS * self._block * self.width
+            parts["logits"] = copies * 4 * sizes.requests * self.model.vocabulary
+        return parts
+
+    def cache(self, tokens: int) -> int:
+        return tokens * 2 * self.model.layers * self.model.key_value_heads * self.model.head_size * self.width
+
+    @property
+    def _block(self) -> int:
+        """The numbers that one block keeps of one token for the backward pass."""
+        model = self.model
+        attention = (3 * model.heads + 2 * model.key_value_heads) * model.head_size
+        return 4 * model.hidden_size + attention + 4 * model.intermediate_size + 7 * self.config.lora.r
+
+    @property
+    def _adapter(self) -> int:
+        """Its parameters, were every linear layer adapted."""
+        model = self.model
+        sides = 7 * model.hidden_size + 2 * (model.heads + model.key_value_heads) * model.head_size
+        return self.config.lora.r * (sides + 3 * model.intermediate_size) * model.layers

@@ -1,0 +1,1 @@
+"""What the trainer and the embedded engine share, and that needs torch."""

@@ -1,0 +1,48 @@
+from functools import partial
+
+import pytest
+import torch
+
+from rl.memory import Memory
+from rl.models import describe_model
+from rl_core.config import Config
+from rl_core.errors import RunError
+from rl_core.service import Sizes
+from support import reference
+from support.batches import random_trees
+from support.models import build
+from support.training import gradient, run_out_of_memory, start_policy
+from trainer.memory import Budget, worst_batch
+
+
+def test_a_step_that_runs_out_of_memory_starts_again_and_gives_the_same_gradient(one_rank, tiny, adapter):
+    policy, batch, warnings, passes = start_policy(tiny(), adapter()), random_trees(1), [], []
+    run_out_of_memory(policy, lambda positions: passes.append(positions) or len(passes) in (2, 4))
+    budget = Budget(policy, 128, 64, warnings.append)
+    found, _ = budget.run(partial(gradient, policy, batch))
+    assert reference.relative_error(found, reference.grpo_gradient(reference.load(tiny(), adapter()), batch)) < 1e-4
+    assert (budget.tokens, policy.recomputed, len(warnings)) == (64, 1, 2)
+
+
+def test_when_nothing_fits_the_error_names_the_cure(one_rank, tiny):
+    policy = start_policy(tiny())
+    run_out_of_memory(policy, lambda positions: True)
+    with pytest.raises(RunError, match="Lower max_seq_len"):
+        Budget(policy, 512, 128, print).run(partial(gradient, policy, random_trees(1)))
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+def test_the_plan_counts_what_the_worst_micro_batch_keeps(one_rank, tmp_path, kind):
+    folder = build(kind, tmp_path, num_hidden_layers=12)
+    policy, kept = start_policy(folder), {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        assert gradient(policy, worst_batch(2048, 512, 64, ranks=1), 2048)[1].computed == 2048
+    memory = Memory(
+        Config(model="m", env=[{"id": "e"}], max_seq_len=512, lora={"r": 4}), describe_model(str(folder), 512), "cpu", 4
+    )
+    assert memory.trainer(Sizes(2048), ranks=1)["activations"] == pytest.approx(sum(kept.values()), rel=0.15)
