@@ -1,0 +1,21 @@
+"""The embedded engine in this process, without its server."""
+
+from inference.engine import Engine
+from inference.model import load_runner
+from inference.request import Request
+
+
+def start_engine(model_dir, adapter, device, dtype, cache_bytes=2**26):
+    warnings = []
+    runner = load_runner(str(model_dir), device, dtype, cache_bytes, 512, warnings.append)
+    assert warnings == []
+    return Engine(runner, 256), runner.adapters.read("random", adapter)
+
+
+def decode(engine, adapter, prompts, tokens):
+    requests = [Request(prompt, adapter, tokens, temperature=0.7, seed=seed) for seed, prompt in enumerate(prompts)]
+    for request in requests:
+        engine.submit(request)
+    while not engine.idle:
+        engine.step()
+    return requests
