@@ -15,7 +15,7 @@ import psutil
 import tomli_w
 
 from rl.models import fetch_folder
-from rl.processes import DEFAULTS
+from rl.services import KEEP_MEMORY
 
 HERE = Path(__file__).parent
 RL = [sys.executable, "-m", "rl"]
@@ -51,7 +51,8 @@ def trl(workload, until=lambda rows: False, **changes):
             "continuous_batching": workload.trl_continuous_batching,
         }
         (file := Path(name, "job.json")).write_text(json.dumps(job))
-        return _watch([sys.executable, HERE / "trl_run.py", file], Path(name, "metrics.jsonl"), until)
+        command = [sys.executable, HERE / "trl_run.py", file]  # our allocator settings help TRL too
+        return _watch(command, Path(name, "metrics.jsonl"), until, GLIBC_TUNABLES=KEEP_MEMORY)
 
 
 def _write_examples(workload, folder):
@@ -59,12 +60,11 @@ def _write_examples(workload, folder):
     return str(file)
 
 
-def _watch(command, metrics, until):
+def _watch(command, metrics, until, **variables):
     run, began = Run(), time.monotonic()
-    # TRL gets the variables that our services get, in case they help it too.
     with (
         tempfile.TemporaryFile("w+") as log,
-        psutil.Popen(command, stdout=log, stderr=log, env=DEFAULTS | os.environ) as process,
+        psutil.Popen(command, stdout=log, stderr=log, env=os.environ | variables) as process,
     ):
         status = None
         while status is None and not until(run.rows):
@@ -76,7 +76,7 @@ def _watch(command, metrics, until):
                 for each in (process, *process.children(recursive=True)):
                     words = each.cmdline()
                     kib = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{each.pid}/status").read_text())[1]
-                    run.peaks[each.pid] = words[words.index("-m") + 1] if "-m" in words else "", int(kib) * 1024
+                    run.peaks[each.pid] = words[-2] if "rl_core.start" in words else "", int(kib) * 1024
         if status is None:
             process.terminate()
         elif status:

@@ -13,6 +13,9 @@ from rl_core.config import Config
 from rl_core.service import Launch
 
 PYTHON = [sys.executable, "-P", "-m"]  # -P: a user's own trainer.py must not shadow ours
+START = [*PYTHON, "rl_core.start"]
+# glibc would hand each large tensor back to the kernel, and then fault in its successor 4 KiB at a time.
+KEEP_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x10000000000:glibc.malloc.hugetlb=1"
 
 
 @dataclass
@@ -23,7 +26,7 @@ class Service:
 
 def services(config: Config, launch: Launch, placement: Placement, model: Model) -> dict[str, Service]:
     torchrun = [
-        *("torch.distributed.run", "--nproc-per-node", str(placement.ranks), "--local-addr", "127.0.0.1"),
+        *(*PYTHON, "torch.distributed.run", "--nproc-per-node", str(placement.ranks), "--local-addr", "127.0.0.1"),
         # Through files: torchrun's TCP store would listen on every interface.
         *(
             "--rdzv-backend",
@@ -36,18 +39,21 @@ def services(config: Config, launch: Launch, placement: Placement, model: Model)
         *("--log-dir", f"{launch.socket_dir}/torchrun-logs", "--no-python"),
     ]
     found = {
-        "orchestrator": Service([*PYTHON, "orchestrator", str(launch.file)], {}),
+        "orchestrator": Service([*START, "orchestrator", str(launch.file)], {}),
         "trainer": Service(
-            [*PYTHON, *torchrun, *PYTHON, "trainer", str(launch.file)],
-            _confine(placement.trainer_gpus, placement.trainer_threads) | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
+            # A lone rank has no one to meet, and torchrun costs seconds and half a gigabyte.
+            [*torchrun * (placement.ranks > 1), *START, "trainer", str(launch.file)],
+            _confine(placement.trainer_gpus, placement.trainer_threads)
+            | _allocator(placement.trainer_gpus)
+            | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
         ),
     }
     if not placement.ranks:
-        found = {"orchestrator": Service([*PYTHON, "orchestrator.evaluate", str(launch.file)], {})}
+        found = {"orchestrator": Service([*START, "orchestrator.evaluate", str(launch.file)], {})}
     gpus = placement.inference_gpus
     variables = _confine(gpus, placement.inference_threads)
     if placement.backend == "embedded":
-        found["inference"] = Service([*PYTHON, "inference", str(launch.file)], variables)
+        found["inference"] = Service([*START, "inference", str(launch.file)], variables | _allocator(gpus))
     elif placement.backend == "vllm":
         share = placement.inference_bytes / gpus[0].total_bytes if gpus else 0
         command = vllm.command(config, launch, len(gpus), share, model.multimodal)
@@ -57,6 +63,10 @@ def services(config: Config, launch: Launch, placement: Placement, model: Model)
         path = {"PATH": os.pathsep.join([tools, os.environ.get("PATH", os.defpath)])}
         found["inference"] = Service(command, defaults | variables | path)
     return found
+
+
+def _allocator(gpus: list[Gpu]) -> dict[str, str]:
+    return {} if gpus else {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", KEEP_MEMORY)}
 
 
 def _confine(gpus: list[Gpu], threads: int) -> dict[str, str]:

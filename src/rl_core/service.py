@@ -1,5 +1,6 @@
 """How a service starts and ends: it reads what the launcher decided, and reports why it failed."""
 
+import gc
 import logging
 import signal
 import sys
@@ -67,6 +68,8 @@ class Launch(msgspec.Struct):
 
 def run_service(name: str, main: Callable[[Config, Launch, Reporter], None]) -> None:
     """Runs `main` in a process whose first argument is the launch file."""
+    gc.freeze()  # what the imports made is never searched again
+    gc.enable()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     launch = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=Launch)
     config = Config.model_validate(tomllib.loads(launch.folder.config.read_text(encoding="utf-8")))

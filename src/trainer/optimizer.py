@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from rl_core.config import Optimizer
 
@@ -18,22 +19,32 @@ def learning_rate_at(step: int, peak: float, max_steps: int, settings: Optimizer
 
 
 class AdamW:
+    """It works on each rank's own shards as plain tensors: DTensor would plan the first update for seconds."""
+
     def __init__(self, parameters: Iterable[nn.Parameter], settings: Optimizer) -> None:
         self._parameters, self._max_norm = list(parameters), settings.max_grad_norm
+        self._shards = [_local(parameter) for parameter in self._parameters]
         betas = settings.betas[0], settings.betas[1]
-        self._adam = torch.optim.AdamW(self._parameters, betas=betas, weight_decay=settings.weight_decay, fused=True)
+        self._adam = torch.optim.AdamW(self._shards, betas=betas, weight_decay=settings.weight_decay, fused=True)
 
     def update(self, learning_rate: float) -> float:
         """Applies and clears the gradient, and returns its norm before clipping.
 
         No gradient, or one that is not finite, changes nothing: not even momentum or weight decay.
         """
-        norm = 0.0
-        if any(parameter.grad is not None for parameter in self._parameters):
-            sharded = nn.utils.clip_grad_norm_(self._parameters, self._max_norm, foreach=True)
-            norm = sharded.full_tensor().item()  # type: ignore[attr-defined]
-        if 0 < norm < math.inf:
+        for parameter, shard in zip(self._parameters, self._shards, strict=True):
+            shard.data = _local(parameter)  # FSDP may move a shard, to pad it
+            shard.grad, parameter.grad = None if parameter.grad is None else _local(parameter.grad), None
+        gradients = [shard.grad for shard in self._shards if shard.grad is not None]
+        dist.all_reduce(squares := nn.utils.get_total_norm(gradients, foreach=True).cpu().double() ** 2)
+        if 0 < (norm := squares.sqrt()) < math.inf:
+            nn.utils.clip_grads_with_norm_(self._shards, self._max_norm, norm.float(), foreach=True)
             self._adam.param_groups[0]["lr"] = learning_rate
             self._adam.step()
         self._adam.zero_grad()
-        return norm
+        return norm.item()
+
+
+@torch.no_grad()
+def _local(sharded: Tensor) -> Tensor:
+    return sharded.to_local().detach()  # type: ignore[attr-defined]

@@ -65,7 +65,8 @@ def test_each_episode_trains_as_one_sequence_of_which_only_sampled_tokens_count(
     for row, rollouts in zip(metrics, steps, strict=True):
         groups = {rollout["group"] for rollout in rollouts if rollout["advantage"]}
         last = [rollout["turns"][-1] for rollout in rollouts if rollout["group"] in groups]
-        assert row["tokens/computed"] == sum(len(turn["prompt_ids"] + turn["sampled_ids"]) - 1 for turn in last)
+        assert row["tokens/trained"] == sum(len(turn["prompt_ids"] + turn["sampled_ids"]) - 1 for turn in last)
+        assert row["tokens/computed"] < 0.8 * row["tokens/trained"]
         assert row["tokens/sampled"] == sum(len(turn.sampled_ids) for each in rollouts for turn in turns_of(each))
         assert row["rollouts/rewritten"] == 0
 

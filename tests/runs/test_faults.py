@@ -40,7 +40,7 @@ def is_alive(process):
 @pytest.mark.parametrize("service", ["inference", "trainer", "orchestrator"])
 def test_a_killed_service_is_named(service, tiny, tmp_path):
     with training(tmp_path, tiny()) as (launcher, family):
-        next(process for process in family if process.cmdline()[3:4] == [service]).kill()
+        next(process for process in family if process.cmdline()[4:5] == [service]).kill()
         error = launcher.communicate(timeout=60)[1]
         assert launcher.returncode == 1
         assert f"error: the {service}" in error

@@ -53,6 +53,8 @@ def run_out_of_memory(policy, when):
 
 
 def batch_named(name):
+    if name == "short of memory":
+        return random_trees(1)
     if name.startswith("trees"):
         return random_trees(int(name.split()[1]))
     batch = random_batch(7)

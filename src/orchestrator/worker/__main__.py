@@ -1,6 +1,7 @@
 """The worker's loop. Its argument is the descriptor of its socket to the orchestrator."""
 
 import asyncio
+import gc
 import logging
 import random
 import socket
@@ -26,6 +27,7 @@ def main() -> None:
     def caveat(text: str) -> None:
         end.sendall(protocol.encode(Notice("caveat", text)))
 
+    gc.set_threshold(50_000)  # searching for garbage after every 700 objects slows the imports by a quarter
     try:
         environment = load_environment(load, caveat)  # on the main thread: verifiers installs signal handlers
         examples, loaded = load_examples(environment, load, caveat)
