@@ -48,7 +48,6 @@ def trl(workload, until=lambda rows: False, **changes):
             "examples": _write_examples(workload, name),
             "reward": "right_word" if "env" in workload.config else "noise",
             "micro_batch": workload.trl_micro_batch,
-            "continuous_batching": workload.trl_continuous_batching,
         }
         (file := Path(name, "job.json")).write_text(json.dumps(job))
         command = [sys.executable, HERE / "trl_run.py", file]  # our allocator settings help TRL too

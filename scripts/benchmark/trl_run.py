@@ -40,7 +40,6 @@ settings = GRPOConfig(
     lr_scheduler_type="constant",
     per_device_train_batch_size=JOB["micro_batch"],
     gradient_accumulation_steps=CONFIG["batch_size"] // JOB["micro_batch"],
-    use_transformers_continuous_batching=JOB["continuous_batching"],
     model_init_kwargs={"dtype": "float32"},
     use_cpu=True,
     bf16=False,

@@ -14,9 +14,7 @@ QUICKSTART = tomllib.loads((Path(__file__).parents[2] / "configs/quickstart.toml
 class Workload:
     config: dict  # Tercet's. Without an environment, the reward is noise
     examples: list[dict]
-    # The fastest that we found for TRL on 2 cores:
-    trl_micro_batch: int
-    trl_continuous_batching: bool = False
+    trl_micro_batch: int  # rollouts. About 1,000 tokens suit a CPU best
 
 
 def _config(max_tokens, max_seq_len, max_steps):

@@ -9,6 +9,7 @@ from rl_core.service import CHUNK_LOGITS, GRAPHS_KEPT, PREFILL_TOKENS, Sizes
 MIB, GIB = 2**20, 2**30
 # Libraries, and on a GPU their context and workspaces. The CPU's figures are measured, the GPU's are not.
 RUNTIME = {"cpu": 800 * MIB, "cuda": 1 * GIB}
+GAPS = {"cpu": 1.3, "cuda": 1.0}  # activations of many sizes leave gaps in the heap
 VLLM_RUNTIME = 3 * GIB  # with its graphs and activations
 
 Parts = dict[str, int]
@@ -35,7 +36,7 @@ class Memory:
             "weights": weights,
             # In fp32: shards of weights, gradient and two moments, and whole copies to compute with and to publish.
             "adapter": self._adapter * 4 * (4 + 4 * ranks) // ranks,
-            "activations": tokens * token * self.width,
+            "activations": int(tokens * token * self.width * GAPS[self.device]),
             "logits": 3 * 4 * min(CHUNK_LOGITS[self.device], tokens * model.vocabulary),
         }
 
@@ -49,6 +50,8 @@ class Memory:
         }
         if backend == "embedded":
             copies = 3 + GRAPHS_KEPT * (self.device == "cuda")
+            if self.device == "cpu":  # the head is packed for oneDNN, apart from the embeddings
+                parts["weights"] += self.model.vocabulary * self.model.hidden_size * self.width
             parts["activations"] = PREFILL_TOKENS * self._block * self.width
             parts["logits"] = copies * 4 * sizes.requests * self.model.vocabulary
         return parts

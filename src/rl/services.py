@@ -15,7 +15,10 @@ from rl_core.service import Launch
 PYTHON = [sys.executable, "-P", "-m"]  # -P: a user's own trainer.py must not shadow ours
 START = [*PYTHON, "rl_core.start"]
 # glibc would hand each large tensor back to the kernel, and then fault in its successor 4 KiB at a time.
-KEEP_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x10000000000:glibc.malloc.hugetlb=1"
+# One arena lets a thread reuse what another has freed.
+KEEP_MEMORY = ":".join(
+    f"glibc.malloc.{setting}" for setting in ("mmap_max=0", "trim_threshold=0x10000000000", "arena_max=1", "hugetlb=1")
+)
 
 
 @dataclass

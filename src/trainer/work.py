@@ -55,7 +55,7 @@ def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     size, clock = (8192, time.perf_counter) if on_gpu else (768, time.thread_time)  # a neighbour doesn't count
     square, seconds = torch.randn(size, size, device=device, dtype=dtype), []
     torch.set_num_threads(1)
-    for _ in range(8):
+    for _ in range(20):
         began = clock()
         linear(square, square)[0, 0].item()
         seconds.append(clock() - began)
