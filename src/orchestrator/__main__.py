@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 
 from orchestrator import proof
 from orchestrator.chat import Chat, import_transformers_without_torch
+from orchestrator.credit import load_advantage
 from orchestrator.evals import Evals
 from orchestrator.evaluation import Evaluator
 from orchestrator.groups import Groups
@@ -42,7 +43,8 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
         versions = Versions(client, launch.folder.weights)
         stack.push_async_callback(versions.unload_all)
         workers = await stack.enter_async_context(start_workers(config, config.env, launch, reporter))
-        await load_first_version(client, trainer, versions, chat, reporter)
+        ready = await load_first_version(client, trainer, versions, chat, reporter)
+        advantage = load_advantage(config.advantage.name or ready.advantage, config.advantage.args, launch.folder)
 
         sampler = Sampler(client, versions.use_newest, chat, reporter, config.sampling, config.max_seq_len, config.seed)
         evals = Evals(config, workers, sampler, versions, Evaluator(launch.folder, config.seed, reporter, tracker))
@@ -55,7 +57,7 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
             await evals.baseline()
             records = Records(launch.folder, tracker, filtered=bool(config.buffer and config.buffer.filters))
             groups = Groups(config, workers.training, sampler, records.elapsed, reporter)
-            await run_loop(schedule, groups, trainer, steps, versions, evals, health, records, reporter)
+            await run_loop(schedule, groups, advantage, trainer, steps, versions, evals, health, records, reporter)
 
         reporter.status("waiting for the trainer to finish")
         await trainer.send(Finish())
@@ -68,7 +70,7 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
 
 async def load_first_version(
     client: InferenceClient, trainer: AsyncChannel, versions: Versions, chat: Chat, reporter: Reporter
-) -> None:
+) -> Ready:
     reporter.status("waiting for the inference server to start")
     await client.wait_until_healthy()
     reporter.stage("inference ready")
@@ -83,6 +85,7 @@ async def load_first_version(
         f"weight path proved: a probe adapter moves logprobs by {agreement.effect:.2g}, "
         f"and server and trainer agree to {agreement.error:.1g}"
     )
+    return ready
 
 
 def main(config: Config, launch: Launch, reporter: Reporter) -> None:

@@ -7,7 +7,7 @@ A finished step brings a new version, which lets more groups start.
 import asyncio
 from collections.abc import Awaitable
 
-from orchestrator import advantages
+from orchestrator.credit import Assign
 from orchestrator.evals import Evals
 from orchestrator.groups import Groups
 from orchestrator.health import Health
@@ -22,6 +22,7 @@ from rl_core.transport import AsyncChannel
 async def run_loop(
     schedule: Schedule,
     groups: Groups,
+    assign_advantages: Assign,
     trainer: AsyncChannel,
     steps: AsyncChannel,
     versions: Versions,
@@ -45,7 +46,7 @@ async def run_loop(
         await evals.start(tasks)
         while (version := versions.newest.version) < schedule.last_step:
             while batch := schedule.take_batch(version):
-                advantages.assign(batch.groups)
+                assign_advantages(batch.groups)
                 await trainer.send(batch)
                 replaced, failed = groups.take_left_out()
                 records.batch_sent(batch, replaced, len(failed))

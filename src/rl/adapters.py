@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rl.models import fetch_folder
+from rl_core.config import Config
 from rl_core.errors import InputError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -43,6 +44,22 @@ def find_adapter(name: str) -> Adapter | None:
         return Adapter(folder, str(stored["base_model_name_or_path"]), int(stored["r"]))
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"{name} is not a whole LoRA adapter in safetensors: {error!r}") from None
+
+
+def starting_adapter(config: Config) -> str:
+    """The weights that `start_from` names, or "" if it is unset."""
+    if not (name := config.start_from):
+        return ""
+    if not Path(name).expanduser().is_dir() or not (adapter := find_adapter(name)):
+        raise InputError(f'start_from = "{name}" is not the folder of a finished run or of a PEFT adapter.')
+    stored = json.loads((adapter.folder / CONFIG).read_bytes())
+    if any(stored.get(key) for key in ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern")):
+        raise InputError(f'start_from = "{name}": only plain LoRA with one rank and one alpha is supported.')
+    if (adapter.rank, stored.get("lora_alpha")) != (config.lora.r, config.lora.alpha):
+        raise InputError(
+            f'start_from = "{name}" needs lora.r = {adapter.rank} and lora.alpha = {stored.get("lora_alpha")}.'
+        )
+    return str(adapter.folder / WEIGHTS)
 
 
 def _with_text_prefix(data: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """The `rl` command. Exit status: 0 done, 2 bad input, 1 failed while running."""
 
 import json
+import os
 import sys
 from importlib.metadata import version
 
@@ -36,6 +37,12 @@ def run(arguments: list[str]) -> None:
         from rl.plan import plan_command
 
         plan_command(arguments[1:])
+    elif arguments[0] == "compare":
+        from rl.compare.command import compare_command
+
+        compare_command(arguments[1:])
+    elif arguments[0] == "loss":  # it needs torch, which this package never imports
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "rl_core.start", "trainer.lab", *arguments[1:]])
     elif "--help" in arguments or "-h" in arguments:
         print(help_text())
     elif arguments == ["--version"]:

@@ -14,6 +14,8 @@ Tercet trains language models with asynchronous reinforcement learning.
   rl eval ENV -m MODEL                          measure a model, and say whether RL can learn: rl eval --help
   rl env init NAME | rl env install OWNER/NAME  write or install an environment
   rl plan @ FILE [--gpus N --gpu-memory GIB]    show how the devices would be used, and whether the run fits
+  rl loss check NAME | rl loss replay RUN       try a loss, with no model: rl loss --help
+  rl compare @ FILE --vary KEY=A,B              train each setting on the same seeds, and compare them
   rl config @ FILE [--key value ...] [--json]   print the resolved config, without training
   rl --version
 

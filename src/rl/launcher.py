@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from rl.adapters import starting_adapter
 from rl.console import View
 from rl.devices import find_machine
 from rl.models import Model, billions_in_name, describe_model, fetch_model
@@ -44,17 +45,18 @@ def launch(config: Config, dry_run: bool = False) -> None:
     announce(placement, view)  # before a long download
     model = fetch_model(config.model, config.max_seq_len)
     check_inference(config, placement)
+    start_from = starting_adapter(config)
 
     with claim(
         config.model_copy(update={"output_dir": tempfile.mkdtemp(prefix="tercet-dry-run-")}) if dry_run else config
     ) as folder:
         view.say(f"run folder: {shown(folder.path)}")
         try:
-            run_services(config, folder, model, placement, view, dry_run=dry_run)
+            run_services(config, folder, model, placement, view, dry_run=dry_run, start_from=start_from)
         except KeyboardInterrupt:
             raise RunError(f"interrupted. {_what_remains(folder)}") from None
         except RunError as error:
-            raise RunError(f"{error}\n{_what_remains(folder)}".strip()) from None
+            raise type(error)(f"{error}\n{_what_remains(folder)}".strip()) from None
         view.summarise()
         view.say(
             f"nothing was trained. The rollouts are in {folder.eval_rollouts}"

@@ -45,7 +45,7 @@ def describe_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
     """From config.json alone, so no weights are downloaded."""
     folder = fetch_folder(name, with_weights=False)
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-        raise InputError(f'model "{name}" is an adapter. Name its base model; starting from one is not available yet.')
+        raise InputError(f'model "{name}" is an adapter. Name its base model, and this as start_from.')
     if not (folder / "config.json").exists():
         raise InputError(f'model "{name}": {folder} must hold config.json and weights in .safetensors files.')
     try:

@@ -7,7 +7,7 @@ import msgspec
 
 from rl.console import View
 from rl.processes import Processes
-from rl_core.errors import InputError, RunError
+from rl_core.errors import InputError, RunError, Stopped
 from rl_core.events import Event, Tail
 from rl_core.run_folder import RunFolder
 from rl_core.service import describe_exit, quote_log
@@ -43,7 +43,7 @@ class Supervisor:
             if failure.kind == "bad_input":
                 raise InputError(failure.text)
             if failure.kind == "stopped" and "inference" not in exits:
-                raise RunError(f"{failure.text}\nLogs: {self._folder.logs}")
+                raise Stopped(f"{failure.text}\nLogs: {self._folder.logs}")
             # A server's death makes the orchestrator fail too, and the death is the cause.
             if failure.service != "orchestrator" or "inference" not in (exits := self._exits(after=0.5)):
                 # vLLM answers for a crashed engine with "see stack trace (above)".

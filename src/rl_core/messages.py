@@ -57,12 +57,16 @@ class Group(Struct):
     skipped_reward: float = 0.0  # the sum of their last mean rewards
 
     @property
+    def rewards(self) -> list[float]:
+        return [rollout.reward for rollout in self.rollouts]
+
+    @property
     def mean(self) -> float:
-        return fmean(rollout.reward for rollout in self.rollouts)
+        return fmean(self.rewards)
 
     @property
     def flat(self) -> bool:
-        rewards = [rollout.reward for rollout in self.rollouts]
+        rewards = self.rewards
         return not rewards or math.isclose(min(rewards), max(rewards), abs_tol=1e-12)  # 0.1 + 0.2 is not 0.3
 
 
@@ -83,6 +87,7 @@ class Weights(Struct, frozen=True):
 class Ready(Struct, tag=True):
     weights: Weights
     probe: Weights  # a random non-zero adapter, for the start-up proof
+    advantage: str = "grpo"  # that the loss declares
 
 
 class ProbeSamples(Struct, tag=True):

@@ -28,12 +28,24 @@ class RunFolder:
         self.rollouts = self.path / "rollouts"
         self.tokens = self.path / "tokens"
         self.weights = self.path / "weights"
+        self.sources = self.path / "sources"
         self.final = self.path / "final"
         self.logs = self.path / "logs"
         self.events = self.logs / "events.jsonl"
 
     def log(self, name: str) -> Path:
         return self.logs / f"{name}.log"
+
+    def save_source(self, kind: str, first_step: int, text: str) -> None:
+        self.sources.mkdir(exist_ok=True)
+        (self.sources / f"{kind}-step_{first_step}.py").write_text(text, encoding="utf-8")
+
+    def source_at(self, kind: str, step: int) -> Path:
+        """The copy of the loss's or the advantage's file that was in use at that step."""
+        saved = (self.sources / f"{kind}-step_{first}.py" for first in range(step, 0, -1))
+        if not (path := next(filter(Path.exists, saved), None)):
+            raise InputError(f"{self.sources} holds no {kind} for step {step}.")
+        return path
 
     def check_free(self) -> None:
         """Only a new folder, an empty one, or a run that ended before its first batch may be trained into."""

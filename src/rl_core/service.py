@@ -47,6 +47,7 @@ class Launch(msgspec.Struct):
     dtype: Literal["bfloat16", "float32"]
     sizes: Sizes
     dry_run: bool = False
+    start_from: str = ""  # the file of an adapter's weights
     # For `rl eval`:
     adapter: str = ""  # a folder under weights/
     endpoint: str = ""  # an OpenAI-compatible URL, in place of the inference server

@@ -17,10 +17,12 @@ from rl_core.events import Reporter
 from rl_core.messages import Batch, Finish, ProbeSamples, Ready
 from rl_core.service import Launch, run_service
 from rl_torch.cores import Cores
-from trainer import losses, ranks
+from trainer import ranks
 from trainer.checks import enable_fast_paths
 from trainer.gradient import accumulate_gradient
+from trainer.loss_source import LossSource
 from trainer.memory import Budget, peak_bytes, worst_batch
+from trainer.objective import Objective
 from trainer.optimizer import AdamW, learning_rate_at
 from trainer.policy import Policy
 from trainer.probe import Probe
@@ -36,9 +38,9 @@ LAYOUTS = {
 
 
 def main(config: Config, launch: Launch, reporter: Reporter) -> None:
-    loss = losses.bind(losses.grpo, config.loss.args)
     device = ranks.join(launch.trainer_device, f"{launch.socket_dir}/ranks")
     reporter = reporter if dist.get_rank() == 0 else reporter.silenced()
+    loss = LossSource(config, launch.folder, reporter)
     link = ranks.Link(launch.address("trainer"))
     cores = Cores(launch.socket_dir, "trainer", launch.sizes.shared_cores // dist.get_world_size())
     with cores.working():
@@ -46,8 +48,8 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
         cores.follow(policy.blocks)
         peak_rate = matmul_rate(device, policy.dtype) * (1 if device.type == "cuda" else cores.most)
         publisher = Publisher(policy, config.model, launch)
-        prove(policy, publisher, link, reporter)
-        budget = try_the_worst(policy, loss, config, launch, reporter)
+        prove(policy, publisher, link, loss.objective.declared.advantage, reporter)
+        budget = try_the_worst(policy, loss.objective, config, launch, reporter)
     optimizer = AdamW(policy.adapter().values(), config.optimizer)
     last_finite = 0
 
@@ -58,11 +60,16 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
             break
         with cores.working():
             began = time.monotonic()
-            gradient = partial(accumulate_gradient, policy, batch, loss, config.sampling, progress=reporter.status)
-            tokens = budget.run(gradient)
-            computed = time.monotonic()
+            gradient = partial(accumulate_gradient, policy, batch, loss.for_step(step), config.sampling)
             learning_rate = learning_rate_at(step, config.learning_rate, config.max_steps, config.optimizer)
-            grad_norm = optimizer.update(learning_rate)
+            tokens, norms, updating = None, [], 0.0
+            for _ in range(config.optimizer.updates_per_step):
+                tokens = budget.run(partial(gradient, progress=reporter.status, earlier=tokens))
+                computed = time.monotonic()
+                norms.append(optimizer.update(learning_rate))
+                updating += time.monotonic() - computed
+            assert tokens
+            grad_norm = sum(norms) / len(norms)
             if math.isfinite(grad_norm):
                 last_finite = step
             elif step - last_finite < MAX_NON_FINITE_STEPS:
@@ -78,8 +85,8 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
                 "learning_rate": learning_rate,
                 "time/trainer_waited": began - asked,
                 "time/train": seconds,
-                "time/gradient": computed - began,
-                "time/optimizer": began + seconds - computed,
+                "time/gradient": seconds - updating,
+                "time/optimizer": updating,
                 "speed/trained": tokens.trained / seconds,
                 "speed/mfu": tokens.flops / seconds / peak_rate / dist.get_world_size(),
                 "memory/trainer": ranks.largest(peak_bytes(device)) / 2**30,
@@ -96,6 +103,8 @@ def load(config: Config, launch: Launch, device: torch.device, reporter: Reporte
     reporter.status("loading the model")
     dtype, sizes = getattr(torch, launch.dtype), launch.sizes
     policy = Policy(launch.model_dir, config.lora, dtype, device, config.seed, sizes.shard_base)
+    if launch.start_from:
+        policy.load_adapter(launch.start_from)
     policy.share_prefixes = config.trainer.share_prefixes
     policy.recompute(sizes.recomputed_blocks)
     reporter.status("checking the fast paths" + " and compiling" * (device.type == "cuda"))
@@ -106,24 +115,24 @@ def load(config: Config, launch: Launch, device: torch.device, reporter: Reporte
     return policy
 
 
-def prove(policy: Policy, publisher: Publisher, link: ranks.Link, reporter: Reporter) -> None:
+def prove(policy: Policy, publisher: Publisher, link: ranks.Link, advantage: str, reporter: Reporter) -> None:
     """Publishes version 0, and plays the trainer's part in the proof of the weight path."""
     probe = Probe(policy)
     with probe.applied():
         probe_weights = publisher.publish(0, "probe")
-    link.send(Ready(publisher.publish(0), probe_weights))
+    link.send(Ready(publisher.publish(0), probe_weights, advantage))
     reporter.status("waiting for the server's samples of the probe adapter")
     link.send(probe.score(link.receive(ProbeSamples)))
     policy.enable_dropout()
 
 
-def try_the_worst(policy: Policy, loss: losses.Loss, config: Config, launch: Launch, reporter: Reporter) -> Budget:
+def try_the_worst(policy: Policy, objective: Objective, config: Config, launch: Launch, reporter: Reporter) -> Budget:
     """A run that would run out of memory in its hundredth step finds out while the first rollouts are sampled."""
     reporter.status("trying the largest micro-batch")
 
     def attempt(tokens: int) -> None:
         batch = worst_batch(tokens, config.max_seq_len, config.sampling.max_tokens, dist.get_world_size())
-        accumulate_gradient(policy, batch, loss, config.sampling, tokens)
+        accumulate_gradient(policy, batch, objective, config.sampling, tokens)
         policy.zero_grad()
 
     budget = Budget(policy, launch.sizes.micro_batch_tokens, config.max_seq_len, reporter.warn)

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from rl_core.config import Sampling
 from rl_core.messages import Batch
-from trainer.losses import Loss
 from trainer.memory import failing_together
+from trainer.objective import Objective
 from trainer.packing import TokenSequence, deal, to_sequences
 from trainer.policy import Policy
+from trainer.ranks import gather
 from trainer.tokens import Tokens
 from trainer.transfer import upload
 
@@ -20,20 +23,19 @@ FILLER = TokenSequence([0, 0, 0], [2])  # for a rank with no work that must stil
 def accumulate_gradient(
     policy: Policy,
     batch: Batch,
-    loss: Loss,
+    objective: Objective,
     sampling: Sampling,
     budget: int,
     progress: Callable[[str], None] = lambda text: None,
+    earlier: Tokens | None = None,
 ) -> Tokens:
-    """Leaves in `.grad` the gradient of the loss's mean over all the batch's sampled tokens."""
-    tokens = Tokens.of(batch)
-    total, ranks = int(tokens.lengths.sum()), dist.get_world_size()
-    # A skipped group's tokens still count in the mean.
+    """Leaves the objective's gradient in `.grad`. After a step's first update, `earlier` is what that returned."""
+    tokens, ranks = earlier or Tokens.of(batch), dist.get_world_size()
     members = [(group, rollout) for group in batch.groups for rollout in group.rollouts]
     sequences = {
         index: to_sequences(rollout.turns)
         for index, (group, rollout) in enumerate(members)
-        if not loss.zero_on_flat or any(other.advantage for other in group.rollouts)
+        if not objective.zero_on_flat or any(other.advantage for other in group.rollouts)
     }
     if not sequences:
         return tokens
@@ -42,29 +44,40 @@ def accumulate_gradient(
     if policy.sharding.in_lockstep:
         micro_batches += [[]] * (max(map(len, dealt)) - len(micro_batches))
 
-    found = torch.zeros(4, total, device=policy.device)  # logprob, entropy, loss, and 1 where computed
-    spans = []
+    weights, spans, tallies = tokens.weights(objective), [], dict[str, Tensor]()
+    with_reference = "ref_logprobs" in objective.needs and not earlier
+    names = ["computed", "loss", "entropy", "old_logprobs", *["ref_logprobs"] * with_reference]
+    found = torch.zeros(len(names), len(weights), device=policy.device)
     with policy.sharding.passes(), failing_together(policy):
         for number, rollouts in enumerate(micro_batches, 1):
             progress(f"training step {batch.step}, micro-batch {number} of {len(micro_batches)}")
-            logprobs, entropy = policy([part for index in rollouts for part in sequences[index]] or [FILLER], sampling)
+            parts = [part for index in rollouts for part in sequences[index]] or [FILLER]
+            reference = {"ref_logprobs": policy.reference(parts, sampling)} if with_reference else {}
+            logprobs, entropy = policy(parts, sampling, "entropy" in objective.needs)
             if not rollouts:
                 (logprobs.sum() * 0).backward()
                 continue
-            inputs, real = tokens.loss_batch(rollouts, logprobs, entropy)
-            losses = loss.function(inputs).flatten().index_select(0, real)
-            (losses.sum() * ranks / total).backward()  # FSDP divides by the ranks
-            results = torch.stack([logprobs, entropy, losses, torch.ones_like(losses)]).detach()
-            found.index_copy_(1, upload(tokens.positions(rollouts), policy.device), results)
+            positions, first = tokens.positions(rollouts), {} if earlier else {"old_logprobs": logprobs.detach()}
+            inputs, real = tokens.loss_batch(rollouts, logprobs, entropy, **first, **reference)
+            values, metrics = objective(inputs)
+            losses = values.flatten().index_select(0, real)
+            share = (losses * upload(weights[positions].float(), policy.device)).sum()
+            (share * ranks + 0 * logprobs.sum()).backward()  # FSDP divides by the ranks
+            results = torch.stack([torch.ones_like(logprobs), losses.float(), entropy, logprobs, *reference.values()])
+            found.index_copy_(1, upload(positions, policy.device), results.detach())
+            tallies |= {name: tally + tallies.get(name, 0) for name, tally in metrics.items()}
             spans += policy.spans
 
-    found = found.cpu()
-    done = [sum(end - start for start, end in spans), policy.work.flops(spans, int(found[3].sum()))]
-    dist.all_reduce(found)
-    dist.all_reduce(work := torch.tensor(done, dtype=torch.float64))
-    for row, name in enumerate(("old_logprobs", "entropy")):
-        tokens.per_token[name] = found[row].where(found[3] > 0, torch.nan)
-    tokens.loss = found[2].double().sum().item() / total
-    tokens.computed, tokens.flops = int(work[0]), float(work[1])
-    tokens.trained = sum(len(part.ids) - 1 for parts in sequences.values() for part in parts)
+    own = found.cpu()
+    work = [sum(end - start for start, end in spans), policy.work.flops(spans, int(own[0].sum()))]
+    for (computed, flops), sums in gather([work, {name: tally.tolist() for name, tally in tallies.items()}]):
+        tokens.computed, tokens.flops = tokens.computed + computed, tokens.flops + flops
+        tokens.tallies |= {name: np.add(pair, tokens.tallies.get(name, 0)) for name, pair in sums.items()}
+    tokens.trained += sum(len(part.ids) - 1 for parts in sequences.values() for part in parts)
+    if not earlier:
+        dist.all_reduce(own)
+        tokens.loss = (own[1].double() @ weights).item()
+        tokens.per_token |= {
+            name: row.where(own[0] > 0, torch.nan) for name, row in zip(names[2:], own[2:], strict=True)
+        }
     return tokens

@@ -13,16 +13,24 @@ from rl_torch.matmul import fp32_logits, linear
 NUCLEUS_GUESS = 256  # sorting a whole vocabulary is slow, and top_p nearly always ends within this many tokens
 
 
-def token_logprobs(logits: Tensor, tokens: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+def token_logprobs(
+    logits: Tensor, tokens: Tensor, sampling: Sampling, train_entropy: bool = False
+) -> tuple[Tensor, Tensor]:
     """Logprobs of `tokens` [n], and the entropy before top_k and top_p, from fp32 `logits` [n, vocabulary]."""
     logprobs = (logits / sampling.temperature).log_softmax(-1)
-    with torch.no_grad():
-        entropy = torch.special.entr(logprobs.exp()).sum(-1)
+    seen = logprobs if train_entropy else logprobs.detach()
+    entropy = -(seen.exp() * seen.nan_to_num()).sum(-1)
     return _truncate(logprobs, tokens, sampling).gather(1, tokens[:, None])[:, 0], entropy
 
 
 def chunked_logprobs(
-    hidden: Tensor, head: nn.Linear, model_config: Any, tokens: Tensor, sampling: Sampling, compiled: bool = False
+    hidden: Tensor,
+    head: nn.Linear,
+    model_config: Any,
+    tokens: Tensor,
+    sampling: Sampling,
+    compiled: bool = False,
+    train_entropy: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`token_logprobs` from `hidden` [n, size] through a frozen head, a chunk of tokens at a time.
 
@@ -32,35 +40,44 @@ def chunked_logprobs(
     chunks = -(-len(hidden) // max(1, CHUNK_LOGITS[hidden.device.type] // len(head.weight)))
     scale, cap = _after_the_head(model_config)
     score = _compiled_score() if compiled and not sampling.truncates else _score
-    logprobs, entropies, slopes = [], [], []
+    trained = hidden.requires_grad * (1 + train_entropy)  # how many of the two results get a gradient
+    parts = []
     for states, targets in zip(hidden.detach().tensor_split(chunks), tokens.tensor_split(chunks), strict=True):
-        chosen, entropy, descent = score(fp32_logits(states, head), targets, sampling, scale, cap, hidden.dtype)
-        logprobs.append(chosen)
-        entropies.append(entropy)
-        if hidden.requires_grad:
-            slopes.append(linear(descent, head.weight.T))
-    result = torch.cat(logprobs)
-    if hidden.requires_grad:  # adds 0, with that derivative
-        result = result - ((hidden - hidden.detach()) * torch.cat(slopes)).sum(-1) * (scale / sampling.temperature)
-    return result, torch.cat(entropies)
+        chosen, entropy, *descents = score(
+            fp32_logits(states, head), targets, sampling, scale, cap, hidden.dtype, train_entropy
+        )
+        slopes = [linear(descent, head.weight.T) for descent in descents[:trained]]
+        parts.append([chosen, entropy, *slopes])
+    results = [torch.cat(column) for column in zip(*parts, strict=True)]
+    for at, slope in enumerate(results[2:]):  # adds 0, with that derivative
+        results[at] = results[at] - ((hidden - hidden.detach()) * slope).sum(-1) * (scale / sampling.temperature)
+    return results[0], results[1]
 
 
 def _score(
-    logits: Tensor, tokens: Tensor, sampling: Sampling, scale: float, cap: float | None, dtype: torch.dtype
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Logprobs, entropies, and minus each logprob's derivative by the logits, short of scale and temperature."""
+    logits: Tensor,
+    tokens: Tensor,
+    sampling: Sampling,
+    scale: float,
+    cap: float | None,
+    dtype: torch.dtype,
+    train_entropy: bool,
+) -> list[Tensor]:
+    """Logprobs, entropies, and minus their derivatives by the logits, short of scale and temperature."""
     if cap:
         logits, scale = (logits * (scale / cap)).tanh(), cap
     factor = scale / sampling.temperature
     logprobs = (logits if factor == 1 else logits * factor).log_softmax(-1)
     descent = logprobs.exp()
     entropy = -torch.linalg.vecdot(descent, logprobs)
+    of_entropy = [descent * (logprobs + entropy[:, None])] if train_entropy else []
     if sampling.truncates:
         logprobs = _truncate(logprobs, tokens, sampling)
         descent = logprobs.exp()
     chosen = logprobs.gather(1, tokens[:, None])
     descent.scatter_(1, tokens[:, None], chosen.expm1())
-    return chosen[:, 0], entropy, (descent * (1 - logits**2) if cap else descent).to(dtype)
+    descents = [(each * (1 - logits**2) if cap else each).to(dtype) for each in (descent, *of_entropy)]
+    return [chosen[:, 0], entropy, *descents]
 
 
 @cache

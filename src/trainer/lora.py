@@ -1,5 +1,7 @@
 """Puts a PEFT adapter on a model, and runs its layers in fewer passes over memory than PEFT does."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from peft import LoraConfig, get_peft_model
@@ -29,6 +31,8 @@ class _FusedLinear(Linear):
     """Computes in the model's dtype, and adds the adapter's term inside its product."""
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.disable_adapters:
+            return linear(inputs, self.base_layer.weight, self.base_layer.bias)
         rows = inputs.flatten(0, -2)
         down, up = (part["default"].weight.to(rows.dtype) for part in (self.lora_A, self.lora_B))
         low_rank = self.lora_dropout["default"](rows) @ down.T
@@ -40,6 +44,19 @@ def set_fused(model: nn.Module, fused: bool) -> None:
     for layer in model.modules():
         if isinstance(layer, Linear) and type(layer.base_layer) is nn.Linear:
             layer.__class__ = _FusedLinear if fused else Linear
+
+
+@contextmanager
+def switched_off(model: nn.Module) -> Iterator[None]:
+    """PEFT's own switch also changes requires_grad, which FSDP has already read."""
+    layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
 
 
 def _targets(model: Any, wanted: list[str] | None) -> list[str]:

@@ -7,15 +7,18 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.distributed.tensor import distribute_tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 
 from rl_core.config import Lora, Sampling
+from rl_core.errors import InputError
 from rl_torch.layers import blocks_of
 from trainer.attention import TREE, Tiles, Varlen
 from trainer.logprobs import chunked_logprobs, token_logprobs
-from trainer.lora import adapt, set_fused
+from trainer.lora import adapt, set_fused, switched_off
 from trainer.packing import Layout, TokenSequence
 from trainer.sharding import ShardedBase, WholeBase
 from trainer.transfer import upload
@@ -58,6 +61,18 @@ class Policy(nn.Module):
             if parameter.requires_grad
         }
 
+    @torch.no_grad()
+    def load_adapter(self, file: str) -> None:
+        stored = {name.replace(".language_model.", "."): tensor for name, tensor in load_file(file).items()}
+        shards = self.adapter()
+        shapes = [{(name, tensor.shape) for name, tensor in each.items()} for each in (stored, shards)]
+        if odd := shapes[0] ^ shapes[1]:
+            raise InputError(
+                f"start_from: {file} is for another model or other lora.target_modules, as {min(odd)[0]} shows."
+            )
+        for name, shard in shards.items():
+            shard.copy_(distribute_tensor(stored[name], shard.device_mesh, shard.placements, src_data_rank=None))  # type: ignore[attr-defined]
+
     def use(self, fast_paths: Collection[FastPath]) -> None:
         self.fast_paths = fast_paths
         set_fused(self.model, "fused adapter" in fast_paths)
@@ -79,7 +94,15 @@ class Policy(nn.Module):
             if name.endswith("lora_dropout"):
                 module.train()
 
-    def forward(self, sequences: Sequence[TokenSequence], sampling: Sampling) -> tuple[Tensor, Tensor]:
+    @torch.no_grad()
+    def reference(self, sequences: Sequence[TokenSequence], sampling: Sampling) -> Tensor:
+        """The base model's logprobs, under the same temperature, top_p and top_k."""
+        with switched_off(self.model):
+            return self(sequences, sampling)[0]
+
+    def forward(
+        self, sequences: Sequence[TokenSequence], sampling: Sampling, train_entropy: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Logprobs and entropies, in fp32, of the sequences' sampled tokens end to end. Call it within `passes()`."""
         inputs, paths = self._lay_out([sequence.inputs for sequence in sequences])
         pairs = [
@@ -93,10 +116,12 @@ class Policy(nn.Module):
             hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
             head, config = self.model.get_output_embeddings(), self.model.config.get_text_config()
             compiled = "compilation" in self.fast_paths
-            found = chunked_logprobs(hidden.index_select(0, nodes), head, config, tokens, sampling, compiled)
+            found = chunked_logprobs(
+                hidden.index_select(0, nodes), head, config, tokens, sampling, compiled, train_entropy
+            )
         else:
             logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)
-            found = token_logprobs(logits.index_select(0, nodes).float(), tokens, sampling)
+            found = token_logprobs(logits.index_select(0, nodes).float(), tokens, sampling, train_entropy)
         return found[0].index_select(0, spread), found[1].index_select(0, spread)
 
     def _lay_out(self, rows: list[list[int]]) -> tuple[dict[str, Any], list[np.ndarray]]:

@@ -39,6 +39,15 @@ def largest(value: float) -> float:
     return shared.item()
 
 
+def gather(value: Any) -> list[Any]:
+    """Every rank's plain value, on every rank. torch's own all_gather_object would pickle."""
+    data = msgspec.msgpack.encode(value)
+    rows = torch.zeros(dist.get_world_size(), int(largest(len(data))) + 1, dtype=torch.uint8)
+    rows[dist.get_rank(), : len(data) + 1] = torch.frombuffer(bytearray(data + b"."), dtype=torch.uint8)  # an end mark
+    dist.all_reduce(rows)
+    return [msgspec.msgpack.decode(row.numpy().tobytes().rstrip(b"\0")[:-1]) for row in rows]
+
+
 class Link:
     """The channel to the orchestrator. Rank 0 holds it, and every rank receives."""
 

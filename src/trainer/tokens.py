@@ -1,19 +1,23 @@
 """A batch as tensors: the loss's inputs, the metrics that follow from them, and their record in `tokens/`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from rl_core.errors import InputError
 from rl_core.messages import Batch, Metrics
 from trainer.losses import LossBatch
+from trainer.objective import Objective
 from trainer.transfer import upload
 
 FORMAT = "1"
 STEPS_KEPT = 20
+PER_ROLLOUT = ("rewards", "truncated", "group_ids")
 
 
 @dataclass
@@ -24,7 +28,8 @@ class Tokens:
     per_token: dict[str, Tensor]
     per_rollout: dict[str, Tensor]
     lengths: Tensor  # [rollouts]
-    loss: float = 0.0
+    loss: float = 0.0  # in the first update
+    tallies: dict[str, np.ndarray] = field(default_factory=dict)  # the sum and count of each metric of the loss
     computed: int = 0  # positions that went through the model, on all ranks
     trained: int = 0  # what they would have been, had nothing been shared or padded
     flops: float = 0.0
@@ -52,20 +57,42 @@ class Tokens:
         }
         return cls(batch.step, per_token, per_rollout, lengths)
 
+    @classmethod
+    def load(cls, folder: Path, step: int | None) -> "Tokens":
+        """Without a step, the last."""
+        steps = sorted(int(path.stem.removeprefix("step_")) for path in folder.glob("step_*[0-9].safetensors"))
+        if not steps or (step := steps[-1] if step is None else step) not in steps:
+            held = f"steps {steps[0]} to {steps[-1]}: a run keeps its last {STEPS_KEPT}" if steps else "no step"
+            raise InputError(f"{folder} holds {held}.")
+        try:
+            with safe_open(path := folder / f"step_{step}.safetensors", "pt") as file:
+                tensors, stamp = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
+        except SafetensorError as error:
+            raise InputError(f"{path} is damaged: {error}") from None
+        if (stamp or {}).get("format") != FORMAT:
+            raise InputError(f"{path} is not in format {FORMAT}. If a later Tercet wrote it, upgrade.")
+        lengths, per_rollout = tensors.pop("lengths"), {name: tensors.pop(name) for name in PER_ROLLOUT}
+        return cls(step, tensors, per_rollout, lengths)
+
+    def weights(self, objective: Objective) -> Tensor:
+        """What each token weighs in the average. Skipped tokens count in its denominator too."""
+        return objective.weights(self.lengths, self.per_rollout["group_ids"]).repeat_interleave(self.lengths)
+
     def positions(self, rollouts: list[int]) -> Tensor:
         ends = self.lengths.cumsum(0)[rollouts]
         return torch.cat(
             [torch.arange(*span) for span in torch.stack([ends - self.lengths[rollouts], ends], 1).tolist()]
         )
 
-    def loss_batch(self, rollouts: list[int], logprobs: Tensor, entropy: Tensor) -> tuple[LossBatch, Tensor]:
+    def loss_batch(
+        self, rollouts: list[int], logprobs: Tensor, entropy: Tensor, **found: Tensor
+    ) -> tuple[LossBatch, Tensor]:
         """Also where the real tokens are in its flattened rows. Indexing by the mask would make the host wait."""
         positions, lengths, device = self.positions(rollouts), self.lengths[rollouts], logprobs.device
         mask = torch.arange(max(lengths.tolist())) < lengths[:, None]
         real = upload(np.flatnonzero(mask.numpy()), device)
         flat = {name: upload(values[positions], device) for name, values in self.per_token.items()}
-        # There is one update a step, so the logprobs before it are these.
-        flat |= {"logprobs": logprobs, "old_logprobs": logprobs.detach(), "entropy": entropy}
+        flat |= found | {"logprobs": logprobs, "entropy": entropy}
         rows = {
             name: each.new_zeros(mask.numel()).index_copy(0, real, each).view_as(mask) for name, each in flat.items()
         }
@@ -83,7 +110,7 @@ class Tokens:
             "mismatch_median": log_ratio.abs().median().item() if some else None,
             "tokens/computed": self.computed,
             "tokens/trained": self.trained,
-        }
+        } | {f"loss/{name}": float(total / count) for name, (total, count) in self.tallies.items()}
 
     def save(self, folder: Path) -> None:
         tensors = self.per_token | self.per_rollout | {"lengths": self.lengths}

@@ -7,26 +7,31 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file, save_file
-from torch.distributed.tensor import distribute_tensor
+from safetensors.torch import save_file
 
 from rl_core.config import Lora, Sampling
+from rl_core.config.schema import Loss
 from support.batches import random_batch, random_trees
+from support.objectives import SETTINGS, reinforce
 from trainer import losses, ranks
 from trainer.checks import enable_fast_paths
 from trainer.gradient import accumulate_gradient
 from trainer.memory import Budget
+from trainer.objective import Objective
 from trainer.policy import Policy
 
-GRPO = losses.bind(losses.grpo, {})
+
+def objective(function=losses.grpo, max_tokens=16, **settings):
+    return Objective(function, Loss(**settings), max_tokens)
+
+
+GRPO = objective()
 
 
 def start_policy(model_dir, adapter=None, device="cpu", dtype=torch.float32, recompute=0, lora=None, shard_base=False):
     policy = Policy(str(model_dir), lora or Lora(r=4, alpha=8), dtype, torch.device(device), 0, shard_base)
-    shards = policy.adapter()
-    for name, tensor in (load_file(Path(adapter, "adapter_model.safetensors")) if adapter else {}).items():
-        with torch.no_grad():
-            shards[name].copy_(distribute_tensor(tensor, shards[name].device_mesh, shards[name].placements))
+    if adapter:
+        policy.load_adapter(f"{adapter}/adapter_model.safetensors")
     policy.recompute(recompute)
     assert enable_fast_paths(policy) == []
     return policy
@@ -72,9 +77,12 @@ if __name__ == "__main__":
         for name, budget in cases:
             short = name == "short of memory" and dist.get_rank() == 1
             with run_out_of_memory(policy, lambda positions, short=short: short and positions > 64):
-                work = partial(gradient, policy, batch_named(name), temperature=0.7)
-                found, _ = (limit := Budget(policy, budget, 32, print)).run(work)
+                loss = objective(reinforce, **SETTINGS[name]) if name in SETTINGS else GRPO
+                work = partial(gradient, policy, batch_named(name), loss=loss, temperature=0.7)
+                found, tokens = (limit := Budget(policy, budget, 32, print)).run(work)
             assert (limit.tokens < budget) == (name == "short of memory")
             if dist.get_rank() == 0:
-                save_file(found, folder / f"{label}-{name}-{budget}.safetensors")
+                save_file(
+                    found, folder / f"{label}-{name}-{budget}.safetensors", {"metrics": json.dumps(tokens.metrics())}
+                )
     dist.destroy_process_group()

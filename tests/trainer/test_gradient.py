@@ -2,24 +2,28 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from itertools import product
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from rl_core.config import Lora, Sampling
 from support import reference
 from support.batches import random_batch, random_trees
-from support.training import GRPO, batch_named, gradient, start_policy
+from support.objectives import SETTINGS
+from support.objectives import plain as plain_objective
+from support.training import GRPO, batch_named, gradient, objective, start_policy
 from trainer.gradient import accumulate_gradient
+from trainer.losses import grpo
 
 KINDS = ["llama", "qwen3", "qwen3.5", "olmo3"]
 BUDGETS = [1, 60, 10_000]
 TREE_KINDS = ["llama", "qwen3", "olmo3"]  # the last has a sliding window
 CASES = [*product(["mixed"], BUDGETS), ("one rollout", 60), *product([f"trees {n}" for n in range(4)], [100, 10_000])]
 TWO_RANKS = dict.fromkeys([*KINDS, "llama, sharded"], CASES) | {"qwen3": [*CASES, ("short of memory", 10_000)]}
+OBJECTIVES = {label: [*product(SETTINGS, [40, 10_000])] for label in ("llama", "llama, sharded")}
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "gemma2"])
@@ -53,7 +57,7 @@ def from_two_ranks(tiny, adapter, tmp_path_factory):
     cases = {}
     for label, own in TWO_RANKS.items():
         kind, _, sharded = label.partition(", ")
-        cases[label] = [str(tiny(kind)), str(adapter(kind)), bool(sharded), own]
+        cases[label] = [str(tiny(kind)), str(adapter(kind)), bool(sharded), own + OBJECTIVES.get(label, [])]
     (folder / "cases.json").write_text(json.dumps(cases))
     shared = os.environ | {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-P", "-m", "support.training", folder]
@@ -74,6 +78,21 @@ def test_two_ranks_give_the_references_gradient(from_two_ranks, tiny, adapter, l
         expected = reference.grpo_gradient(plain, batch_named(name), temperature=0.7)
         found = load_file(from_two_ranks / f"{label}-{name}-{budget}.safetensors")
         assert reference.relative_error(found, expected) < 1e-4, (name, budget)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_two_ranks_average_the_loss_and_its_metrics_as_one_would(from_two_ranks, tiny, adapter, name):
+    expected, metrics = plain_objective(reference.load(tiny(), adapter("llama")), batch_named(name), **SETTINGS[name])
+    for label, budget in product(OBJECTIVES, [40, 10_000]):
+        assert (
+            reference.relative_error(
+                load_file(file := from_two_ranks / f"{label}-{name}-{budget}.safetensors"), expected
+            )
+            < 1e-4
+        )
+        with safe_open(file, "pt") as stored:
+            found = json.loads(stored.metadata()["metrics"])
+        assert {key: found[key] for key in metrics} == pytest.approx(metrics, rel=1e-4, abs=1e-5)
 
 
 def test_recomputing_blocks_leaves_the_gradient_as_it_is(one_rank, tiny, adapter):
@@ -104,7 +123,7 @@ def test_a_flat_group_is_not_computed(one_rank, tiny):
 
 def test_skipping_flat_groups_gives_the_result_of_running_them(one_rank, tiny, adapter):
     policy, batch = start_policy(tiny(), adapter()), random_batch(0)
-    (skipped, few), (run, many) = (gradient(policy, batch, 60, replace(GRPO, zero_on_flat=z)) for z in (True, False))
+    (skipped, few), (run, many) = (gradient(policy, batch, 60, loss) for loss in (GRPO, objective(lambda b: grpo(b))))
     assert reference.relative_error(skipped, run) < 1e-5
     assert few.loss == pytest.approx(many.loss)
     assert few.computed < many.computed

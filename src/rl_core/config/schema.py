@@ -11,6 +11,7 @@ Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Count = Annotated[int, Field(ge=1)]
 CountOrAll = Annotated[int, Field(ge=-1)]
+Average = Literal["token", "rollout", "example", "constant"]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -99,16 +100,24 @@ class Env(Section):
 
 class Loss(Section):
     name: Text = "grpo"
-    """The loss function. Only "grpo" is available yet."""
+    """One of grpo, dr_grpo, dapo, gspo, cispo and dppo; or "path/to/file.py:function", or "module:function"."""
     args: dict[str, Any] = {}
-    """Keywords for the loss. grpo takes clip_low, clip_high and weight_cap."""
+    """Keywords for the loss, such as { clip_high = 0.28 }."""
+    average: Average | None = None
+    """What weighs the same: each "token", "rollout" or "example"; or "constant". Unset: as the loss declares."""
+    kl_weight: float = Field(0.0, ge=0)
+    """Adds this times the KL divergence from the base model. It costs a forward pass."""
+    entropy_weight: float = 0.0
+    """Subtracts this times the entropy."""
+    live: bool = False
+    """When the loss's file is saved, check it and use it from the next step on."""
 
 
 class Advantage(Section):
-    name: Text = "grpo"
-    """How rewards become advantages. Only "grpo" is available yet."""
+    name: Text | None = None
+    """One of grpo, mean, leave_one_out, batch_norm and length_penalty, or a function. Unset: as the loss declares."""
     args: dict[str, Any] = {}
-    """Keywords for the advantage. grpo takes none."""
+    """Keywords for the advantage, such as { weight = 0.2 } for length_penalty."""
 
 
 class Optimizer(Section):
@@ -122,6 +131,8 @@ class Optimizer(Section):
     """The learning rate rises linearly over this many steps."""
     decay: Literal["none", "linear", "cosine"] = "none"
     """How the learning rate falls toward 0 after the warm-up: "none", "linear" or "cosine"."""
+    updates_per_step: int = Field(1, ge=1, le=1000)
+    """Updates on each batch, all on the whole of it and against the same old logprobs."""
 
 
 class Trainer(Section):
@@ -258,6 +269,8 @@ class Config(BaseSettings):
     """A Hugging Face Hub name, or a folder with a transformers model in safetensors."""
     name: Text | None = None
     """Names the default run folder."""
+    start_from: Text | None = None
+    """Start from the weights of this finished run, or of this PEFT adapter's folder. The optimizer starts afresh."""
     max_steps: Count = 100
     """Steps to train. A step is one batch and one new version of the weights."""
     batch_size: int = Field(128, ge=1, le=2**20)

@@ -1,18 +1,21 @@
 """Valid settings that will not do what a reader expects. Each function maps a key to what the user is told."""
 
 from rl_core.config.schema import Buffer, Config
+from rl_core.errors import InputError
+from rl_core.functions import Source
 
 
 def unavailable(config: Config) -> dict[str, str]:
-    """Features not built yet that would change training. A run that asks for one is refused."""
+    """Features not built yet that would change training, and functions that are not there. The run is refused."""
     found = {}
     if not config.lora.enabled:
         found["lora.enabled"] = "lora.enabled = false: full fine-tuning is not available yet. Remove the key."
-    for key, name in (("loss.name", config.loss.name), ("advantage.name", config.advantage.name)):
-        if name != "grpo":
-            found[key] = f'{key} = "{name}": only "grpo" is available yet.'
-    if config.advantage.args:
-        found["advantage.args"] = "advantage.args: grpo takes none. Remove the key."
+    for kind, name in (("loss", config.loss.name), ("advantage", config.advantage.name)):
+        if name and (":" not in name or ".py:" in name):  # finding a module would run its package
+            try:
+                Source.find(kind, name)  # type: ignore[arg-type]
+            except InputError as error:
+                found[f"{kind}.name"] = f"{kind}.name: {error}"
     return found
 
 

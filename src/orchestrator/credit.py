@@ -1,0 +1,35 @@
+"""Loads the run's advantage function, and gives each rollout of a batch its advantage."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from rl_core.errors import RunError
+from rl_core.functions import Source, bind
+from rl_core.messages import Group
+from rl_core.run_folder import RunFolder
+
+Assign = Callable[[list[Group]], None]
+
+
+def load_advantage(name: str, args: dict[str, Any], folder: RunFolder) -> Assign:
+    source = Source.find("advantage", name)
+    function = bind("advantage", source.load(text := source.read()), args)
+    folder.save_source("advantage", 1, text)
+
+    def assign(groups: list[Group]) -> None:
+        result, sizes = function(groups), [len(group.rollouts) for group in groups]
+        try:
+            rows = [[float(value) for value in row] for row in result]
+        except (TypeError, ValueError):
+            rows = []
+        if [len(row) for row in rows] != sizes or not all(math.isfinite(value) for row in rows for value in row):
+            raise RunError(
+                f'advantage "{name}" must return a list for each group, with a finite number for each rollout. '
+                f"For {len(groups)} groups it returned {result!r:.300}"
+            )
+        for group, row in zip(groups, rows, strict=True):
+            for rollout, advantage in zip(group.rollouts, row, strict=True):
+                rollout.advantage = advantage
+
+    return assign

@@ -1,0 +1,129 @@
+"""Reads finished runs, and sets arms side by side: as data, as a table and as a plot."""
+
+import json
+import tomllib
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Self
+
+from rl.compare.statistics import difference
+from rl_core.errors import InputError
+from rl_core.run_folder import RunFolder
+
+
+@dataclass
+class Run:
+    folder: RunFolder
+    settings: dict[str, Any]  # by dotted key
+    evals: dict[str, dict[int, dict[str, Any]]]  # held-out rows, by environment and step
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        if not (folder := RunFolder(path)).final.exists():
+            raise InputError(f"{path} is not a finished run: it has no final/.")
+        evals: dict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
+        for row in _rows(folder.evals) if folder.evals.exists() else []:
+            if row["split"] == "eval" and row["reward"] is not None:
+                evals[row["env"]][row["step"]] = row
+        if not evals:
+            raise InputError(f"{path} has no held-out reward. Train with an [eval] section.")
+        return cls(folder, flatten(tomllib.loads(folder.config.read_text(encoding="utf-8"))), dict(evals))
+
+    def last_scores(self, env: str) -> dict[str, float]:
+        rewards = defaultdict(list)
+        for row in _rows(self.folder.path / self.evals[env][max(self.evals[env])]["file"]):
+            rewards[json.dumps([row["example_id"], row["prompt"]])].append(row["reward"])
+        return {example: fmean(values) for example, values in rewards.items()}
+
+
+Arms = dict[str, dict[int, Run]]  # by name and seed. The first is the baseline
+
+
+def flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in table.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            value = dict(enumerate(value))
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def arms_of(runs: list[Run]) -> Arms:
+    """Runs that differ only in seed are one arm, which is named for the settings that set it apart."""
+    keys = {key for run in runs for key in run.settings if key not in ("seed", "name") and not key.startswith("wandb.")}
+    varied = sorted(key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1)
+    arms: Arms = {}
+    for run in runs:
+        name = " ".join(f"{key}={run.settings.get(key, 'unset')}" for key in varied) or "same settings"
+        while run.settings["seed"] in arms.get(name, {}):
+            name += " (again)"
+        arms.setdefault(name, {})[run.settings["seed"]] = run
+    if len(arms) < 2:
+        raise InputError("these runs differ only in seed, so there is one arm and nothing to compare it with.")
+    return arms
+
+
+def summarise(arms: Arms) -> dict[str, list[dict[str, Any]]]:
+    """For each environment that all runs evaluated, a row for each arm."""
+    if not (envs := set.intersection(*(set(run.evals) for runs in arms.values() for run in runs.values()))):
+        raise InputError("these runs have no evaluated environment in common.")
+    report: dict[str, list[dict[str, Any]]] = {}
+    for env in sorted(envs):
+        scores = {name: {seed: run.last_scores(env) for seed, run in runs.items()} for name, runs in arms.items()}
+        baseline = next(iter(scores.values()))
+        for name, own in scores.items():
+            rewards = {seed: fmean(each.values()) for seed, each in own.items()}
+            gap = None if own is baseline else difference(own, baseline)
+            row = {"arm": name, "reward": fmean(rewards.values()), "seeds": rewards, "difference": gap and asdict(gap)}
+            report.setdefault(env, []).append(row | {"runs": [str(run.folder.path) for run in arms[name].values()]})
+    return report
+
+
+def table(report: dict[str, list[dict[str, Any]]]) -> str:
+    lines = []
+    for env, rows in report.items():
+        cells = [["arm", "reward", "by seed", "minus the first (95%)", "verdict"]]
+        for row in rows:
+            against = ["", "baseline" if row is rows[0] else "no seed and examples in common with the first"]
+            if gap := row["difference"]:
+                against = ["{:+.3f} ({:+.3f} to {:+.3f})".format(gap["mean"], *gap["interval"]), gap["verdict"]]
+            seeds = " ".join(f"{reward:.3f}" for reward in row["seeds"].values())
+            cells.append([row["arm"], f"{row['reward']:.3f}", seeds, *against])
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines += [f'Held-out reward on "{env}", at the last step', ""]
+        lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells] + [""]
+    if any(row["difference"] and row["difference"]["seeds"] == 1 for rows in report.values() for row in rows):
+        lines.append("With one seed, an interval leaves out how much training itself varies. Use three or more.")
+    return "\n".join(lines).rstrip()
+
+
+def plot(arms: Arms, report: dict[str, list[dict[str, Any]]], file: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context({"text.parse_math": False}):
+        figure = Figure(figsize=(10, 3.4 * len(report)), layout="constrained")
+        for (curves, gaps), (env, rows) in zip(
+            figure.subplots(len(report), 2, squeeze=False), report.items(), strict=True
+        ):
+            for number, (runs, row) in enumerate(zip(arms.values(), rows, strict=True)):
+                for place, run in enumerate(runs.values()):
+                    steps, label = sorted(run.evals[env]), None if place else row["arm"]
+                    rewards = [run.evals[env][step]["reward"] for step in steps]
+                    curves.plot(steps, rewards, ".-", color=f"C{number}", alpha=0.7, label=label)
+                gap = row["difference"] or {"mean": 0, "interval": (0, 0)}
+                gaps.errorbar(gap["mean"], -number, xerr=gap["interval"][1] - gap["mean"], fmt="o", color=f"C{number}")
+            curves.set(title=f"{env}: a line for each seed", xlabel="step", ylabel="held-out reward")
+            curves.legend(frameon=False, fontsize="small")
+            gaps.axvline(0, color="grey", linewidth=0.5)
+            gaps.set(title="minus the first arm, with 95% intervals", yticks=[], xlabel="reward at the last step")
+        figure.savefig(file, dpi=130)
+
+
+def _rows(path: Path) -> list[dict[str, Any]]:
+    try:
+        return [json.loads(line) for line in path.read_bytes().splitlines()]
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {error}") from None

@@ -1,0 +1,39 @@
+"""Paired differences of held-out reward. Two runs with one seed see the same examples, in training and in evals."""
+
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Literal
+
+Scores = dict[int, dict[str, float]]  # by seed, then by example
+STUDENT = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228]  # 97.5%, by degrees of freedom
+
+
+@dataclass
+class Difference:
+    mean: float
+    interval: tuple[float, float]  # 95%
+    seeds: int
+    verdict: Literal["better", "worse", "within noise"]
+
+
+def difference(scores: Scores, baseline: Scores) -> Difference | None:
+    """None if they share too few examples. Seeds may agree by luck, so the examples' noise is a floor."""
+    by_seed = [
+        [score - baseline[seed][example] for example, score in own.items() if example in baseline[seed]]
+        for seed, own in scores.items()
+        if seed in baseline
+    ]
+    means, singles = [fmean(each) for each in by_seed if each], [value for each in by_seed for value in each]
+    if len(singles) < 2:
+        return None
+    mean, margin = fmean(means), max(_margin(means), _margin(singles))
+    if abs(mean) <= margin + 1e-12:
+        return Difference(mean, (mean - margin, mean + margin), len(means), "within noise")
+    return Difference(mean, (mean - margin, mean + margin), len(means), "better" if mean > 0 else "worse")
+
+
+def _margin(values: list[float]) -> float:
+    if not (freedom := len(values) - 1):
+        return 0.0
+    factor = STUDENT[freedom - 1] if freedom <= len(STUDENT) else 1.96 + 2.37 / freedom + 3 / freedom**2
+    return factor * stdev(values) / len(values) ** 0.5

@@ -1,0 +1,201 @@
+"""Tests a loss on made-up rollouts for the faults that would otherwise show only as a bad curve."""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rl_core.config.schema import Loss
+from rl_core.errors import InputError
+from rl_core.functions import explain
+from trainer.losses import LossBatch
+from trainer.objective import Objective
+
+LENGTHS = [5, 2, 7, 3, 6, 1, 4, 7]
+ADVANTAGES = [1.2, -0.4, 0.3, -1.1, -0.8, 0.5, 1.0, -0.7]
+
+
+class Outcome(NamedTuple):
+    """All [rollouts, tokens]. The gradients are of the sum over real tokens."""
+
+    values: Tensor
+    gradient: Tensor
+    by_entropy: Tensor
+
+
+def example(spread: float = 0.3) -> LossBatch:
+    """Two groups of four. `spread` is how far the old, the sampler's and the reference's logprobs stray."""
+    generator, mask = torch.Generator().manual_seed(0), torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
+
+    def uniform(low: float, high: float) -> Tensor:
+        return (low + (high - low) * torch.rand(mask.shape, generator=generator)) * mask
+
+    logprobs, advantages = uniform(-3, -0.4), torch.tensor(ADVANTAGES)
+    return LossBatch(
+        logprobs=logprobs,
+        old_logprobs=logprobs + uniform(-spread, spread),
+        sampler_logprobs=logprobs + uniform(-spread, spread),
+        ref_logprobs=logprobs + uniform(-spread, spread),
+        advantages=advantages[:, None] * mask,
+        mask=mask,
+        token_ids=uniform(0, 100).long(),
+        turn_ids=(torch.arange(max(LENGTHS)) // 4) * mask,
+        staleness=(torch.arange(len(mask))[:, None] % 3) * mask * bool(spread),
+        entropy=uniform(0.1, 3),
+        rewards=0.5 + advantages / 3,
+        truncated=torch.arange(len(mask)) == 7,
+        group_ids=torch.arange(len(mask)) // 4,
+        step=10,
+    )
+
+
+def apply(objective: Objective, batch: LossBatch) -> Outcome:
+    logprobs, entropy = (each.clone().requires_grad_() for each in (batch.logprobs, batch.entropy))
+    reference = batch.ref_logprobs if "ref_logprobs" in objective.needs else None
+    values, _ = objective(replace(batch, logprobs=logprobs, entropy=entropy, ref_logprobs=reference))
+    total = values[batch.mask].sum() + 0 * (logprobs.sum() + entropy.sum())
+    return Outcome(values.detach(), *torch.autograd.grad(total, [logprobs, entropy]))
+
+
+def check(function: Callable[..., Any], args: dict[str, Any]) -> dict[str, str]:
+    """Each rule, with what is wrong, or "" where it holds."""
+    objective, found = Objective(function, Loss(args=args), max(LENGTHS)), {}
+    for rule, test in RULES.items():
+        try:
+            found[rule] = test(objective)
+        except InputError as error:
+            return found | {rule: str(error)}
+        except Exception as error:
+            hint = '\nTo read ref_logprobs, declare @loss(needs=["ref_logprobs"]).' * ("NoneType" in str(error))
+            return found | {rule: f"The loss raised an error.\n{explain(error)}{hint}"}
+    return found
+
+
+def _has_a_gradient(objective: Objective) -> str:
+    if any(apply(objective, example(spread)).gradient.any() for spread in (0, 0.3)):
+        return ""
+    value = apply(objective, example(0)).values[0, 0]
+    return (
+        f"The loss is detached: a token with advantage {ADVANTAGES[0]} has loss {value:.3g} and gradient 0, as all do. "
+        "It must depend on batch.logprobs, outside any .detach() or no_grad()."
+    )
+
+
+def _points_the_right_way(objective: Objective) -> str:
+    batch = example(spread=0)
+    gradient = apply(objective, batch).gradient * (batch.advantages > 0)
+    if gradient.sum() < 0 or _has_a_gradient(objective):
+        return ""
+    row, at = _largest(gradient)
+    return (
+        f"At ratio 1, a token with advantage {ADVANTAGES[row]} has gradient {gradient[row, at]:+.3g} by its logprob, "
+        "so a step would not make it likelier. The trainer minimises the loss: is a minus sign missing?"
+    )
+
+
+def _ignores_other_rows(objective: Objective) -> str:
+    for batch, row in product((example(0), example()), range(len(LENGTHS))):
+        alone = apply(objective, _change(batch, lambda each, row=row: each[row : row + 1])).gradient[0]  # type: ignore[misc]
+        if text := _difference(apply(objective, batch).gradient[row, : LENGTHS[row]], alone[: LENGTHS[row]]):
+            return (
+                f"The gradient depends on how the batch is split. For one token it is {text} when its rollout is alone "
+                f"in a micro-batch instead of among {len(LENGTHS)}. Take no sum, mean or count across rows, such as "
+                "mask.sum(): the trainer averages, and statistics of a group belong in the advantage."
+            )
+    return ""
+
+
+def _ignores_padding(objective: Objective) -> str:
+    for batch in (example(0), example()):
+        wider = _change(batch, lambda each: torch.nn.functional.pad(each, (0, 5)) if each.ndim == 2 else each)
+        before, after = (apply(objective, each).gradient[each.mask] for each in (batch, wider))
+        if text := _difference(before, after):
+            return (
+                f"The gradient depends on padding. For one token it is {text} with 5 more columns of it. "
+                "For a rollout's mean, write (x * batch.mask).sum(1) / batch.mask.sum(1), not x.mean(1)."
+            )
+    return ""
+
+
+def _leaves_masked_tokens_alone(objective: Objective) -> str:
+    for batch in (example(0), example()):
+        gradient = apply(objective, batch).gradient.where(~batch.mask, 0).nan_to_num(0)  # the trainer drops these
+        if gradient.any():
+            row, at = _largest(gradient.abs())
+            return (
+                f"Padding reaches the loss: in a rollout of {LENGTHS[row]} tokens, position {at + 1} has gradient "
+                f"{gradient[row, at]:.3g}. Multiply by batch.mask before summing along a row."
+            )
+    return ""
+
+
+def _stays_finite(objective: Objective) -> str:
+    batch, names = example(0), ("logprobs", "old_logprobs", "sampler_logprobs", "ref_logprobs")
+    for levels in product((-0.5, -100.5), repeat=len(names)):
+        extreme: dict[str, Any] = {name: level * batch.mask for name, level in zip(names, levels, strict=True)}
+        values, gradient, _ = apply(objective, replace(batch, **extreme))
+        if (broken := ~(values + gradient).isfinite() & batch.mask).any():
+            row, at = _largest(broken)
+            inputs = ", ".join(f"{name} {level}" for name, level in zip(names, levels, strict=True))
+            return (
+                f"With {inputs} and advantage {ADVANTAGES[row]}, the loss is {values[row, at]:.3g} and its gradient "
+                f"{gradient[row, at]:.3g}. Clamp a log-ratio before exp(), as in (a - b).clamp(-20, 20).exp()."
+            )
+    return ""
+
+
+def _declares_the_truth(objective: Objective) -> str:
+    batch, declared = example(), objective.declared
+    flat = apply(objective, replace(batch, advantages=0 * batch.advantages, rewards=torch.ones_like(batch.rewards)))
+    if declared.zero_on_flat and (size := sum(part.abs() for part in flat).where(batch.mask, 0)).any():  # type: ignore[union-attr]
+        row, at = _largest(size)
+        return (
+            f"It declares zero_on_flat, but with advantage 0 a token has loss {flat.values[row, at]:.3g} and gradient "
+            f"{flat.gradient[row, at]:.3g}. Flat groups would be skipped wrongly: remove the declaration."
+        )
+    outcome = apply(objective, batch)
+    slope = outcome.by_entropy.where(batch.mask, 0).abs().max()
+    if slope > 0 and "entropy" not in declared.needs:
+        return (
+            f"Its slope by a token's entropy is {slope:.3g}, but in training entropy would have no gradient. "
+            'Declare @loss(needs=["entropy"]), or write batch.entropy.detach() if that is what you mean.'
+        )
+    if slope == 0 and "entropy" in declared.needs:
+        return 'It needs "entropy", but its slope by entropy is 0. The values come free: remove the declaration.'
+    if "ref_logprobs" in declared.needs:
+        moved = apply(objective, replace(batch, ref_logprobs=3 * batch.logprobs))
+        if all(torch.equal(*pair) for pair in zip(outcome, moved, strict=True)):
+            return (
+                'It needs "ref_logprobs", but tripling them changes nothing. They cost a pass: remove the declaration.'
+            )
+    return ""
+
+
+def _change(batch: LossBatch, change: Callable[[Tensor], Tensor]) -> LossBatch:
+    tensors: dict[str, Any] = {each.name: getattr(batch, each.name) for each in fields(batch) if each.name != "step"}
+    return LossBatch(**{name: change(tensor) for name, tensor in tensors.items()}, step=batch.step)
+
+
+def _largest(values: Tensor) -> tuple[int, int]:
+    return divmod(int(values.float().argmax()), values.shape[1])
+
+
+def _difference(before: Tensor, after: Tensor) -> str:
+    if torch.allclose(before, after, rtol=1e-4, atol=1e-5 * before.abs().nan_to_num(0).max().item(), equal_nan=True):
+        return ""
+    at = (before - after).abs().argmax()
+    return f"{after[at]:.4g} instead of {before[at]:.4g}"
+
+
+RULES = {
+    "it has a gradient": _has_a_gradient,
+    "a positive advantage makes a token likelier": _points_the_right_way,
+    "the gradient does not depend on how the batch is split": _ignores_other_rows,
+    "the gradient does not depend on padding": _ignores_padding,
+    "masked tokens get no gradient": _leaves_masked_tokens_alone,
+    "it stays finite at log-ratios of -100 and 100": _stays_finite,
+    "what it declares is true": _declares_the_truth,
+}

@@ -1,0 +1,70 @@
+"""What a loss is given, and what it may declare."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar, get_args
+
+from torch import Tensor
+
+from rl_core.config.schema import Average
+
+Need = Literal["ref_logprobs", "entropy"]
+Result = Tensor | tuple[Tensor, dict[str, Any]]  # one value a token, and perhaps metrics
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class LossBatch:
+    """A micro-batch of whole rollouts. A row holds one rollout's sampled tokens, padded with zeros."""
+
+    # [rollouts, tokens]
+    logprobs: Tensor  # with gradient
+    old_logprobs: Tensor  # the trainer's, before this step's first update
+    sampler_logprobs: Tensor
+    advantages: Tensor
+    mask: Tensor  # true at a real token
+    token_ids: Tensor
+    turn_ids: Tensor
+    staleness: Tensor
+    entropy: Tensor  # with gradient only if `needs` names it
+    # [rollouts]
+    rewards: Tensor
+    truncated: Tensor
+    group_ids: Tensor
+
+    step: int
+    ref_logprobs: Tensor | None = None  # [rollouts, tokens], the base model's. Only if `needs` names it
+
+
+@dataclass(frozen=True)
+class Declared:
+    average: Average = "token"
+    advantage: str = "grpo"
+    needs: frozenset[Need] = frozenset()
+    zero_on_flat: bool = False
+
+
+def loss(
+    function: Function | None = None,
+    *,
+    average: Average = "token",
+    advantage: str = "grpo",
+    needs: Need | Collection[Need] = (),
+    zero_on_flat: bool = False,
+) -> Any:
+    """Declares a loss's default averaging and advantage, and the costly inputs that it needs.
+
+    `zero_on_flat` says that it is 0 wherever the advantages are, so that flat groups can be skipped.
+    """
+    wanted = frozenset([needs] if isinstance(needs, str) else needs)
+    for key, values, allowed in (("average", {average}, get_args(Average)), ("needs", wanted, get_args(Need))):
+        if unknown := set(values) - set(allowed):
+            raise ValueError(f"@loss: {key} cannot be {unknown.pop()!r}. Choose from: {', '.join(allowed)}.")
+    if not isinstance(advantage, str):
+        raise ValueError('@loss: advantage must be a name, such as "mean" or "file.py:function".')
+
+    def declare(function: Function) -> Function:
+        function.declared = Declared(average, advantage, wanted, zero_on_flat)  # type: ignore[attr-defined]
+        return function
+
+    return declare(function) if function else declare

@@ -1,0 +1,28 @@
+import random
+
+import pytest
+
+from rl.compare.statistics import difference
+
+
+def test_the_interval_is_students_over_seeds():
+    baseline = {seed: dict.fromkeys("abcdefgh", 0.0) for seed in range(3)}
+    found = difference({seed: dict.fromkeys("abcdefgh", 0.1 * (seed + 1)) for seed in range(3)}, baseline)
+    assert found.interval == pytest.approx((-0.0484, 0.4484), abs=1e-4)  # 0.2, and 4.303 x 0.1 / sqrt(3)
+    assert found.verdict == "within noise"
+
+
+def test_seeds_that_agree_on_one_lucky_example_show_no_difference():
+    baseline = {seed: dict.fromkeys(range(200), 1.0) for seed in range(3)}
+    assert difference({seed: each | {0: 0.0} for seed, each in baseline.items()}, baseline).verdict == "within noise"
+
+
+def test_equal_arms_are_rarely_told_apart_and_unequal_ones_nearly_always():
+    rng = random.Random(0)
+
+    def arm(rate):
+        rates = [rng.gauss(rate, 0.03) for _ in range(3)]
+        return {seed: {n: float(rng.random() < own) for n in range(100)} for seed, own in enumerate(rates)}
+
+    assert sum(difference(arm(0.5), arm(0.5)).verdict != "within noise" for _ in range(400)) <= 20
+    assert sum(difference(arm(0.2), arm(0.8)).verdict == "worse" for _ in range(50)) >= 48
