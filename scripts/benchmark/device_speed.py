@@ -33,6 +33,7 @@ SIZES = {
     "Qwen3-4B": {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_attention_heads": 32},
 }
 LONG = 16384
+TARGETS = {"Qwen3-0.6B": 27_000, "Qwen3-4B": 9_400}  # tokens a second on an H100
 
 
 class Speeds:
@@ -45,7 +46,7 @@ class Speeds:
 
     def long_sequences(self, name):
         tokens, seconds, details, fits = self._train(name, groups=4, size=1, prompt=1, sampled=LONG // self._shrink - 1)
-        return f"{tokens / seconds:,.0f} tokens/s, {details}", fits
+        return f"{tokens / seconds:,.0f} tokens/s (aim: {TARGETS[name]:,}), {details}", fits
 
     def long_sequences_in_peft(self, name):
         model = AutoModelForCausalLM.from_pretrained(self._model(name), dtype=torch.bfloat16).to(self._device)
@@ -59,7 +60,7 @@ class Speeds:
         shape = {"groups": 8, "size": 8, "prompt": 2000 // self._shrink, "sampled": 250 // self._shrink}
         tokens, tree, details, fits = self._train(name, **shape)
         flat = self._train(name, **shape, share_prefixes=False)[1]
-        return f"{tokens / tree:,.0f} tokens/s, {flat / tree:.1f} x flat packing, {details}", fits
+        return f"{tokens / tree:,.0f} tokens/s, {flat / tree:.1f} x flat packing (aim: 3.3), {details}", fits
 
     def sampling(self, name, plain):
         folder, tokens = self._model(name), 128 // self._shrink

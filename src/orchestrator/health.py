@@ -26,7 +26,7 @@ class Health:
         return 0 < self._limit <= self._flat_steps
 
     def note_batch(self, batch: Batch, failed: list[tuple[str, Failed]]) -> None:
-        if not all(group.flat for group in batch.groups):
+        if not all(group.flat and not any(each.advantage for each in group.rollouts) for group in batch.groups):
             self._flat_steps = 0
             self._flat.clear()
             return

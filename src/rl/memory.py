@@ -50,9 +50,10 @@ class Memory:
         }
         if backend == "embedded":
             copies = 3 + GRAPHS_KEPT * (self.device == "cuda")
-            if self.device == "cpu":  # the head is packed for oneDNN, apart from the embeddings
-                parts["weights"] += self.model.vocabulary * self.model.hidden_size * self.width
-            parts["activations"] = PREFILL_TOKENS * self._block * self.width
+            # Attention copies one layer's cache, rounded up to a power of two.
+            parts["activations"] = (
+                PREFILL_TOKENS * self._block * self.width + 2 * sizes.cache_bytes // self.model.layers
+            )
             parts["logits"] = copies * 4 * sizes.requests * self.model.vocabulary
         return parts
 
@@ -64,7 +65,9 @@ class Memory:
         """The numbers that one block keeps of one token for the backward pass."""
         model = self.model
         attention = (3 * model.heads + 2 * model.key_value_heads) * model.head_size
-        return 4 * model.hidden_size + attention + 4 * model.intermediate_size + 7 * self.config.lora.r
+        plain = 4 * model.hidden_size + attention + 4 * model.intermediate_size + 7 * self.config.lora.r
+        # Qwen3.5's recurrent layers keep this much more, in fp32. Other such models have not been measured.
+        return plain if model.takes_trees else plain * (3 if self.width == 4 else 4)
 
     @property
     def _adapter(self) -> int:

@@ -51,6 +51,8 @@ def describe_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
     try:
         stored = json.loads((folder / "config.json").read_text(encoding="utf-8"))
         text = stored.get("text_config", stored)
+        if "model_type" not in stored:
+            raise ValueError("it has no model_type")
         model = _shape(folder, stored, text)
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f'model "{name}": config.json in {folder} is damaged: {error}') from None
@@ -60,6 +62,13 @@ def describe_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
         raise InputError(f'model "{name}" is quantised. Use the unquantised model.')
     if max_seq_len > (limit := text.get("max_position_embeddings") or text.get("n_positions") or math.inf):
         raise InputError(f'max_seq_len = {max_seq_len}, but "{name}" takes {limit} tokens. Set max_seq_len = {limit}.')
+    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
+    short = rope.get("original_max_position_embeddings") or text.get("original_max_position_embeddings") or math.inf
+    if to_train and rope.get("rope_type", rope.get("type")) in ("longrope", "su") and max_seq_len > short:
+        raise InputError(
+            f'"{name}" encodes positions differently once any sequence of a pass exceeds {short} tokens, so sampler '
+            f"and trainer would disagree. Set max_seq_len = {short}."
+        )
     return model
 
 

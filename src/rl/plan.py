@@ -46,9 +46,12 @@ def plan_command(arguments: list[str]) -> None:
 
 def _plan(config: Config, count: int | None, gib: float | None) -> dict[str, Any]:
     from rl.devices import Gpu, find_machine  # late: the Hub's client must see env_file
+    from rl.memory import Memory
     from rl.models import describe_model
     from rl.placement import place
 
+    if (count or gib) and config.device == "cpu":
+        raise InputError('device = "cpu" would leave those GPUs unused. Add: --device auto')
     machine = find_machine()
     if count is not None or gib:
         count = max(len(machine.gpus), 1) if count is None else count
@@ -68,6 +71,8 @@ def _plan(config: Config, count: int | None, gib: float | None) -> dict[str, Any
 
     trainer = service("trainer", placement.trainer_gpus, "micro_batch_tokens", "recomputed_blocks", "shard_base")
     inference = service("inference", placement.inference_gpus, "requests")
+    rollout = Memory(config, model, "cpu", 2 if placement.dtype == "bfloat16" else 4).cache(config.max_seq_len)
+    inference["cached_rollouts"] = round(sizes["cache_bytes"] * max(len(placement.inference_gpus), 1) / rollout)
     return {
         "model": {"name": config.model, "parameters": model.parameters, "blocks": model.layers},
         "devices": placement.describe(),
@@ -96,5 +101,8 @@ def _text(plan: dict[str, Any]) -> str:
     ]
     if inference["parts"]:
         lines.append(f"inference  {memory(inference, ' a GPU' * (len(inference['gpus']) > 1))}")
-        lines.append(f"           up to {inference['requests']} requests at once")
+        lines.append(
+            f"           up to {inference['requests']} requests at once; the cache holds "
+            f"{inference['cached_rollouts']:,} of max_seq_len that share nothing"
+        )
     return "\n".join([*lines, "", "It fits." if plan["fits"] else f"It does not fit. {plan['shortage']}"])

@@ -69,7 +69,9 @@ def services(config: Config, launch: Launch, placement: Placement, model: Model)
 
 
 def _allocator(gpus: list[Gpu]) -> dict[str, str]:
-    return {} if gpus else {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", KEEP_MEMORY)}
+    """On a GPU, fixed segments would fragment, since every pass has another length."""
+    name, value = ("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True") if gpus else ("GLIBC_TUNABLES", KEEP_MEMORY)
+    return {name: os.environ.get(name, value)}
 
 
 def _confine(gpus: list[Gpu], threads: int) -> dict[str, str]:

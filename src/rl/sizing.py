@@ -32,6 +32,8 @@ def _fastest_first(memory: Memory, ranks: int) -> Iterator[Sizes]:
             yield Sizes(tokens, 0, shard_base)
         for blocks in range(memory.model.layers + 1):
             yield Sizes(least, blocks, shard_base)
+        for tokens in () if config.trainer.micro_batch_tokens else (least // 2, least // 4, 0):
+            yield Sizes(max(tokens, config.max_seq_len), memory.model.layers, shard_base)
 
 
 def size_inference(memory: Memory, backend: str, sizes: Sizes, room: int, devices: int = 1) -> Sizes:

@@ -1,25 +1,28 @@
-"""Products with frozen weights. On x86 they go through oneDNN: torch's default, MKL, is much slower on AMD."""
+"""Products with frozen weights. They go through oneDNN where that is faster than torch's default, MKL."""
 
-import platform
+import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-HAS_ONEDNN = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+# With AVX2 alone, MKL is the faster by a fifth. It leaves AMD's AVX-512 unused.
+PREPACKS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+MKL_IS_SLOW = PREPACKS and sys.platform == "linux" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 USUAL_ROWS = 64
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As torch's, with a gradient for `inputs` alone."""
-    if not _suits_onednn(weight):
+    if not (MKL_IS_SLOW and _suits_onednn(weight)):
         return nn.functional.linear(inputs, weight, bias)
     return _Linear.apply(inputs, weight, bias) if inputs.requires_grad else _onednn(inputs, weight, bias)
 
 
 def prepack(layer: nn.Linear) -> None:
     """Trades the layer's weight for one in the order that oneDNN reads, which matters most for few rows."""
-    if _suits_onednn(layer.weight):
+    if PREPACKS and _suits_onednn(layer.weight):
         packed, bias = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), USUAL_ROWS), layer.bias
         layer.forward = lambda inputs: _onednn(inputs, packed, bias)  # type: ignore[method-assign, assignment]
         # A model that reads the weight itself gets NaN, and so fails the start-up check.
@@ -36,7 +39,7 @@ def fp32_logits(hidden: Tensor, head: nn.Linear) -> Tensor:
 
 
 def _suits_onednn(weight: Tensor) -> bool:
-    return HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32
+    return weight.is_cpu and weight.dtype == torch.float32
 
 
 def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -21,12 +21,12 @@ from trainer import ranks
 from trainer.checks import enable_fast_paths
 from trainer.gradient import accumulate_gradient
 from trainer.loss_source import LossSource
-from trainer.memory import Budget, peak_bytes, worst_batch
-from trainer.objective import Objective
+from trainer.memory import peak_bytes
 from trainer.optimizer import AdamW, learning_rate_at
 from trainer.policy import Policy
 from trainer.probe import Probe
 from trainer.publish import Publisher
+from trainer.trial import try_the_worst
 from trainer.work import matmul_rate
 
 MAX_NON_FINITE_STEPS = 3  # in a row
@@ -49,7 +49,7 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
         peak_rate = matmul_rate(device, policy.dtype) * (1 if device.type == "cuda" else cores.most)
         publisher = Publisher(policy, config.model, launch)
         prove(policy, publisher, link, loss.objective.declared.advantage, reporter)
-        budget = try_the_worst(policy, loss.objective, config, launch, reporter)
+        budget = try_the_worst(policy, loss.objective, config, launch.sizes.micro_batch_tokens, reporter)
     optimizer = AdamW(policy.adapter().values(), config.optimizer)
     last_finite = 0
 
@@ -124,20 +124,6 @@ def prove(policy: Policy, publisher: Publisher, link: ranks.Link, advantage: str
     reporter.status("waiting for the server's samples of the probe adapter")
     link.send(probe.score(link.receive(ProbeSamples)))
     policy.enable_dropout()
-
-
-def try_the_worst(policy: Policy, objective: Objective, config: Config, launch: Launch, reporter: Reporter) -> Budget:
-    """A run that would run out of memory in its hundredth step finds out while the first rollouts are sampled."""
-    reporter.status("trying the largest micro-batch")
-
-    def attempt(tokens: int) -> None:
-        batch = worst_batch(tokens, config.max_seq_len, config.sampling.max_tokens, dist.get_world_size())
-        accumulate_gradient(policy, batch, objective, config.sampling, tokens)
-        policy.zero_grad()
-
-    budget = Budget(policy, launch.sizes.micro_batch_tokens, config.max_seq_len, reporter.warn)
-    budget.run(attempt)
-    return budget
 
 
 if __name__ == "__main__":

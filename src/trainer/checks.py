@@ -74,8 +74,16 @@ def _candidates(policy: Policy) -> list[FastPath]:
 def _try(policy: Policy, sequences: list[TokenSequence]) -> tuple[Tensor, Tensor]:
     """Logprobs, and this rank's shard of their sum's gradient."""
     with policy.sharding.passes():
-        logprobs = policy(sequences, Sampling())[0]
-        logprobs.sum().backward()
+        failure = None
+        try:
+            logprobs = policy(sequences, Sampling())[0]
+            logprobs.sum().backward()
+        except Exception as error:
+            if policy.sharding.in_lockstep:
+                raise
+            failure = error
+        if largest(failure is not None):  # before the others wait for this rank's gradient
+            raise failure or RuntimeError("the pass failed on another rank")
     gradient = torch.cat([weight.grad.to_local().flatten() for weight in policy.adapter().values()])  # type: ignore[union-attr]
     policy.zero_grad()
     return logprobs.detach(), gradient

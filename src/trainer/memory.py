@@ -10,7 +10,6 @@ from typing import TypeVar
 import torch
 
 from rl_core.errors import RunError
-from rl_core.messages import Batch, Group, Rollout, Turn
 from trainer.policy import Policy
 from trainer.ranks import largest
 
@@ -72,17 +71,6 @@ def failing_together(policy: Policy) -> Iterator[None]:
         failed = True
     if largest(failed):
         raise _OutOfMemory
-
-
-def worst_batch(budget: int, max_seq_len: int, max_tokens: int, ranks: int) -> Batch:
-    """For each rank, a full micro-batch of the longest rollouts, which share nothing."""
-    whole, rest = divmod(max(budget, max_seq_len - 1), max_seq_len - 1)
-    rollouts = []
-    for number, inputs in enumerate(([max_seq_len - 1] * whole + [rest] * bool(rest)) * ranks):
-        ids = [(number >> 6 * (at % 4)) % 64 for at in range(inputs + 1)]
-        sampled = min(max_tokens, inputs)
-        rollouts.append(Rollout([Turn(ids[:-sampled], ids[-sampled:], [0.0] * sampled, "length", 0)], 1, advantage=1))
-    return Batch(0, [Group("", 0, rollouts)])
 
 
 def peak_bytes(device: torch.device) -> int:

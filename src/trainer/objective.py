@@ -44,7 +44,7 @@ class Objective:
     def weights(self, lengths: Tensor, group_ids: Tensor) -> Tensor:
         """For each rollout of the whole batch, what one of its tokens weighs in the average."""
         lengths, in_group = lengths.double(), torch.bincount(group_ids, lengths.double())
-        divisors = {
+        divisors: dict[str, Tensor | int] = {
             "token": lengths.sum(),
             "rollout": len(lengths) * lengths,
             "example": len(in_group) * in_group[group_ids],

@@ -70,10 +70,15 @@ class Publisher:
 
     @torch.no_grad()
     def _gather(self) -> dict[str, Tensor]:
-        """A copy on the CPU, made in one transfer."""
+        """A copy on the CPU, made in one exchange and one transfer. Each rank fills in its own rows."""
         shards = self._adapter.values()
-        flat = torch.cat([shard.full_tensor().flatten() for shard in shards]).cpu()  # type: ignore[attr-defined]
-        parts = zip(self._adapter.items(), flat.split([shard.numel() for shard in shards]), strict=True)
+        sizes, pieces = [shard.numel() for shard in shards], []
+        for shard in shards:
+            own = shard.to_local().flatten()  # type: ignore[attr-defined]
+            start = min(-(-len(shard) // dist.get_world_size()) * dist.get_rank(), len(shard)) * shard.shape[1]
+            pieces.append(torch.nn.functional.pad(own, (start, shard.numel() - start - len(own))))
+        dist.all_reduce(flat := torch.cat(pieces))
+        parts = zip(self._adapter.items(), flat.cpu().split(sizes), strict=True)
         return {name: part.view(shard.shape) for (name, shard), part in parts if dist.get_rank() == 0}
 
     def _write_version(self, tensors: dict[str, Tensor], version: int, label: str) -> Weights:

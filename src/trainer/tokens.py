@@ -61,7 +61,8 @@ class Tokens:
     def load(cls, folder: Path, step: int | None) -> "Tokens":
         """Without a step, the last."""
         steps = sorted(int(path.stem.removeprefix("step_")) for path in folder.glob("step_*[0-9].safetensors"))
-        if not steps or (step := steps[-1] if step is None else step) not in steps:
+        step = max(steps, default=0) if step is None else step
+        if step not in steps:
             held = f"steps {steps[0]} to {steps[-1]}: a run keeps its last {STEPS_KEPT}" if steps else "no step"
             raise InputError(f"{folder} holds {held}.")
         try:

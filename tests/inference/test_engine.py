@@ -108,3 +108,11 @@ def test_a_withdrawn_request_frees_its_row(tiny):
 def test_an_adapter_for_another_model_is_refused(tiny, adapter):
     with pytest.raises(ValueError, match="no linear layer"):
         start(tiny())[0].runner.adapters.read("other", adapter("qwen3.5"))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("prepacks", [False, True])
+def test_both_matmul_libraries_agree_with_the_plain_model(tiny, monkeypatch, prepacks):
+    monkeypatch.setattr("rl_torch.matmul.PREPACKS", prepacks)
+    runner = load_runner(str(tiny()), "cpu", "float32", 2**20, 64, warn=pytest.fail)
+    assert runner.model.lm_head.weight.isnan().all() == prepacks

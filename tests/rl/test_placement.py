@@ -119,3 +119,9 @@ def test_vllm_is_not_used_on_a_gpu_without_bf16():
 def test_an_eval_gives_inference_the_gpus():
     found = place_inference(Config(model="m", env=[{"id": "e"}]), Machine(gpus(2), 8, 32 * GIB), QWEN)
     assert (found.ranks, found.inference_gpus) == (0, gpus(2))
+
+
+def test_short_rollouts_fit_where_the_usual_micro_batch_would_not():
+    model = Model(Path(), 4_020_000_000, 36, 2560, 32, False, 8, 128, intermediate_size=9728, vocabulary=151936)
+    found = placed(gpus(1, size=25), model, max_seq_len=1024)
+    assert (found.shortage, found.sizes.micro_batch_tokens < 4096) == ("", True)

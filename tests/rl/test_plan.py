@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from rl.models import describe_model
+from rl_core.errors import InputError
 from support import reference
 from support.runs import rl, write_config
 
@@ -37,3 +38,11 @@ def test_an_unclear_machine_is_refused(config, flags):
 def test_parameters_are_counted_from_the_config(tiny, kind):
     counted = reference.load(tiny(kind)).num_parameters()
     assert describe_model(str(tiny(kind)), 128).parameters == pytest.approx(counted, rel=0.01)
+
+
+def test_longrope_is_refused_beyond_its_original_length(tmp_path):
+    stored = {"model_type": "phi3", "rope_scaling": {"type": "longrope"}, "original_max_position_embeddings": 4096}
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    describe_model(str(tmp_path), 4096)
+    with pytest.raises(InputError, match="Set max_seq_len = 4096"):
+        describe_model(str(tmp_path), 4097)

@@ -84,12 +84,8 @@ def test_two_ranks_give_the_references_gradient(from_two_ranks, tiny, adapter, l
 def test_two_ranks_average_the_loss_and_its_metrics_as_one_would(from_two_ranks, tiny, adapter, name):
     expected, metrics = plain_objective(reference.load(tiny(), adapter("llama")), batch_named(name), **SETTINGS[name])
     for label, budget in product(OBJECTIVES, [40, 10_000]):
-        assert (
-            reference.relative_error(
-                load_file(file := from_two_ranks / f"{label}-{name}-{budget}.safetensors"), expected
-            )
-            < 1e-4
-        )
+        file = from_two_ranks / f"{label}-{name}-{budget}.safetensors"
+        assert reference.relative_error(load_file(file), expected) < 1e-4
         with safe_open(file, "pt") as stored:
             found = json.loads(stored.metadata()["metrics"])
         assert {key: found[key] for key in metrics} == pytest.approx(metrics, rel=1e-4, abs=1e-5)
@@ -148,3 +144,11 @@ def test_lora_dropout_moves_the_ratio_off_one(one_rank, tiny, adapter):
     assert gradient(policy, batch, 60)[1].metrics()["mismatch_kl"] < 1e-8
     policy.enable_dropout()
     assert gradient(policy, batch, 60)[1].metrics()["mismatch_kl"] > 1e-3
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("slow", [False, True])
+def test_both_matmul_libraries_give_the_references_gradient(one_rank, tiny, adapter, monkeypatch, slow):
+    monkeypatch.setattr("rl_torch.matmul.MKL_IS_SLOW", slow)
+    expected = reference.grpo_gradient(reference.load(tiny(), adapter()), batch := random_batch(0))
+    assert reference.relative_error(gradient(start_policy(tiny(), adapter()), batch, 60)[0], expected) < 1e-4

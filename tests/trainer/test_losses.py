@@ -77,7 +77,9 @@ def in_trl(batch, mask, **settings):
         "aux_loss_enabled": False,
         "_entropy_bonus_enabled": False,
         "_metrics": defaultdict(lambda: defaultdict(list)),
-        "accelerator": SimpleNamespace(device="cpu", num_processes=1, gather=lambda each: each, reduce=lambda each, **_: each),
+        "accelerator": SimpleNamespace(
+            device="cpu", num_processes=1, gather=lambda each: each, reduce=lambda each, **_: each
+        ),
         "_get_per_token_logps_and_entropies": lambda *_, **__: (logprobs, batch.entropy, None),
     }
     inputs = dict.fromkeys(["prompt_ids", "completion_ids"], batch.token_ids) | {

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from rl.memory import Memory
+from rl.memory import GAPS, Memory
 from rl.models import describe_model
 from rl_core.config import Config
 from rl_core.errors import RunError
@@ -12,7 +12,8 @@ from support import reference
 from support.batches import random_trees
 from support.models import build
 from support.training import gradient, run_out_of_memory, start_policy
-from trainer.memory import Budget, worst_batch
+from trainer.memory import Budget
+from trainer.trial import worst_batch
 
 
 def test_a_step_that_runs_out_of_memory_starts_again_and_gives_the_same_gradient(one_rank, tiny, adapter):
@@ -45,4 +46,5 @@ def test_the_plan_counts_what_the_worst_micro_batch_keeps(one_rank, tmp_path, ki
     memory = Memory(
         Config(model="m", env=[{"id": "e"}], max_seq_len=512, lora={"r": 4}), describe_model(str(folder), 512), "cpu", 4
     )
-    assert memory.trainer(Sizes(2048), ranks=1)["activations"] == pytest.approx(sum(kept.values()), rel=0.15)
+    planned = memory.trainer(Sizes(2048), ranks=1)["activations"] / GAPS["cpu"]
+    assert planned == pytest.approx(sum(kept.values()), rel=0.15)

@@ -42,7 +42,7 @@ Arms = dict[str, dict[int, Run]]  # by name and seed. The first is the baseline
 
 
 def flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         if isinstance(value, list) and value and isinstance(value[0], dict):
             value = dict(enumerate(value))
