@@ -7,6 +7,7 @@ from inference import model as loading
 from inference import tree_runner
 from inference.engine import Engine
 from inference.graphs import Graphs
+from inference.model import load_runner
 from inference.request import Request
 from inference.row_runner import RowRunner
 from support import reference
