@@ -5,8 +5,8 @@ import signal
 from contextlib import AsyncExitStack
 
 from orchestrator import proof
+from orchestrator.advantage_source import load_advantage
 from orchestrator.chat import Chat, import_transformers_without_torch
-from orchestrator.credit import load_advantage
 from orchestrator.evals import Evals
 from orchestrator.evaluation import Evaluator
 from orchestrator.groups import Groups

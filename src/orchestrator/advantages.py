@@ -24,7 +24,7 @@ def leave_one_out(groups: list[Group]) -> list[list[float]]:
     return [[value * len(row) / (len(row) - 1) for value in row] for row in mean(groups)]
 
 
-def batch_norm(groups: list[Group]) -> list[list[float]]:
+def batch_std(groups: list[Group]) -> list[list[float]]:
     """The reward minus its group's mean, over the standard deviation of all the batch's rewards."""
     deviation = stdev(reward for group in groups for reward in group.rewards)
     return [_over(deviation, row) for row in mean(groups)]

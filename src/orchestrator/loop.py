@@ -7,7 +7,7 @@ A finished step brings a new version, which lets more groups start.
 import asyncio
 from collections.abc import Awaitable
 
-from orchestrator.credit import Assign
+from orchestrator.advantage_source import Assign
 from orchestrator.evals import Evals
 from orchestrator.groups import Groups
 from orchestrator.health import Health

@@ -41,7 +41,7 @@ def run(arguments: list[str]) -> None:
         from rl.compare.command import compare_command
 
         compare_command(arguments[1:])
-    elif arguments[0] == "loss":  # it needs torch, which this package never imports
+    elif arguments[0] == "loss":  # it needs torch, so it lives with the trainer
         os.execv(sys.executable, [sys.executable, "-P", "-m", "rl_core.start", "trainer.lab", *arguments[1:]])
     elif "--help" in arguments or "-h" in arguments:
         print(help_text())

@@ -14,13 +14,29 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from rl_core.config.schema import Average
 from rl_core.errors import InputError, suggest
 
 Kind = Literal["loss", "advantage"]
+Need = Literal["ref_logprobs", "entropy"]
 BUILT_IN = {
     "loss": ("trainer/losses/builtin.py", ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "dppo")),
-    "advantage": ("orchestrator/advantages.py", ("grpo", "mean", "leave_one_out", "batch_norm", "length_penalty")),
+    "advantage": ("orchestrator/advantages.py", ("grpo", "mean", "leave_one_out", "batch_std", "length_penalty")),
 }
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What `@loss` says of a loss."""
+
+    average: Average = "token"
+    advantage: str = "grpo"
+    needs: frozenset[Need] = frozenset()
+    zero_on_flat: bool = False
+
+
+def declared_by(function: Callable[..., Any]) -> Declared:
+    return getattr(function.func if isinstance(function, partial) else function, "declared", Declared())
 
 
 @dataclass(frozen=True)
@@ -71,7 +87,7 @@ class Source:
             raise InputError(f"{self.kind}: {self.path} does not load.\n{explain(error)}") from None
         if not callable(function := getattr(module, self.function, None)):
             known = [name for name, each in vars(module).items() if inspect.isfunction(each) and name[0] != "_"]
-            cure = suggest(self.function, known)
+            cure = suggest(self.function, known) if known else "It defines none."
             raise InputError(f'{self.kind}: {self.path} has no function "{self.function}". {cure}')
         return function
 
@@ -93,6 +109,8 @@ def bind(kind: Kind, function: Callable[..., Any], args: dict[str, Any]) -> Call
                 TypeAdapter(list[annotation], config=ConfigDict(arbitrary_types_allowed=True)).validate_python(  # type: ignore[valid-type]
                     [value], strict=not isinstance(value, list)
                 )
+            except NameError:  # imported only for a type checker
+                continue
             except ValidationError as error:
                 raise InputError(f"{kind}.args.{name} = {value!r}: {error.errors()[0]['msg']}.") from None
     try:
@@ -101,6 +119,17 @@ def bind(kind: Kind, function: Callable[..., Any], args: dict[str, Any]) -> Call
         first = "a LossBatch" if kind == "loss" else "the groups"
         raise InputError(f"{kind}.args: {title} is called with {first} and these args, but: {error}.") from None
     return partial(function, **args)
+
+
+def split_at_commas(text: str) -> list[str]:
+    """A list or a table keeps its own."""
+    parts = [""]
+    for char in text:
+        if char == "," and sum(map(parts[-1].count, "[{")) <= sum(map(parts[-1].count, "]}")):
+            parts.append("")
+        else:
+            parts[-1] += char
+    return [part.strip() for part in parts if part.strip()]
 
 
 def explain(error: BaseException) -> str:

@@ -70,6 +70,8 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
                 updating += time.monotonic() - computed
             assert tokens
             grad_norm = sum(norms) / len(norms)
+            if grad_norm == 0 and tokens.per_token["advantages"].any():
+                reporter.warn(f"step {step}: some advantages are not 0, but the loss gives no gradient.", "no gradient")
             if math.isfinite(grad_norm):
                 last_finite = step
             elif step - last_finite < MAX_NON_FINITE_STEPS:

@@ -8,7 +8,7 @@ from rl_core.events import Reporter
 from rl_core.functions import Source
 from rl_core.run_folder import RunFolder
 from trainer import ranks
-from trainer.lab.check import check
+from trainer.lab.check import RUNS, check
 from trainer.objective import Objective
 
 
@@ -17,8 +17,9 @@ class LossSource:
         self._config, self._folder, self._reporter = config, folder, reporter
         self._source = Source.find("loss", config.loss.name)
         self._text = ranks.gather(self._source.read())[0]
-        self.objective, faults = self._load()
-        if faults:  # an experiment may break a rule on purpose
+        self.objective, self._faults = self._load(1)
+        if self._faults:  # an experiment may break a rule on purpose
+            faults = "\n".join(self._faults.values())
             reporter.write("caveat", f"the loss fails `rl loss check`, so training may be wrong.\n{faults}")
         self._record(1)
 
@@ -26,19 +27,19 @@ class LossSource:
         if self._config.loss.live and (text := ranks.gather(self._read())[0]) not in ("", self._text):
             self._text = text
             try:
-                objective, faults = self._load()
+                objective, faults = self._load(step)
+                reasons = [fault for rule, fault in faults.items() if rule == RUNS or rule not in self._faults]
                 if objective.declared.advantage != self.objective.declared.advantage:
-                    faults = faults or "It declares another advantage, which cannot change during a run."
+                    reasons.append("It declares another advantage, which cannot change during a run.")
             except InputError as error:
-                faults = str(error)
-            if faults := next(filter(None, ranks.gather(faults)), ""):
+                reasons = [str(error)]
+            if why := next(filter(None, ranks.gather("\n".join(reasons))), ""):
                 self._reporter.write(
-                    "warning", f"step {step}: the edited loss is refused, and the old one goes on.\n{faults}"
+                    "warning", f"step {step}: the edited loss is refused, and the old one goes on.\n{why}"
                 )
             else:
-                self.objective = objective
+                self.objective, self._faults = objective, faults
                 self._record(step)
-                self._reporter.stage(f"the edited loss trains from step {step} on")
         return self.objective
 
     def _read(self) -> str:
@@ -47,11 +48,14 @@ class LossSource:
         except InputError:  # an editor may be replacing it
             return ""
 
-    def _load(self) -> tuple[Objective, str]:
-        function, settings = self._source.load(self._text), self._config.loss
-        faults = "\n".join(fault for fault in check(function, settings.args).values() if fault)
-        return Objective(function, settings, self._config.sampling.max_tokens), faults
+    def _load(self, step: int) -> tuple[Objective, dict[str, str]]:
+        """The check gets a copy of its own, since a loss may keep state."""
+        settings, load = self._config.loss, self._source.load
+        faults = {rule: fault for rule, fault in check(load(self._text), settings.args, step).items() if fault}
+        return Objective(load(self._text), settings, self._config.sampling.max_tokens), faults
 
     def _record(self, step: int) -> None:
         if dist.get_rank() == 0:
             self._folder.save_source("loss", step, self._text)
+        title = f"the edited loss trains from step {step} on" if step > 1 else f"loss {self._config.loss.name}"
+        self._reporter.stage(f"{title}: {self.objective.describe(self._config.advantage.name)}")

@@ -1,6 +1,7 @@
 """What a step minimises: the loss with its args, any KL penalty and entropy bonus, and the rule that averages them."""
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import torch
@@ -8,14 +9,16 @@ from torch import Tensor
 
 from rl_core.config.schema import Loss
 from rl_core.errors import InputError
-from rl_core.functions import bind
-from trainer.losses.api import Declared, LossBatch, Need
+from rl_core.functions import Need, bind, declared_by
+from trainer.losses import LossBatch
+
+KL_WEIGHT_CAP = 2.0  # as the PPO losses' default
 
 
 class Objective:
     def __init__(self, function: Callable[..., Any], settings: Loss, max_tokens: int) -> None:
         self._function, self._settings, self._max_tokens = bind("loss", function, settings.args), settings, max_tokens
-        self.declared: Declared = getattr(function, "declared", Declared())
+        self.declared = declared_by(function)
         self.average = settings.average or self.declared.average
         extras: dict[Need, float] = {"ref_logprobs": settings.kl_weight, "entropy": settings.entropy_weight}
         self.needs = self.declared.needs | {need for need, weight in extras.items() if weight}
@@ -32,14 +35,15 @@ class Objective:
                 f"of metrics. It returned {found}. Leave masking and averaging to the trainer."
             )
         if self._settings.kl_weight:
-            assert batch.ref_logprobs is not None
-            # Schulman's k3. The ratio, which is 1 in a step's first update, makes its gradient that of the KL too.
-            gap = (batch.ref_logprobs - batch.logprobs).clamp(-20, 20)
-            kl = (gap.expm1() - gap) * (batch.logprobs - batch.old_logprobs).clamp(-20, 20).exp()
+            kl = _kl(batch)
             values, metrics = values + self._settings.kl_weight * kl, metrics | {"kl": kl}
         if self._settings.entropy_weight:
             values = values - self._settings.entropy_weight * batch.entropy
         return values, {name: _tally(name, value, batch.mask) for name, value in metrics.items()}
+
+    def describe(self, advantage: str | None = None) -> str:
+        flat = "skipped" if self.zero_on_flat else "trained"
+        return f'average "{self.average}", advantage "{advantage or self.declared.advantage}", flat groups {flat}'
 
     def weights(self, lengths: Tensor, group_ids: Tensor) -> Tensor:
         """For each rollout of the whole batch, what one of its tokens weighs in the average."""
@@ -53,9 +57,21 @@ class Objective:
         return torch.ones_like(lengths) / divisors[self.average]
 
 
+def _kl(batch: LossBatch) -> Tensor:
+    """Schulman's k3. Weighted from the sampler to the policy, its mean and its gradient are those of the KL."""
+    assert batch.ref_logprobs is not None
+    gap = (batch.ref_logprobs - batch.logprobs).clamp(-20, 20)
+    lag = (batch.old_logprobs - batch.sampler_logprobs).exp().clamp(max=KL_WEIGHT_CAP)
+    return (gap.expm1() - gap) * lag * (batch.logprobs - batch.old_logprobs).clamp(-20, 20).exp()
+
+
 def _tally(name: str, value: Any, mask: Tensor) -> Tensor:
     """A value for each token or each rollout is averaged over those. One number stands for the micro-batch's tokens."""
-    value = value.detach().float() if isinstance(value, Tensor) else mask.new_full((), value, dtype=torch.float32)
+    if not isinstance(value, Tensor | Real):
+        raise InputError(f'the loss\'s metric "{name}" must be a tensor or a number, not {type(value).__name__}.')
+    value = (
+        value.detach().float() if isinstance(value, Tensor) else mask.new_full((), float(value), dtype=torch.float32)
+    )
     if value.shape in (mask.shape[:1], (len(mask), 1)) and value.shape != mask.shape:
         return torch.stack([value.sum(), value.new_full((), len(mask))])
     if value.shape not in (mask.shape, ()):

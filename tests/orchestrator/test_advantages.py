@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator import advantages
-from orchestrator.credit import load_advantage
+from orchestrator.advantage_source import load_advantage
 from rl_core.errors import RunError
 from rl_core.run_folder import RunFolder
 from support.batches import group_of
@@ -13,7 +13,7 @@ from support.batches import group_of
         ("grpo", [1.5, -0.5, -0.5, -0.5]),
         ("mean", [0.75, -0.25, -0.25, -0.25]),
         ("leave_one_out", [1, -1 / 3, -1 / 3, -1 / 3]),
-        ("batch_norm", [2.0688, -0.6896, -0.6896, -0.6896]),  # the variance is (1.03 - 1.3 ** 2 / 7) / 6
+        ("batch_std", [2.0688, -0.6896, -0.6896, -0.6896]),  # the variance is (1.03 - 1.3 ** 2 / 7) / 6
     ],
 )
 def test_advantages_are_those_worked_out_by_hand_and_exactly_0_in_a_flat_group(name, expected):
@@ -33,3 +33,11 @@ def test_a_result_of_the_wrong_shape_or_not_finite_is_refused(tmp_path, result):
     (tmp_path / "a.py").write_text(f"def mine(groups):\n    return {result}\n")
     with pytest.raises(RunError, match="a finite number for each rollout"):
         load_advantage(f"{tmp_path}/a.py:mine", {}, RunFolder(tmp_path))([group_of(0, 1)])
+
+
+def test_an_advantage_cannot_change_the_reward_that_is_logged(tmp_path):
+    (tmp_path / "a.py").write_text(
+        "def mine(groups):\n    groups[0].rollouts[0].reward = 5\n    return [groups[0].rewards]"
+    )
+    load_advantage(f"{tmp_path}/a.py:mine", {}, RunFolder(tmp_path))([group := group_of(0, 1)])
+    assert (group.rewards, group.rollouts[0].advantage) == ([0, 1], 5)

@@ -26,3 +26,9 @@ def test_equal_arms_are_rarely_told_apart_and_unequal_ones_nearly_always():
 
     assert sum(difference(arm(0.5), arm(0.5)).verdict != "within noise" for _ in range(400)) <= 20
     assert sum(difference(arm(0.2), arm(0.8)).verdict == "worse" for _ in range(50)) >= 48
+
+
+def test_examples_that_seeds_share_count_once():
+    rng, baseline = random.Random(0), {seed: dict.fromkeys(range(100), 0.0) for seed in range(10)}
+    arms = (dict.fromkeys(baseline, dict(enumerate(rng.choices((-1, 1), k=100)))) for _ in range(200))  # noqa: RUF024
+    assert sum(difference(arm, baseline).verdict != "within noise" for arm in arms) <= 20

@@ -1,7 +1,7 @@
 import pytest
 
 from rl_core.errors import InputError
-from rl_core.functions import Source, bind
+from rl_core.functions import Source, bind, split_at_commas
 
 TEXT = """from __future__ import annotations
 from typing import Literal
@@ -43,3 +43,7 @@ def test_what_is_wrong_is_named(tmp_path, monkeypatch, name, args, message):
     (tmp_path / "broken.py").write_text("def mine(:\n")
     with pytest.raises(InputError, match=message):
         load(name, **args)
+
+
+def test_lists_and_tables_keep_their_commas():
+    assert split_at_commas("a, b=[1,2],{c={d=1,e=2},f=3}") == ["a", "b=[1,2]", "{c={d=1,e=2},f=3}"]

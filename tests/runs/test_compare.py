@@ -26,6 +26,24 @@ def test_finished_runs_are_compared_by_their_settings(compared):
     assert (row["arm"], row["difference"]["mean"]) == ("learning_rate=0.01", -frozen["difference"]["mean"])
 
 
+def test_runs_of_one_name_and_different_sources_are_never_pooled(compared, tmp_path):
+    folder = shutil.copytree(compared[0], tmp_path / "copy")
+    (advantage,) = folder.glob("2-*/seed-0/sources/advantage-step_1.py")
+    advantage.write_text("# another text")
+    arms = [row["arm"] for row in json.loads(rl("compare", folder, "--json").stdout)["envs"]["task"]]
+    assert ["(source" in arm for arm in arms] == [True, True, False]
+    assert "another" in rl(*compared[1], "--output-dir", folder, status=2).stderr
+
+
+def test_a_loss_edited_during_a_comparison_stops_it(tiny, tmp_path):
+    (tmp_path / "a.py").write_text(
+        "def mine(batch):\n    open(__file__, 'a').write('#')\n    return -batch.advantages * batch.logprobs\n"
+    )
+    config = write_config(tmp_path, tiny(), max_steps=1, eval={"num_examples": 4})
+    done = rl("compare", *config, "--vary", "loss.name=a.py:mine,a:mine", cwd=tmp_path, status=2)
+    assert "a.py was edited during the comparison" in done.stderr
+
+
 def test_it_continues_with_what_is_unfinished_and_refuses_other_settings(compared):
     folder, command, arms = compared
     assert "another max_steps" in rl(*command, "--max-steps", 3, status=2).stderr

@@ -7,11 +7,13 @@ import pytest
 from support.runs import rl, rows, write_config
 
 LOSS = """from pathlib import Path
+steps = set()
 
 def mine(batch, scale: float = 1.0):
-    if batch.step in (1, 2):  # as if the user saved the file during these steps
+    steps.add(batch.step)
+    if batch.step in (1, 2) and batch.ref_logprobs is not None:  # as if saved during these steps. The check gives none
         Path(__file__).write_text(Path(__file__).with_name(f"edit_{batch.step}.txt").read_text())
-    return SIGN * scale * batch.advantages * batch.logprobs, {"edition": EDITION}
+    return SIGN * scale * batch.advantages * batch.logprobs, {"edition": EDITION, "steps": len(steps)}
 """
 ADVANTAGE = "def shifted(groups, by):\n    return [[reward + by for reward in group.rewards] for group in groups]\n"
 
@@ -43,6 +45,7 @@ def run(tiny, tmp_path_factory):
 def test_a_sound_edit_trains_the_next_step_and_a_wrong_one_is_refused(run):
     folder, done = run
     assert [row["loss/edition"] for row in rows(folder / "metrics.jsonl")] == [0, 0, 2, 2]
+    assert [row["loss/steps"] for row in rows(folder / "metrics.jsonl")] == [1, 2, 1, 2]  # none from the check
     assert "step 2: the edited loss is refused" in done.stdout
     saved = {path.name: path.read_text() for path in (folder / "sources").iterdir()}
     assert saved == {
@@ -65,6 +68,7 @@ def test_a_replay_reproduces_the_logged_loss_and_shows_tokens_in_their_text(run)
         rl("loss", "replay", folder, "--step", 3, "--loss", "trained", "--loss", "dapo", "--json").stdout
     )
     assert report["losses"][0]["loss"] == pytest.approx(rows(folder / "metrics.jsonl")[2]["loss"], rel=1e-5)
+    assert report["losses"][0]["warnings"] == []
     assert -1 < report["cosine"] < 1
     for token in report["tokens"]:
         sampled = rows(folder / "rollouts/step_3.jsonl")[token["rollout"]]["turns"][0]["sampled_ids"]
@@ -86,4 +90,6 @@ def test_a_run_starts_from_anothers_adapter_and_a_loss_brings_its_advantage(run,
 
     report = json.loads(rl("loss", "replay", tmp_path / "run", "--loss", "dr_grpo", "--loss", "dppo", "--json").stdout)
     assert report["losses"][0]["loss"] == pytest.approx(rows(tmp_path / "run/metrics.jsonl")[0]["loss"], abs=1e-7)
-    assert "not recorded for 4 rollouts" in report["losses"][1]["missing"][0]
+    unrecorded, other_advantage = report["losses"][1]["warnings"]
+    assert "not recorded for 4 rollouts" in unrecorded
+    assert 'but "mean" ones were recorded' in other_advantage

@@ -7,6 +7,12 @@ import pytest
 
 from support.runs import ROOT, WITHOUT_GPU, rl, write_config
 
+LOSS = """from trainer.losses import LossBatch
+
+def plain(batch: LossBatch):
+    return -batch.advantages * batch.logprobs
+"""
+
 
 @pytest.mark.skipif(not shutil.which("uv"), reason="uv builds the wheel")
 def test_the_wheel_trains_beside_files_named_like_its_packages(tiny, tmp_path):
@@ -20,6 +26,8 @@ def test_the_wheel_trains_beside_files_named_like_its_packages(tiny, tmp_path):
     where = [sys.executable, "-P", "-c", "import trainer; print(trainer.__file__)"]
     assert subprocess.check_output(where, env=os.environ | variables, text=True).startswith(str(site))
 
-    arguments = write_config(tmp_path, tiny(), max_steps=1, max_seq_len=256, env=[{"id": "one-word"}])
+    (tmp_path / "mine.py").write_text(LOSS)
+    settings = {"max_steps": 1, "max_seq_len": 256, "env": [{"id": "one-word"}], "loss": {"name": "mine.py:plain"}}
+    arguments = write_config(tmp_path, tiny(), **settings)
     rl(*arguments, cwd=tmp_path, variables=variables, command=[site / "bin/rl"])
     assert (tmp_path / "run/final/adapter_model.safetensors").exists()

@@ -32,6 +32,7 @@ def plain(model, batch, average="token", kl_weight=0, entropy_weight=0, temperat
             own, entropy = score(turn)
             seen.extend(own.tolist())
             kl = ((base - own).exp() - (base - own) - 1) * (own - own.detach()).exp()
+            kl = kl * (own.detach() - own.new(turn.logprobs)).exp().clamp(max=2)
             yield -rollout.advantage * own + kl_weight * kl - entropy_weight * entropy
 
     seen = []

@@ -13,15 +13,16 @@ from rl_core.config import Lora, Sampling
 from rl_core.config.schema import Loss
 from support.batches import random_batch, random_trees
 from support.objectives import SETTINGS, reinforce
-from trainer import losses, ranks
+from trainer import ranks
 from trainer.checks import enable_fast_paths
 from trainer.gradient import accumulate_gradient
+from trainer.losses.builtin import grpo
 from trainer.memory import Budget
 from trainer.objective import Objective
 from trainer.policy import Policy
 
 
-def objective(function=losses.grpo, max_tokens=16, **settings):
+def objective(function=grpo, max_tokens=16, **settings):
     return Objective(function, Loss(**settings), max_tokens)
 
 

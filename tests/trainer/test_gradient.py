@@ -16,7 +16,7 @@ from support.objectives import SETTINGS
 from support.objectives import plain as plain_objective
 from support.training import GRPO, batch_named, gradient, objective, start_policy
 from trainer.gradient import accumulate_gradient
-from trainer.losses import grpo
+from trainer.losses.builtin import grpo
 
 KINDS = ["llama", "qwen3", "qwen3.5", "olmo3"]
 BUDGETS = [1, 60, 10_000]

@@ -1,5 +1,6 @@
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from math import log
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -10,15 +11,15 @@ from trl import GRPOConfig, GRPOTrainer
 
 from rl_core.errors import InputError
 from support.training import objective
-from trainer import losses
 from trainer.lab.check import apply, example
+from trainer.losses import builtin, loss
 
 
 def one_token(name, now, old, sampler, advantage, truncated=False, **args):
     given = {"logprobs": log(now), "old_logprobs": log(old), "sampler_logprobs": log(sampler), "advantages": advantage}
     tensors = {key: torch.tensor([[value]]) for key, value in (given | {"mask": True, "entropy": 1.0}).items()}
     batch = replace(example(), **tensors, truncated=torch.tensor([truncated]))
-    values, gradient, _ = apply(objective(getattr(losses, name), args=args), batch)
+    values, gradient, _ = apply(objective(getattr(builtin, name), args=args), batch)
     return values.item(), gradient.item()
 
 
@@ -52,6 +53,22 @@ def one_token(name, now, old, sampler, advantage, truncated=False, **args):
 )
 def test_values_and_gradients_are_those_worked_out_by_hand(name, now, old, sampler, advantage, more, expected):
     assert one_token(name, now, old, sampler, advantage, **more) == pytest.approx(expected, abs=2e-6)
+
+
+def test_the_penalty_is_the_kl_divergence_even_when_the_sampler_lags():
+    logits = torch.tensor([0.5, 0.3, 0.2]).log().requires_grad_()
+    own, base, sampler = logits.log_softmax(0), *torch.tensor([[0.6, 0.3, 0.1], [0.3, 0.3, 0.4]]).log()
+    given = {"logprobs": own, "old_logprobs": own.detach(), "ref_logprobs": base, "sampler_logprobs": sampler}
+    given |= {"advantages": torch.zeros(3), "mask": torch.ones(3, dtype=torch.bool)}
+    values, _ = objective(kl_weight=1)(replace(example(), **{name: each[None] for name, each in given.items()}))
+    found, expected = (sampler.exp() * values[0]).sum(), (own.exp() * (own - base)).sum()
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each, logits, retain_graph=True) for each in (found, expected)))
+
+
+def test_each_declaration_of_one_function_is_its_own_and_survives_partial():
+    copies = [loss(builtin.grpo, average="rollout"), partial(builtin.dr_grpo, clip_high=0.3), builtin.grpo]
+    assert [objective(each).average for each in copies] == ["rollout", "constant", "token"]
 
 
 def averaged(loss, batch):
@@ -113,9 +130,11 @@ SEQUENCE = {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsil
 )
 def test_values_and_gradients_are_trls(name, ours, theirs):
     batch = example(spread=0.8)
+    if "kl_weight" in ours:  # TRL's penalty has no off-policy weight
+        batch = replace(batch, sampler_logprobs=batch.old_logprobs)
     mask = batch.mask & ~(batch.truncated[:, None] & (name == "dapo"))
     expected = in_trl(batch, mask.int(), **{"vllm_importance_sampling_mode": "token_truncate"} | theirs)
-    found = averaged(objective(getattr(losses, name), **ours), batch)
+    found = averaged(objective(getattr(builtin, name), **ours), batch)
     assert found[0] == pytest.approx(expected[0], abs=1e-6)
     torch.testing.assert_close(found[1], expected[1])
     assert expected[1].any()

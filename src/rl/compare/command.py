@@ -8,9 +8,11 @@ import re
 import sys
 import tempfile
 import tomllib
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -19,7 +21,7 @@ from rl_core.config import Config
 from rl_core.config.load import apply_env_files, load_config
 from rl_core.config.schema import Eval
 from rl_core.errors import InputError, Stopped
-from rl_core.functions import Source, bind
+from rl_core.functions import Kind, Source, bind, declared_by, split_at_commas
 from rl_core.run_folder import RunFolder
 
 MAX_RUNS = 1000
@@ -49,7 +51,7 @@ def compare_command(arguments: list[str]) -> None:
     elif not rest or any(word.startswith(("@", "--")) for word in rest):
         raise InputError("say what to vary, as in --vary loss.name=grpo,cispo, or name the folders of finished runs.")
     else:
-        arms = arms_of([Run.read(Path(word).expanduser()) for word in rest])
+        arms = arms_of([Run.read(each) for word in rest for each in _runs_in(Path(word).expanduser())])
     report = summarise(arms)
     print(json.dumps({"envs": report}, indent=2) if options.json else table(report))
     if options.plot:
@@ -58,6 +60,12 @@ def compare_command(arguments: list[str]) -> None:
         except (OSError, ValueError) as error:
             raise InputError(f"--plot {options.plot}: {error}") from None
         print(f"plot: {options.plot}", file=sys.stderr)
+
+
+def _runs_in(path: Path) -> list[Path]:
+    """A comparison's folder stands for its finished runs."""
+    finals = sorted(path.glob("[0-9]*-*/seed-*/final"), key=lambda each: (each.parts[-3].index("-"), each))
+    return [final.parent for final in finals] or [path]
 
 
 def _configs(base: list[str], varied: list[str], seeds: int) -> tuple[Path, dict[str, list[Config]]]:
@@ -77,8 +85,8 @@ def _configs(base: list[str], varied: list[str], seeds: int) -> tuple[Path, dict
         config.eval = config.eval or Eval(interval=-(-config.max_steps // 4))
         if not config.eval_envs:
             raise InputError("a comparison needs held-out reward, but eval.num_examples is 0.")
-        source = Source.find("loss", config.loss.name)
-        bind("loss", source.load(source.read()), config.loss.args)
+        if config.loss.live:
+            raise InputError("a comparison needs each arm's loss to stay the same. Set --loss.live false.")
         while name in arms:
             name += " (again)"
         arms[name] = [config.model_copy(update={"seed": config.seed + n, "output_dir": None}) for n in range(seeds)]
@@ -88,9 +96,7 @@ def _configs(base: list[str], varied: list[str], seeds: int) -> tuple[Path, dict
 
 def _settings(text: str) -> list[str]:
     key, _, values = text.partition("=")
-    choices = [
-        each.strip() for each in re.findall(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+", values)
-    ]  # a list keeps its commas
+    choices = split_at_commas(values)
     if len(choices) < 2:
         raise InputError(f"--vary {text}: give a key and two or more values, as in loss.name=grpo,cispo")
     if key.replace("-", "_") in ("seed", "output_dir"):
@@ -100,7 +106,7 @@ def _settings(text: str) -> list[str]:
 
 def _train(folder: Path, configs: dict[str, list[Config]]) -> tuple[Path, Arms]:
     """Seed by seed, so that an interrupted comparison has whole pairs."""
-    jobs = []
+    sources, jobs = {name: _sources(runs[0]) for name, runs in configs.items()}, []
     for seed_configs in zip(*configs.values(), strict=True):
         for number, (name, config) in enumerate(zip(configs, seed_configs, strict=True), 1):
             label = re.sub(r"[^\w.=]+", "-", name).strip("-")[-100:]
@@ -112,29 +118,55 @@ def _train(folder: Path, configs: dict[str, list[Config]]) -> tuple[Path, Arms]:
         raise InputError(f"{folder} is in use by a live comparison.") from None
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another --output-dir.") from None
-    done = [_is_done(config, run) for _, config, run in jobs]
     arms: Arms = {name: {} for name in configs}
     with lock:
-        for number, ((name, config, run), finished) in enumerate(zip(jobs, done, strict=True), 1):
-            print(f"run {number} of {len(jobs)}: {name}, seed {config.seed}" + ": already done" * finished, flush=True)
-            if not finished:
+        for name, config, run in jobs:
+            _check_finished(run, config, sources[name])
+        for number, (name, config, run) in enumerate(jobs, 1):
+            done = run.final.exists()
+            print(f"run {number} of {len(jobs)}: {name}, seed {config.seed}" + ": already done" * done, flush=True)
+            if not done:
+                _check_unedited(sources[name])
                 _launch(config, run)
+                _check_finished(run, config, sources[name])
             arms[name][config.seed] = Run.read(run.path)
     return folder, arms
 
 
-def _is_done(config: Config, run: RunFolder) -> bool:
+def _sources(config: Config) -> dict[Source, str]:
+    """The text of the loss and of the advantage, once their args are known to fit."""
+    found = {}
+
+    def load(kind: Kind, name: str, args: dict[str, Any]) -> Callable[..., Any]:
+        source = Source.find(kind, name)
+        found[source] = source.read()
+        bind(kind, function := source.load(found[source]), args)
+        return function
+
+    declared = declared_by(load("loss", config.loss.name, config.loss.args))
+    load("advantage", config.advantage.name or declared.advantage, config.advantage.args)
+    return found
+
+
+def _check_unedited(sources: dict[Source, str]) -> None:
+    for source, text in sources.items():
+        if source.read() != text:
+            raise InputError(
+                f"{source.path} was edited during the comparison. Undo that and repeat the command to continue: "
+                "each run's sources/ has the text that trained it."
+            )
+
+
+def _check_finished(run: RunFolder, config: Config, sources: dict[Source, str]) -> None:
     """An old result must never stand in for other settings, or for a loss that has since been edited."""
     if not run.final.exists():
-        return False
+        return
     old, new = (flatten(tomllib.loads(text)) for text in (run.config.read_text(encoding="utf-8"), config.to_toml()))
-    changed = sorted(key for key in old | new if old.get(key) != new.get(key))
-    for kind, name in (("loss", config.loss.name), ("advantage", config.advantage.name or "")):
-        if ":" in name and (source := Source.find(kind, name)).read() != run.source_at(kind, 1).read_text("utf-8"):  # type: ignore[arg-type]
-            changed.append(str(source.path))
+    changed = sorted(key for key in old | new if old.get(key) != new.get(key)) or [
+        str(source.path) for source, text in sources.items() if text != run.source_at(source.kind, 1).read_text("utf-8")
+    ]
     if changed:
         raise InputError(f"{run.path} was trained with another {' and '.join(changed)}. Choose a new --output-dir.")
-    return True
 
 
 def _launch(config: Config, run: RunFolder) -> None:

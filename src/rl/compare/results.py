@@ -1,9 +1,11 @@
 """Reads finished runs, and sets arms side by side: as data, as a table and as a plot."""
 
+import hashlib
 import json
 import tomllib
 from collections import defaultdict
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
@@ -31,6 +33,11 @@ class Run:
             raise InputError(f"{path} has no held-out reward. Train with an [eval] section.")
         return cls(folder, flatten(tomllib.loads(folder.config.read_text(encoding="utf-8"))), dict(evals))
 
+    @cached_property
+    def code(self) -> str:
+        """Tells apart runs whose loss or advantage had one name and different text."""
+        return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(self.folder.sources.glob("*.py"))))).hexdigest()[:6]
+
     def last_scores(self, env: str) -> dict[str, float]:
         rewards = defaultdict(list)
         for row in _rows(self.folder.path / self.evals[env][max(self.evals[env])]["file"]):
@@ -54,9 +61,11 @@ def arms_of(runs: list[Run]) -> Arms:
     """Runs that differ only in seed are one arm, which is named for the settings that set it apart."""
     keys = {key for run in runs for key in run.settings if key not in ("seed", "name") and not key.startswith("wandb.")}
     varied = sorted(key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1)
+    names = [" ".join(f"{key}={run.settings.get(key, 'unset')}" for key in varied) or "same settings" for run in runs]
     arms: Arms = {}
-    for run in runs:
-        name = " ".join(f"{key}={run.settings.get(key, 'unset')}" for key in varied) or "same settings"
+    for name, run in zip(names, runs, strict=True):
+        if len({each.code for other, each in zip(names, runs, strict=True) if other == name}) > 1:
+            name += f" (source {run.code})"
         while run.settings["seed"] in arms.get(name, {}):
             name += " (again)"
         arms.setdefault(name, {})[run.settings["seed"]] = run
@@ -77,6 +86,7 @@ def summarise(arms: Arms) -> dict[str, list[dict[str, Any]]]:
             rewards = {seed: fmean(each.values()) for seed, each in own.items()}
             gap = None if own is baseline else difference(own, baseline)
             row = {"arm": name, "reward": fmean(rewards.values()), "seeds": rewards, "difference": gap and asdict(gap)}
+            row["steps"] = {seed: max(run.evals[env]) for seed, run in arms[name].items()}
             report.setdefault(env, []).append(row | {"runs": [str(run.folder.path) for run in arms[name].values()]})
     return report
 
@@ -92,7 +102,9 @@ def table(report: dict[str, list[dict[str, Any]]]) -> str:
             seeds = " ".join(f"{reward:.3f}" for reward in row["seeds"].values())
             cells.append([row["arm"], f"{row['reward']:.3f}", seeds, *against])
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines += [f'Held-out reward on "{env}", at the last step', ""]
+        steps = sorted({step for row in rows for step in row["steps"].values()})
+        when = f"step {steps[0]}" if len(steps) == 1 else f"last steps that differ, from {steps[0]} to {steps[-1]}"
+        lines += [f'Eval reward on "{env}", at {when}', ""]
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells] + [""]
     if any(row["difference"] and row["difference"]["seeds"] == 1 for rows in report.values() for row in rows):
         lines.append("With one seed, an interval leaves out how much training itself varies. Use three or more.")

@@ -1,5 +1,6 @@
 """Paired differences of held-out reward. Two runs with one seed see the same examples, in training and in evals."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Literal
@@ -18,15 +19,15 @@ class Difference:
 
 def difference(scores: Scores, baseline: Scores) -> Difference | None:
     """None if they share too few examples. Seeds may agree by luck, so the examples' noise is a floor."""
-    by_seed = [
-        [score - baseline[seed][example] for example, score in own.items() if example in baseline[seed]]
-        for seed, own in scores.items()
-        if seed in baseline
-    ]
-    means, singles = [fmean(each) for each in by_seed if each], [value for each in by_seed for value in each]
-    if len(singles) < 2:
+    by_seed, by_example = defaultdict(list), defaultdict(list)  # an example that seeds share is one observation
+    for seed, own in scores.items():
+        for example in own.keys() & baseline.get(seed, {}).keys():
+            by_seed[seed].append(gap := own[example] - baseline[seed][example])
+            by_example[example].append(gap)
+    if len(by_example) < 2:
         return None
-    mean, margin = fmean(means), max(_margin(means), _margin(singles))
+    means = [fmean(gaps) for gaps in by_seed.values()]
+    mean, margin = fmean(means), max(_margin(means), _margin([fmean(gaps) for gaps in by_example.values()]))
     if abs(mean) <= margin + 1e-12:
         return Difference(mean, (mean - margin, mean + margin), len(means), "within noise")
     return Difference(mean, (mean - margin, mean + margin), len(means), "better" if mean > 0 else "worse")

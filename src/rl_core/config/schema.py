@@ -115,7 +115,7 @@ class Loss(Section):
 
 class Advantage(Section):
     name: Text | None = None
-    """One of grpo, mean, leave_one_out, batch_norm and length_penalty, or a function. Unset: as the loss declares."""
+    """One of grpo, mean, leave_one_out, batch_std and length_penalty, or a function. Unset: as the loss declares."""
     args: dict[str, Any] = {}
     """Keywords for the advantage, such as { weight = 0.2 } for length_penalty."""
 

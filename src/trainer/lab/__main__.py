@@ -7,6 +7,7 @@ import textwrap
 import tomllib
 from contextlib import suppress
 from dataclasses import replace
+from math import isclose
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,11 @@ import msgspec
 from rl_core.config import Config
 from rl_core.config.schema import Loss
 from rl_core.errors import InputError
-from rl_core.functions import Source
+from rl_core.functions import Source, split_at_commas
 from rl_core.run_folder import RunFolder
-from trainer.lab.check import check
+from trainer.lab.check import RUNS, check
 from trainer.lab.replay import cosine, most_different, replay
-from trainer.losses import grpo
+from trainer.losses.builtin import grpo
 from trainer.objective import Objective
 from trainer.tokens import Tokens
 
@@ -44,9 +45,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _split(text: str) -> tuple[str, dict[str, Any]]:
-    name, *pairs = text.split(",")
+    name, *pairs = split_at_commas(text) or [""]
     args = {}
-    for key, equals, value in (pair.strip().partition("=") for pair in pairs):
+    for key, equals, value in (pair.partition("=") for pair in pairs):
         if not equals:
             raise InputError(f'"{text}": write each arg after a comma, as in grpo,clip_high=0.28')
         args[key] = value
@@ -59,19 +60,19 @@ def check_command(options: argparse.Namespace) -> int:
     name, args = _split(options.name)
     source = Source.find("loss", name)
     faults = check(function := source.load(source.read()), args)
-    passed = not any(faults.values())
+    passed, objective = not any(faults.values()), Objective(function, Loss(args=args), 1)
     if options.json:
         rules = [{"rule": rule, "passed": not fault, "fault": fault or None} for rule, fault in faults.items()]
         print(msgspec.json.encode({"loss": options.name, "passed": passed, "checks": rules}).decode())
     else:
+        print(f"{options.name}: {objective.describe()}")
         for rule, fault in faults.items():
             print(f"FAILED  {rule}\n{textwrap.indent(fault, ' ' * 10)}" if fault else f"ok      {rule}")
-    if options.plot and not next(iter(faults.values())):
+    if options.plot and not faults[RUNS]:
         from trainer.lab.plot import plot
 
-        objectives = {options.name: Objective(function, Loss(args=args), 1), "grpo": Objective(grpo, Loss(), 1)}
         try:
-            plot(objectives, options.plot)
+            plot({options.name: objective, "grpo": Objective(grpo, Loss(), 1)}, options.plot)
         except (OSError, ValueError) as error:
             raise InputError(f"--plot {options.plot}: {error}") from None
     return int(not passed)
@@ -85,9 +86,20 @@ def replay_command(options: argparse.Namespace) -> int:
         raise InputError(f"{folder.path} is not a run folder: it has no run.json.")
     config = Config.model_validate(tomllib.loads(folder.config.read_text(encoding="utf-8")))
     tokens = Tokens.load(folder.tokens, options.step)
-    replays = [replay(tokens, _objective(name, config, folder, tokens.step)) for name in names]
+    objectives = [_objective(name, config, folder, tokens.step) for name in names]
+    replays = [replay(tokens, objective) for objective in objectives]
+    for name, objective, each in zip(names, objectives, replays, strict=True):
+        if name == TRAINED:
+            each.warnings += _against_the_log(each.loss, folder, tokens.step)
+        elif not config.advantage.name:
+            with suppress(InputError):  # the run's own loss may no longer load
+                recorded = _objective(TRAINED, config, folder, tokens.step).declared.advantage
+                if (wanted := objective.declared.advantage) != recorded:
+                    each.warnings.append(
+                        f'it would train on "{wanted}" advantages, but "{recorded}" ones were recorded.'
+                    )
     losses = [
-        {"name": name, "loss": each.loss, "clipped": each.metrics.get("clipped"), "missing": each.missing}
+        {"name": name, "loss": each.loss, "clipped": each.metrics.get("clipped"), "warnings": each.warnings}
         | {"metrics": each.metrics, "gradient_norm": each.gradient.norm().item()}
         for name, each in zip(names, replays, strict=True)
     ]
@@ -96,6 +108,17 @@ def replay_command(options: argparse.Namespace) -> int:
         report |= {"cosine": cosine(*replays), "tokens": _with_text(most_different(tokens, *replays), config.model)}
     print(msgspec.json.encode(report).decode() if options.json else _text(report))
     return 0
+
+
+def _against_the_log(loss: float, folder: RunFolder, step: int) -> list[str]:
+    lines = folder.metrics.read_bytes().split(b"\n")[:-1] if folder.metrics.exists() else []  # it may still be running
+    return [
+        f"the run logged {row['loss']:.6g}. The loss keeps state or is random, or a file that it imports has changed."
+        for row in map(msgspec.json.decode, lines)
+        if row["step"] == step
+        and row["loss"] is not None
+        and not isclose(row["loss"], loss, rel_tol=1e-3, abs_tol=1e-6)
+    ]
 
 
 def _objective(text: str, config: Config, folder: RunFolder, step: int) -> Objective:
@@ -133,7 +156,7 @@ def _text(report: dict[str, Any]) -> str:
     for each in report["losses"]:
         figures = {"loss": each["loss"], "token gradient's norm": each["gradient_norm"]} | each["metrics"]
         lines.append(f"{each['name']:{width}}  " + "  ".join(f"{name} {value:.6g}" for name, value in figures.items()))
-        lines += [f"  warning: {text}" for text in each["missing"]]
+        lines += [f"  warning: {text}" for text in each["warnings"]]
     if "cosine" in report:
         value = "none, since one is 0" if report["cosine"] is None else f"{report['cosine']:.4f}"
         lines.append(f"\ncosine between the token gradients: {value}")

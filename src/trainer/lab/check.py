@@ -10,12 +10,15 @@ from torch import Tensor
 
 from rl_core.config.schema import Loss
 from rl_core.errors import InputError
-from rl_core.functions import explain
+from rl_core.functions import Source, explain
 from trainer.losses import LossBatch
 from trainer.objective import Objective
 
 LENGTHS = [5, 2, 7, 3, 6, 1, 4, 7]
-ADVANTAGES = [1.2, -0.4, 0.3, -1.1, -0.8, 0.5, 1.0, -0.7]
+ADVANTAGES = [1.2, -0.4, 0.0, -1.1, -0.8, 0.5, 1.0, -0.7]
+STEP = 10
+LONG = 50  # times the lengths, so that a sum along a row can overflow
+RUNS = "it runs"  # the one rule that no experiment breaks on purpose
 
 
 class Outcome(NamedTuple):
@@ -26,9 +29,10 @@ class Outcome(NamedTuple):
     by_entropy: Tensor
 
 
-def example(spread: float = 0.3) -> LossBatch:
+def example(spread: float = 0.3, stretch: int = 1) -> LossBatch:
     """Two groups of four. `spread` is how far the old, the sampler's and the reference's logprobs stray."""
-    generator, mask = torch.Generator().manual_seed(0), torch.arange(max(LENGTHS)) < torch.tensor(LENGTHS)[:, None]
+    generator, places = torch.Generator().manual_seed(0), torch.arange(max(LENGTHS) * stretch)
+    mask = places < torch.tensor(LENGTHS)[:, None] * stretch
 
     def uniform(low: float, high: float) -> Tensor:
         return (low + (high - low) * torch.rand(mask.shape, generator=generator)) * mask
@@ -42,13 +46,13 @@ def example(spread: float = 0.3) -> LossBatch:
         advantages=advantages[:, None] * mask,
         mask=mask,
         token_ids=uniform(0, 100).long(),
-        turn_ids=(torch.arange(max(LENGTHS)) // 4) * mask,
+        turn_ids=places // (4 * stretch) * mask,
         staleness=(torch.arange(len(mask))[:, None] % 3) * mask * bool(spread),
         entropy=uniform(0.1, 3),
-        rewards=0.5 + advantages / 3,
+        rewards=(0.5 + advantages / 2).clamp(0, 1),
         truncated=torch.arange(len(mask)) == 7,
         group_ids=torch.arange(len(mask)) // 4,
-        step=10,
+        step=STEP,
     )
 
 
@@ -60,43 +64,63 @@ def apply(objective: Objective, batch: LossBatch) -> Outcome:
     return Outcome(values.detach(), *torch.autograd.grad(total, [logprobs, entropy]))
 
 
-def check(function: Callable[..., Any], args: dict[str, Any]) -> dict[str, str]:
-    """Each rule, with what is wrong, or "" where it holds."""
-    objective, found = Objective(function, Loss(args=args), max(LENGTHS)), {}
-    for rule, test in RULES.items():
-        try:
-            found[rule] = test(objective)
-        except InputError as error:
-            return found | {rule: str(error)}
-        except Exception as error:
-            hint = '\nTo read ref_logprobs, declare @loss(needs=["ref_logprobs"]).' * ("NoneType" in str(error))
-            return found | {rule: f"The loss raised an error.\n{explain(error)}{hint}"}
-    return found
+def check(function: Callable[..., Any], args: dict[str, Any], step: int = 1) -> dict[str, str]:
+    """Each rule, with what is wrong, or "" where it holds. It must also run at `step`."""
+    objective = Objective(function, Loss(args=args), max(LENGTHS))
+    try:
+        apply(objective, replace(example(), step=step))
+        return {RUNS: ""} | {rule: test(objective) for rule, test in RULES.items()}
+    except InputError as error:
+        return {RUNS: str(error)}
+    except Exception as error:
+        hint = '\nTo read ref_logprobs, declare @loss(needs=["ref_logprobs"]).' * ("NoneType" in str(error))
+        return {RUNS: f"The loss raised an error.\n{explain(error)}{hint}"}
 
 
 def _has_a_gradient(objective: Objective) -> str:
-    if any(apply(objective, example(spread)).gradient.any() for spread in (0, 0.3)):
+    if any(apply(objective, batch).gradient.any() for batch in (example(0), example(), example(stretch=LONG))):
         return ""
     value = apply(objective, example(0)).values[0, 0]
     return (
-        f"The loss is detached: a token with advantage {ADVANTAGES[0]} has loss {value:.3g} and gradient 0, as all do. "
-        "It must depend on batch.logprobs, outside any .detach() or no_grad()."
+        f"A token with advantage {ADVANTAGES[0]} has loss {value:.3g} and gradient 0, as all do at step {STEP}. "
+        "Is the loss detached? It must depend on batch.logprobs, outside any .detach() or no_grad()."
     )
 
 
 def _points_the_right_way(objective: Objective) -> str:
-    batch = example(spread=0)
-    gradient = apply(objective, batch).gradient * (batch.advantages > 0)
-    if gradient.sum() < 0 or _has_a_gradient(objective):
+    if _has_a_gradient(objective):
         return ""
-    row, at = _largest(gradient)
-    return (
-        f"At ratio 1, a token with advantage {ADVANTAGES[row]} has gradient {gradient[row, at]:+.3g} by its logprob, "
-        "so a step would not make it likelier. The trainer minimises the loss: is a minus sign missing?"
-    )
+    batch = example(spread=0)
+    gradient = apply(objective, batch).gradient
+    if (rising := gradient.where(batch.advantages > 0, 0)).sum() >= 0:
+        row, at = _largest(rising)
+        cure = "The trainer minimises the loss: is a minus sign missing?" if rising.any() else "Is that meant?"
+        return (
+            f"At ratio 1, a token with advantage {ADVANTAGES[row]} has gradient {rising[row, at]:+.3g} by its "
+            f"logprob, so a step would not make it likelier. {cure}"
+        )
+    neutral = apply(objective, replace(batch, advantages=0 * batch.advantages)).gradient
+    if (falling := (gradient - neutral).where(batch.advantages < 0, 0)).sum() < 0:
+        row, at = _largest(-falling)
+        return (
+            f"At ratio 1, a token with advantage {ADVANTAGES[row]} has gradient {gradient[row, at]:+.3g} by its "
+            f"logprob, and {neutral[row, at]:+.3g} with advantage 0. So a negative advantage makes it likelier."
+        )
+    return ""
+
+
+def _repeats(objective: Objective) -> str:
+    if text := _difference(*(apply(objective, batch).gradient[batch.mask] for batch in (example(), example()))):
+        return (
+            f"On a second call, a token's gradient is {text}. The loss is random or keeps state, so it depends on how "
+            "the batch is split, a replay will differ, and the next two rules cannot be tested."
+        )
+    return ""
 
 
 def _ignores_other_rows(objective: Objective) -> str:
+    if _repeats(objective):
+        return ""
     for batch, row in product((example(0), example()), range(len(LENGTHS))):
         alone = apply(objective, _change(batch, lambda each, row=row: each[row : row + 1])).gradient[0]  # type: ignore[misc]
         if text := _difference(apply(objective, batch).gradient[row, : LENGTHS[row]], alone[: LENGTHS[row]]):
@@ -109,6 +133,8 @@ def _ignores_other_rows(objective: Objective) -> str:
 
 
 def _ignores_padding(objective: Objective) -> str:
+    if _repeats(objective):
+        return ""
     for batch in (example(0), example()):
         wider = _change(batch, lambda each: torch.nn.functional.pad(each, (0, 5)) if each.ndim == 2 else each)
         before, after = (apply(objective, each).gradient[each.mask] for each in (batch, wider))
@@ -133,7 +159,7 @@ def _leaves_masked_tokens_alone(objective: Objective) -> str:
 
 
 def _stays_finite(objective: Objective) -> str:
-    batch, names = example(0), ("logprobs", "old_logprobs", "sampler_logprobs", "ref_logprobs")
+    batch, names = example(0, LONG), ("logprobs", "old_logprobs", "sampler_logprobs", "ref_logprobs")
     for levels in product((-0.5, -100.5), repeat=len(names)):
         extreme: dict[str, Any] = {name: level * batch.mask for name, level in zip(names, levels, strict=True)}
         values, gradient, _ = apply(objective, replace(batch, **extreme))
@@ -141,21 +167,29 @@ def _stays_finite(objective: Objective) -> str:
             row, at = _largest(broken)
             inputs = ", ".join(f"{name} {level}" for name, level in zip(names, levels, strict=True))
             return (
-                f"With {inputs} and advantage {ADVANTAGES[row]}, the loss is {values[row, at]:.3g} and its gradient "
-                f"{gradient[row, at]:.3g}. Clamp a log-ratio before exp(), as in (a - b).clamp(-20, 20).exp()."
+                f"With {inputs}, advantage {ADVANTAGES[row]} and reward {batch.rewards[row]:.3g} in a rollout of "
+                f"{LENGTHS[row] * LONG} tokens, the loss is {values[row, at]:.3g} and its gradient "
+                f"{gradient[row, at]:.3g}. Clamp a log-ratio before exp(), as in (a - b).clamp(-20, 20).exp(), "
+                "and divide by nothing that can be 0."
             )
     return ""
 
 
 def _declares_the_truth(objective: Objective) -> str:
     batch, declared = example(), objective.declared
-    flat = apply(objective, replace(batch, advantages=0 * batch.advantages, rewards=torch.ones_like(batch.rewards)))
-    if declared.zero_on_flat and (size := sum(part.abs() for part in flat).where(batch.mask, 0)).any():  # type: ignore[union-attr]
-        row, at = _largest(size)
-        return (
-            f"It declares zero_on_flat, but with advantage 0 a token has loss {flat.values[row, at]:.3g} and gradient "
-            f"{flat.gradient[row, at]:.3g}. Flat groups would be skipped wrongly: remove the declaration."
-        )
+    try:
+        Source.find("advantage", declared.advantage)
+    except InputError as error:
+        return str(error)
+    for reward in (0, 1) if declared.zero_on_flat else ():
+        flat = apply(objective, replace(batch, advantages=0 * batch.advantages, rewards=0 * batch.rewards + reward))
+        if (size := torch.stack(flat).abs().sum(0).where(batch.mask, 0)).any():
+            row, at = _largest(size)
+            return (
+                f"It declares zero_on_flat, but with advantage 0 and reward {reward} a token has loss "
+                f"{flat.values[row, at]:.3g} and gradient {flat.gradient[row, at]:.3g}. Flat groups would be skipped "
+                "wrongly: remove the declaration."
+            )
     outcome = apply(objective, batch)
     slope = outcome.by_entropy.where(batch.mask, 0).abs().max()
     if slope > 0 and "entropy" not in declared.needs:
@@ -192,7 +226,8 @@ def _difference(before: Tensor, after: Tensor) -> str:
 
 RULES = {
     "it has a gradient": _has_a_gradient,
-    "a positive advantage makes a token likelier": _points_the_right_way,
+    "a positive advantage makes a token likelier, and a negative one does not": _points_the_right_way,
+    "the same batch gives the same gradient": _repeats,
     "the gradient does not depend on how the batch is split": _ignores_other_rows,
     "the gradient does not depend on padding": _ignores_padding,
     "masked tokens get no gradient": _leaves_masked_tokens_alone,

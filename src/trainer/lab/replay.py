@@ -18,7 +18,7 @@ class Replay:
     loss: float
     metrics: dict[str, float]
     gradient: Tensor  # by the logprob of each sampled token
-    missing: list[str]  # inputs that it would have used
+    warnings: list[str]
 
 
 def replay(tokens: Tokens, objective: Objective) -> Replay:
@@ -27,14 +27,14 @@ def replay(tokens: Tokens, objective: Objective) -> Replay:
     starts = tokens.lengths.cumsum(0) - tokens.lengths
     recorded = ~tokens.per_token["old_logprobs"][starts].isnan()
     rollouts, gradient = recorded.nonzero()[:, 0].tolist(), torch.zeros(int(tokens.lengths.sum()))
-    missing = []
+    warnings = []
     if not (recorded.all() or objective.zero_on_flat):
-        missing.append(
+        warnings.append(
             f"logprobs and entropy were not recorded for {int((~recorded).sum())} rollouts of flat groups, which "
             "training skipped. They count as 0 here, but this loss does not declare zero_on_flat."
         )
     if not rollouts:
-        return Replay(0.0, {}, gradient, missing)
+        return Replay(0.0, {}, gradient, warnings)
     positions = tokens.positions(rollouts)
     logprobs = tokens.per_token["old_logprobs"][positions].requires_grad_()
     batch, real = tokens.loss_batch(rollouts, logprobs, tokens.per_token["entropy"][positions])
@@ -42,7 +42,7 @@ def replay(tokens: Tokens, objective: Objective) -> Replay:
     loss = (values.flatten()[real] * tokens.weights(objective)[positions]).sum()
     gradient[positions] = torch.autograd.grad(loss + 0 * logprobs.sum(), logprobs)[0]
     metrics = {name: (total / count).item() for name, (total, count) in tallies.items()}
-    return Replay(loss.item(), metrics, gradient, missing)
+    return Replay(loss.item(), metrics, gradient, warnings)
 
 
 def cosine(one: Replay, other: Replay) -> float | None:

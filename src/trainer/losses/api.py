@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, get_args
+from functools import wraps
+from typing import Any, get_args
 
 from torch import Tensor
 
 from rl_core.config.schema import Average
-
-Need = Literal["ref_logprobs", "entropy"]
-Result = Tensor | tuple[Tensor, dict[str, Any]]  # one value a token, and perhaps metrics
-Function = TypeVar("Function", bound=Callable[..., Any])
+from rl_core.functions import Declared, Need
 
 
 @dataclass(frozen=True)
@@ -36,16 +34,8 @@ class LossBatch:
     ref_logprobs: Tensor | None = None  # [rollouts, tokens], the base model's. Only if `needs` names it
 
 
-@dataclass(frozen=True)
-class Declared:
-    average: Average = "token"
-    advantage: str = "grpo"
-    needs: frozenset[Need] = frozenset()
-    zero_on_flat: bool = False
-
-
 def loss(
-    function: Function | None = None,
+    function: Callable[..., Any] | None = None,
     *,
     average: Average = "token",
     advantage: str = "grpo",
@@ -63,8 +53,12 @@ def loss(
     if not isinstance(advantage, str):
         raise ValueError('@loss: advantage must be a name, such as "mean" or "file.py:function".')
 
-    def declare(function: Function) -> Function:
-        function.declared = Declared(average, advantage, wanted, zero_on_flat)  # type: ignore[attr-defined]
-        return function
+    def declare(function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def copy(*arguments: Any, **keywords: Any) -> Any:  # one function may be declared in several ways
+            return function(*arguments, **keywords)
+
+        copy.declared = Declared(average, advantage, wanted, zero_on_flat)  # type: ignore[attr-defined]
+        return copy
 
     return declare(function) if function else declare

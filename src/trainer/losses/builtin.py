@@ -1,4 +1,4 @@
-"""The built-in losses. Copy one to a file of your own, and name it as "file.py:function"."""
+"""The built-in losses. To change one, copy this file, and name yours as "file.py:function"."""
 
 from typing import Literal
 
@@ -6,8 +6,9 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from trainer.losses.api import LossBatch, Result, loss
+from trainer.losses import LossBatch, loss
 
+Result = tuple[Tensor, dict[str, Tensor]]  # one value a token, and metrics
 OffPolicy = Literal["truncate", "mask", "off"]
 
 
@@ -21,8 +22,9 @@ def grpo(
 ) -> Result:
     """PPO's clipped objective on each token (Shao et al. 2024)."""
     ratio = _log_ratio(batch.logprobs, batch.old_logprobs).exp()
-    values, metrics = _ppo(ratio, batch.advantages, clip_low, clip_high)
-    return values * _weight(batch, off_policy, weight_cap), metrics
+    values, clipped = _ppo(ratio, batch.advantages, clip_low, clip_high)
+    weight, capped = _weight(batch, off_policy, weight_cap)
+    return values * weight, {"clipped": clipped, "capped": capped}
 
 
 @loss(average="constant", advantage="mean", zero_on_flat=True)
@@ -61,8 +63,9 @@ def gspo(
     """One ratio for a whole rollout: the geometric mean of its tokens' (Zheng et al. 2025)."""
     log_ratio = _log_ratio(batch.logprobs, batch.old_logprobs) * batch.mask
     ratio = (log_ratio.sum(1, keepdim=True) / batch.mask.sum(1, keepdim=True)).exp()
-    values, metrics = _ppo(ratio, batch.advantages, clip_low, clip_high)
-    return values * _weight(batch, off_policy, weight_cap), metrics
+    values, clipped = _ppo(ratio, batch.advantages, clip_low, clip_high)
+    weight, capped = _weight(batch, off_policy, weight_cap)
+    return values * weight, {"clipped": clipped, "capped": capped}
 
 
 @loss(zero_on_flat=True)
@@ -85,14 +88,14 @@ def _log_ratio(logprobs: Tensor, other: Tensor) -> Tensor:
     return (logprobs - other).clamp(-20, 20)  # unclamped, an overflow makes the gradient NaN
 
 
-def _ppo(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, dict[str, Tensor]]:
+def _ppo(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
     plain, clipped = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
-    return -torch.minimum(plain, clipped), {"clipped": clipped < plain}
+    return -torch.minimum(plain, clipped), clipped < plain
 
 
-def _weight(batch: LossBatch, off_policy: OffPolicy, cap: float) -> Tensor | float:
+def _weight(batch: LossBatch, off_policy: OffPolicy, cap: float) -> tuple[Tensor, Tensor]:
     """Corrects for a sampler that lags or rounds differently. Above the cap it is cut, or the token is dropped."""
-    if off_policy == "off":
-        return 1.0
     weight = _log_ratio(batch.old_logprobs, batch.sampler_logprobs).exp()
-    return weight.clamp(max=cap) if off_policy == "truncate" else weight * (weight <= cap)
+    if off_policy == "off":
+        return torch.ones_like(weight), torch.zeros_like(batch.mask)
+    return weight.where(weight <= cap, cap if off_policy == "truncate" else 0), weight > cap

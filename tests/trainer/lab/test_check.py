@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from support.runs import rl
-from trainer import losses
 from trainer.lab.check import check
-from trainer.losses import loss
+from trainer.losses import builtin, loss
 
 
 def faults(function):
@@ -15,13 +14,14 @@ def faults(function):
 
 @pytest.mark.parametrize("name", ["grpo", "dr_grpo", "dapo", "gspo", "cispo", "dppo"])
 def test_the_built_in_losses_pass(name):
-    assert faults(getattr(losses, name)) == {}
+    assert faults(getattr(builtin, name)) == {}
 
 
 @pytest.mark.parametrize(
     "function",
     [
         lambda b: -b.advantages * b.logprobs,
+        lambda b: -b.logprobs * (b.rewards == 1)[:, None],
         lambda b: -(b.rewards[:, None] - 0.5) * b.logprobs,
         lambda b: -b.advantages * b.logprobs * (b.entropy > 1),
         lambda b: -b.advantages * b.logprobs / b.mask.sum(1, keepdim=True),
@@ -37,7 +37,12 @@ def test_sound_losses_pass(function):
     ("function", "message"),
     [
         (lambda b: b.advantages * b.logprobs, "minus sign"),
+        (lambda b: -b.advantages.abs() * b.logprobs, "negative advantage makes it likelier"),
         (lambda b: -b.advantages * b.logprobs.detach(), "detached"),
+        (lambda b: -b.advantages * b.logprobs * torch.rand(b.mask.shape), "is random"),
+        (lambda b: -b.advantages * b.logprobs / b.rewards[:, None], "reward 0 "),
+        (lambda b: -b.advantages * (b.logprobs - b.old_logprobs).clamp(-1, 1).sum(1, True).exp() * b.mask, "Clamp"),
+        (loss(advantage="maen")(lambda b: -b.advantages * b.logprobs), 'Did you mean "mean"'),
         (lambda b: -b.advantages * b.logprobs / b.mask.sum(), "how the batch is split"),
         (lambda b: -(b.advantages - b.advantages[b.mask].mean()) * b.logprobs, "how the batch is split"),
         (lambda b: -b.advantages * b.logprobs.mean(1, keepdim=True), "depends on padding"),
@@ -55,6 +60,13 @@ def test_sound_losses_pass(function):
 )
 def test_each_fault_is_caught_and_explained(function, message):
     assert message in "".join(faults(function).values())
+
+
+def test_a_loss_must_run_at_the_step_that_it_would_train():
+    def typo(batch):
+        return -batch.advantages * (batch.logprob if batch.step > 15 else batch.logprobs)
+
+    assert "AttributeError" in check(typo, {}, step=19)["it runs"]
 
 
 def test_the_command_exits_with_1_on_a_fault_and_plots(tmp_path):

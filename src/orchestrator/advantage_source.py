@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from rl_core.errors import RunError
 from rl_core.functions import Source, bind
 from rl_core.messages import Group
@@ -18,7 +20,9 @@ def load_advantage(name: str, args: dict[str, Any], folder: RunFolder) -> Assign
     folder.save_source("advantage", 1, text)
 
     def assign(groups: list[Group]) -> None:
-        result, sizes = function(groups), [len(group.rollouts) for group in groups]
+        # It may edit the rewards that it is given, and the logged ones must stay as they are.
+        copies = [replace(group, rollouts=list(map(replace, group.rollouts))) for group in groups]
+        result, sizes = function(copies), [len(group.rollouts) for group in groups]
         try:
             rows = [[float(value) for value in row] for row in result]
         except (TypeError, ValueError):
