@@ -23,11 +23,18 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
     cores = Cores(launch.socket_dir, "inference", sizes.shared_cores)
     with cores.working():
         runner = load_runner(
-            launch.model_dir, device, launch.dtype, sizes.cache_bytes, config.max_seq_len, reporter.warn
+            launch.model_dir,
+            device,
+            launch.dtype,
+            sizes.cache_bytes,
+            config.max_seq_len,
+            reporter.warn,
+            config.trust_remote_code,
         )
     cores.follow(blocks_of(runner.model))
     engine = Engine(runner, sizes.requests)
-    server = Server(engine, AutoTokenizer.from_pretrained(launch.model_dir), config.model, config.max_seq_len)
+    tokenizer = AutoTokenizer.from_pretrained(launch.model_dir, trust_remote_code=config.trust_remote_code)
+    server = Server(engine, tokenizer, config.model, config.max_seq_len)
 
     loop = asyncio.new_event_loop()
     loop.run_until_complete(server.start(launch.inference_address))

@@ -30,13 +30,18 @@ class Runner(Protocol):
 class Engine:
     def __init__(self, runner: Runner, max_requests: int) -> None:
         self.runner, self._max_requests = runner, max_requests
-        self._inbox: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[Request, ...]] = queue.SimpleQueue()
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
+        self.sampled = 0  # tokens
 
-    def submit(self, request: Request) -> None:
-        """Safe from any thread."""
-        self._inbox.put(request)
+    def submit(self, *requests: Request) -> None:
+        """Safe from any thread. They join the queue together."""
+        self._inbox.put(requests)
+
+    @property
+    def requests(self) -> int:
+        return len(self._waiting) + len(self._running)
 
     @property
     def idle(self) -> bool:
@@ -44,7 +49,7 @@ class Engine:
 
     def wait_for_work(self) -> None:
         if self.idle:
-            self._waiting.append(self._inbox.get())
+            self._waiting.extend(self._inbox.get())
 
     @torch.inference_mode()
     def step(self) -> None:
@@ -52,6 +57,7 @@ class Engine:
         self._admit()
         if self._running:
             self._sample(*self.runner.logits(self._running))
+            self.sampled += len(self._running)
 
     def _retire(self) -> None:
         for request in [request for request in self._running if request.finish_reason.done()]:
@@ -61,7 +67,7 @@ class Engine:
     def _admit(self) -> None:
         """Oldest first, so that a long request is never starved."""
         while not self._inbox.empty():
-            self._waiting.append(self._inbox.get())
+            self._waiting.extend(self._inbox.get())
         while self._waiting and len(self._running) < self._max_requests:
             if not self._waiting[0].finish_reason.done():
                 if not self.runner.admit(self._waiting[0]):

@@ -22,10 +22,16 @@ NEXT_TOKEN = 18
 
 
 def load_runner(
-    model_dir: str, device: str, dtype: str, cache_bytes: int, max_seq_len: int, warn: Callable[[str], None]
+    model_dir: str,
+    device: str,
+    dtype: str,
+    cache_bytes: int,
+    max_seq_len: int,
+    warn: Callable[[str], None],
+    trust_remote_code: bool = False,
 ) -> Runner:
     for with_graphs in (True, False) if device == "cuda" else (False,):
-        model = _load(model_dir, device, dtype)
+        model = _load(model_dir, device, dtype, trust_remote_code)
         if not takes_trees(model):
             logging.info("this model cannot take a prefix tree, so each request is a padded row")
             return RowRunner(model, cache_bytes)
@@ -36,12 +42,15 @@ def load_runner(
         path = "CUDA graphs" if with_graphs else "prefix tree"
         warn(f'the fast path "{path}" fails, or disagrees with the plain model, and is off. Sampling is slower.')
         del model
-    return RowRunner(_load(model_dir, device, dtype), cache_bytes)
+    return RowRunner(_load(model_dir, device, dtype, trust_remote_code), cache_bytes)
 
 
-def _load(model_dir: str, device: str, dtype: str) -> Any:
+def _load(model_dir: str, device: str, dtype: str, trust_remote_code: bool) -> Any:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans afresh for every length, and ours change with each token
-    model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=getattr(torch, dtype)).to(device).eval()
+    model = AutoModelForCausalLM.from_pretrained(
+        model_dir, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code
+    )
+    model = model.to(device).eval()
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # SDPA would drop the cap
     if device == "cuda" and dtype == "bfloat16":  # as in the trainer

@@ -10,8 +10,10 @@ from msgspec import Meta
 from safetensors import SafetensorError
 
 from inference.adapters import Adapter
+from inference.cohorts import Cohorts
 from inference.engine import Engine
 from inference.request import Request
+from rl_core.client import COHORT
 
 
 class CompletionBody(msgspec.Struct, forbid_unknown_fields=True):
@@ -42,6 +44,7 @@ class AdapterBody(msgspec.Struct, forbid_unknown_fields=True):
 class Server:
     def __init__(self, engine: Engine, tokenizer: Any, name: str, max_seq_len: int) -> None:
         self._engine, self._tokenizer, self._max_seq_len = engine, tokenizer, max_seq_len
+        self._cohorts = Cohorts(engine.submit)
         self._adapters = engine.runner.adapters
         self._vocabulary = engine.runner.model.get_input_embeddings().num_embeddings
         self._models: dict[str, Adapter | None] = {name: None}
@@ -49,6 +52,7 @@ class Server:
     async def start(self, socket_path: str) -> web.AppRunner:
         app = web.Application(middlewares=[_refuse_bad_requests], client_max_size=2**26)
         app.router.add_get("/health", self._health)
+        app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_post("/v1/load_lora_adapter", self._load_adapter)
@@ -60,6 +64,10 @@ class Server:
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        counts = {"generation_tokens_total": self._engine.sampled, "num_requests_running": self._engine.requests}
+        return web.Response(text="".join(f"vllm:{name} {count}\n" for name, count in counts.items()))
 
     async def _list_models(self, _: web.Request) -> web.Response:
         return web.json_response({"data": [{"id": name, "max_model_len": self._max_seq_len} for name in self._models]})
@@ -89,7 +97,7 @@ class Server:
             seed=body.seed,
             should_stop=should_stop,
         )
-        self._engine.submit(request)
+        self._cohorts.submit(request, http.headers.get(COHORT, ""))
         finish_reason = await asyncio.wrap_future(request.finish_reason)
         text = self._text(request.sampled_ids)
         for stop in body.stop:

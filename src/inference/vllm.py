@@ -36,6 +36,8 @@ def command(config: Config, launch: Launch, gpus: int, memory_share: float, mult
         flags["--max-num-batched-tokens"] = max(config.max_seq_len, 2048)
     if multimodal:
         switches.append("--language-model-only")
+    if config.trust_remote_code:
+        switches.append("--trust-remote-code")
     words = [str(word) for pair in flags.items() for word in pair]
     python = config.inference.python or sys.executable
     return [python, "-P", "-m", "vllm.entrypoints.openai.api_server", *words, *switches, *config.inference.args]

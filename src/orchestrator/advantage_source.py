@@ -7,17 +7,19 @@ from typing import Any
 from msgspec.structs import replace
 
 from rl_core.errors import RunError
+from rl_core.events import Reporter
 from rl_core.functions import Source, bind
 from rl_core.messages import Group
-from rl_core.run_folder import RunFolder
+from rl_core.service import Launch
 
 Assign = Callable[[list[Group]], None]
 
 
-def load_advantage(name: str, args: dict[str, Any], folder: RunFolder) -> Assign:
+def load_advantage(name: str, args: dict[str, Any], launch: Launch, reporter: Reporter) -> Assign:
     source = Source.find("advantage", name)
-    function = bind("advantage", source.load(text := source.read()), args)
-    folder.save_source("advantage", 1, text)
+    function = bind("advantage", source.load(text := launch.saved_source("advantage") or source.read()), args)
+    if launch.folder.save_source("advantage", launch.step + 1, text) and launch.step:
+        reporter.stage(f"the edited advantage trains from step {launch.step + 1} on")
 
     def assign(groups: list[Group]) -> None:
         # It may edit the rewards that it is given, and the logged ones must stay as they are.

@@ -27,10 +27,10 @@ def import_transformers_without_torch() -> None:
 
 
 class Chat:
-    def __init__(self, model_dir: str) -> None:
+    def __init__(self, model_dir: str, trust_remote_code: bool = False) -> None:
         from transformers import AutoTokenizer
 
-        self._tokenizer = AutoTokenizer.from_pretrained(model_dir)
+        self._tokenizer = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=trust_remote_code)
         self._encode = lru_cache(maxsize=256)(self._encode_json)  # a group's rollouts all ask for one prompt
         self.stop_ids = sorted({self._tokenizer.eos_token_id, *_generation_stop_ids(Path(model_dir))} - {None})
         template = str(self._tokenizer.chat_template)

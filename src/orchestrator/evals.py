@@ -9,6 +9,7 @@ from orchestrator.evaluation import Evaluator, Plan
 from orchestrator.sampler import Sampler
 from orchestrator.versions import Versions
 from orchestrator.workers import Workers
+from rl_core import files
 from rl_core.config import Config
 from rl_core.config.schema import Eval
 from rl_core.errors import Stopped
@@ -28,8 +29,10 @@ def planned(workers: Workers) -> list[tuple[int, Plan]]:
 
 class Evals:
     def __init__(
-        self, config: Config, workers: Workers, sampler: Sampler, versions: Versions, evaluator: Evaluator
+        self, config: Config, workers: Workers, sampler: Sampler, versions: Versions, evaluator: Evaluator, alone: bool
     ) -> None:
+        """With `alone`, training waits for each round, so that what it samples never depends on their timing."""
+        self._alone = alone
         self._config, self._settings = config, config.eval or Eval()
         self._sampler, self._versions, self._evaluator = sampler, versions, evaluator
         self._plans = planned(workers)
@@ -40,6 +43,12 @@ class Evals:
         self._round: asyncio.Task[None] | None = None
         self._best: dict[str, float] = {}
         self._since_best: dict[str, int] = {}
+        self.owed: dict[int, Weights] = {}  # versions whose round is due or under way
+        self._listed: set[tuple[str, int]] = set()  # before the run was resumed
+        for row in files.read_rows(evaluator.folder.evals):
+            if row["split"] == "eval":
+                self._listed.add((row["env"], row["step"]))
+                self._rank(row["env"], None if row["verdict"] == "broken" else row["reward"])
 
     @property
     def stopped_improving(self) -> bool:
@@ -61,16 +70,38 @@ class Evals:
                 f"dry run ({plan.split})", replace(plan, examples=DRY_RUN_GROUPS), sampler, listed=False, limit=0.5
             )
 
+    def due(self, step: int, last: bool = False) -> list[Plan]:
+        last = last or step == self._config.max_steps
+        plans = [plan for interval, plan in self._plans if last or step % interval == 0]
+        return [
+            plan
+            for plan in plans
+            if (plan.label, step) not in self._listed and (step or self._settings.eval_base_model)
+        ]
+
+    def note(self, weights: Weights) -> None:
+        if self.due(weights.version):
+            self.owed[weights.version] = weights
+
     async def start(self, tasks: asyncio.TaskGroup, last: bool = False) -> None:
         """Starts what is due on the newest version. It waits for the round before, so that rounds never pile up."""
-        step = self._versions.newest.version
-        due = [plan for interval, plan in self._plans if last or step % interval == 0]
-        if due and (step or self._settings.eval_base_model):
-            await self.finish()
+        weights = self._versions.newest
+        if due := self.due(weights.version, last):
+            self.owed[weights.version] = weights
+            await self._finish()
             held = ExitStack()
-            self._round = tasks.create_task(self._run(due, held.enter_context(self._versions.use_newest()), held))
+            held.enter_context(self._versions.use_newest())
+            self._round = tasks.create_task(self._run(due, weights, held))
+            if self._alone:
+                await self._finish()
 
-    async def finish(self) -> None:
+    async def make_up(self, weights: Weights) -> None:
+        """Runs a round that had not ended when the run was saved."""
+        await self._versions.load(weights)
+        await self._run(self.due(weights.version), weights, ExitStack())
+        await self._versions.drop_unused()
+
+    async def _finish(self) -> None:
         if self._round:
             await self._round
 
@@ -80,14 +111,19 @@ class Evals:
             reports = await asyncio.gather(
                 *(self._evaluator.run(plan, sampler.answer, weights.version) for plan in plans)
             )
+        self.owed.pop(weights.version, None)
         for report in reports:
             self._evaluator.reporter.stage(f'eval of "{report.env}" at step {weights.version}: {report.figures()}')
             if report.verdict == "broken":
                 self._evaluator.reporter.warn(f'eval of "{report.env}":\n{report.diagnosis()}', f"eval {report.env}")
-            elif report.reward is not None:
-                better = report.reward > self._best.get(report.env, -math.inf)
-                self._since_best[report.env] = 0 if better else self._since_best[report.env] + 1
-                self._best[report.env] = report.reward if better else self._best[report.env]
+            else:
+                self._rank(report.env, report.reward)
+
+    def _rank(self, env: str, reward: float | None) -> None:
+        if reward is not None:
+            better = reward > self._best.get(env, -math.inf)
+            self._since_best[env] = 0 if better else self._since_best[env] + 1
+            self._best[env] = reward if better else self._best[env]
 
     async def _diagnose(self, title: str, plan: Plan, sampler: Sampler, listed: bool, limit: float) -> None:
         """Ends the run if the share of errors reaches `limit`."""

@@ -10,6 +10,7 @@ from orchestrator.evals import planned
 from orchestrator.evaluation import Evaluator, Player
 from orchestrator.sampler import Sampler
 from orchestrator.versions import Versions
+from orchestrator.worker.stacks import print_stacks_on_request
 from orchestrator.workers import start_workers
 from rl_core.client import InferenceClient
 from rl_core.config import Config
@@ -20,6 +21,7 @@ from rl_core.service import Launch, run_service
 
 async def evaluate(config: Config, launch: Launch, reporter: Reporter) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, signal.raise_signal, signal.SIGINT)
+    print_stacks_on_request()
     async with AsyncExitStack() as stack:
         workers = await stack.enter_async_context(start_workers(config, [], launch, reporter))
         if launch.endpoint:
@@ -36,7 +38,7 @@ async def evaluate(config: Config, launch: Launch, reporter: Reporter) -> None:
 
 async def _local_player(config: Config, launch: Launch, reporter: Reporter, stack: AsyncExitStack) -> Player:
     import_transformers_without_torch()
-    chat = Chat(launch.model_dir)
+    chat = Chat(launch.model_dir, config.trust_remote_code)
     client = await stack.enter_async_context(InferenceClient(launch.inference_address))
     reporter.status("waiting for the inference server to start")
     await client.wait_until_healthy()
@@ -49,7 +51,7 @@ async def _local_player(config: Config, launch: Launch, reporter: Reporter, stac
         plain, adapted = [await client.sample(each, prompt, proof.SAMPLING, seed=0) for each in (base, weights)]
         if plain.logprobs == adapted.logprobs:
             reporter.write("caveat", "the adapter changes nothing: it is untrained, or the server ignores its layers.")
-    sampler = Sampler(client, versions.use_newest, chat, reporter, config.sampling, config.max_seq_len, config.seed)
+    sampler = Sampler(client, versions, chat, reporter, config.sampling, config.max_seq_len, config.seed)
     return sampler.fixed(weights, config.eval_sampling).answer
 
 

@@ -1,41 +1,61 @@
 """Which example comes next: environments in proportion to their weights, each shuffled afresh for every pass.
 
 With difficulty filtering, an example whose last group was too easy or too hard is skipped in most later passes.
+All chance follows from the seed and from a Supply, which is what a checkpoint keeps.
 """
 
 import random
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import count
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from rl_core.config import Buffer
 from rl_core.messages import Group
 
 
-@dataclass
+@dataclass(frozen=True)
 class Pick:
+    number: int  # of the run's picks. It seeds the group's turns
     env: int
     row: int
     skipped: int = 0  # examples passed over on the way to this one
     skipped_reward: float = 0.0  # the sum of their last mean rewards
 
 
+@dataclass
+class Supply:
+    """How far one environment has come."""
+
+    size: int
+    weight: float
+    position: int = 0  # in its passes, end to end
+    taken: int = 0  # toward its share
+    aside: dict[int, tuple[bool, float]] = field(default_factory=dict)  # by row: whether easy, and the last mean
+    untrained: list[Pick] = field(default_factory=list)  # picked, but in no batch yet
+
+
 class Examples:
     def __init__(self, sizes: Sequence[int], weights: Sequence[float], seed: int, buffer: Buffer) -> None:
-        self._sizes, self._weights, self._buffer = sizes, weights, buffer
-        self._rows = [_shuffled(size, f"{seed}/{env}") for env, size in enumerate(sizes)]
-        self._taken = [0] * len(sizes)
-        self._aside: dict[tuple[int, int], tuple[float, float]] = {}  # the chance of a revisit, and the last mean
-        self._random = random.Random(seed)
+        self._supplies = [Supply(size, weight) for size, weight in zip(sizes, weights, strict=True)]
+        self._seed, self._buffer = seed, buffer
+        self._orders: dict[int, tuple[int, list[int]]] = {}  # by environment: a pass, and its rows
+        self._untrained: dict[int, Pick] = {}
+        self._owed: deque[Pick] = deque()  # that were in flight at the checkpoint
+        self.picked = 0
 
     def take(self) -> Pick:
-        env = min(range(len(self._sizes)), key=lambda env: (self._taken[env] + 0.5) / self._weights[env])
-        self._taken[env] += 1
-        pick = Pick(env, next(self._rows[env]))
-        while pick.skipped < self._sizes[env] and (aside := self._aside.get((env, pick.row))):
-            if self._random.random() < aside[0]:
+        if self._owed:
+            return self._owed.popleft()
+        env, supply = min(enumerate(self._supplies), key=lambda each: (each[1].taken + 0.5) / each[1].weight)
+        supply.taken += 1
+        pick = Pick(self.picked, env, self._next_row(env))
+        while pick.skipped < supply.size and (aside := supply.aside.get(pick.row)):
+            chance = self._buffer.easy_fraction if aside[0] else self._buffer.hard_fraction
+            if random.Random(f"{self._seed}/{env}/revisit/{supply.position}").random() < chance:
                 break
-            pick = Pick(env, next(self._rows[env]), pick.skipped + 1, pick.skipped_reward + aside[1])
+            pick = Pick(self.picked, env, self._next_row(env), pick.skipped + 1, pick.skipped_reward + aside[1])
+        self.picked += 1
+        self._untrained[pick.number] = pick
         return pick
 
     def note(self, pick: Pick, group: Group, reward_range: Sequence[float]) -> None:
@@ -48,15 +68,40 @@ class Examples:
             easy = mean > sum(reward_range) / 2
             hard = not easy
         if easy or hard:
-            self._aside[pick.env, pick.row] = buffer.easy_fraction if easy else buffer.hard_fraction, mean
+            self._supplies[pick.env].aside[pick.row] = easy, mean
         else:
-            self._aside.pop((pick.env, pick.row), None)
+            self._supplies[pick.env].aside.pop(pick.row, None)
+
+    def trained(self, number: int) -> None:
+        del self._untrained[number]
 
     def replace(self, pick: Pick) -> None:
         """Its group will not be trained on, so its environment is owed another."""
-        self._taken[pick.env] -= 1
+        del self._untrained[pick.number]
+        self._supplies[pick.env].taken -= 1
 
+    def snapshot(self) -> list[Supply]:
+        untrained = self._untrained.values()
+        return [
+            replace(supply, aside=dict(supply.aside), untrained=[pick for pick in untrained if pick.env == env])
+            for env, supply in enumerate(self._supplies)
+        ]
 
-def _shuffled(size: int, seed: str) -> Iterator[int]:
-    for epoch in count():
-        yield from random.Random(f"{seed}/{epoch}").sample(range(size), size)
+    def restore(self, picked: int, stored: Sequence[Supply | None]) -> None:
+        """An environment with no stored supply starts at its beginning."""
+        same_shares = [each and each.weight for each in stored] == [each.weight for each in self._supplies]
+        for env, (supply, old) in enumerate(zip(self._supplies, stored, strict=True)):
+            if old:
+                supply.position, supply.taken = old.position, old.taken if same_shares else len(old.untrained)
+                supply.aside = dict(old.aside) if self._buffer.filters else {}
+                self._untrained |= {pick.number: replace(pick, env=env) for pick in old.untrained}
+        self.picked, self._owed = picked, deque(pick for _, pick in sorted(self._untrained.items()))
+
+    def _next_row(self, env: int) -> int:
+        supply = self._supplies[env]
+        epoch, place = divmod(supply.position, supply.size)
+        supply.position += 1
+        if env not in self._orders or self._orders[env][0] != epoch:
+            rows = random.Random(f"{self._seed}/{env}/{epoch}").sample(range(supply.size), supply.size)
+            self._orders[env] = epoch, rows
+        return self._orders[env][1][place]

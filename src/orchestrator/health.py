@@ -1,8 +1,8 @@
-"""Watches a run's course: batches without signal, a plateau, collapsing entropy and climbing truncation."""
+"""Watches a run's course: batches without signal, a plateau, collapsing entropy, truncation and mismatch."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
-from statistics import fmean, variance
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean, median, variance
 
 from orchestrator.verdict import assess
 from orchestrator.worker.protocol import Failed
@@ -19,6 +19,7 @@ class Health:
         self._flat_steps = 0
         self._flat: deque[tuple[Batch, list[tuple[str, Failed]]]] = deque(maxlen=BATCHES_KEPT)
         self._series: dict[str, list[float]] = {"level": [], "entropy": [], "rollouts/truncated": []}
+        self._mismatches: list[float] = []
         self._warned: set[str] = set()
 
     @property
@@ -48,19 +49,30 @@ class Health:
                 lines += [f'env "{env}": {report.figures()}', report.diagnosis()]
         return "\n".join(lines)
 
+    def recall(self, rows: Iterable[Metrics]) -> None:
+        """The steps before a resume."""
+        for row in rows:
+            self._add(row)
+
     def note_step(self, row: Metrics) -> None:
+        self._add(row)
+        found = symptoms(*self._series.values()) | rising_mismatch(self._mismatches, bool(row["staleness/max"]))
+        for topic, text in found.items():
+            if topic not in self._warned:
+                self._warned.add(topic)
+                self._reporter.write("caveat", f"step {row['step']}: {text}")
+
+    def _add(self, row: Metrics) -> None:
         levels = [
             (reward - low) / (high - low)
             for env, (low, high) in self._ranges.items()
             if (reward := row.get(f"env/{env}/reward_unfiltered", row.get(f"env/{env}/reward"))) is not None
         ]
         for name, values in self._series.items():
-            if (value := fmean(levels) if name == "level" else row[name]) is not None:
+            if (value := fmean(levels) if name == "level" and levels else row.get(name)) is not None:
                 values.append(value)
-        for topic, text in symptoms(*self._series.values()).items():
-            if topic not in self._warned:
-                self._warned.add(topic)
-                self._reporter.write("caveat", f"step {row['step']}: {text}")
+        if (mismatch := row.get("mismatch_kl")) is not None:
+            self._mismatches.append(mismatch)
 
 
 def symptoms(levels: list[float], entropies: list[float], truncated: list[float]) -> dict[str, str]:
@@ -87,6 +99,23 @@ def symptoms(levels: list[float], entropies: list[float], truncated: list[float]
             "Raise sampling.max_tokens, or check that the reward does not favour length."
         )
     return found
+
+
+def rising_mismatch(mismatches: list[float], stale: bool) -> dict[str, str]:
+    """The first steps show what rounding alone causes. Stale samples always add some."""
+    if len(mismatches) <= SHORT:
+        return {}
+    first, recent = median(mismatches[:-SHORT][:SHORT]), mismatches[-SHORT:]
+    if min(recent) < max(5 * first, 0.05 if stale else 1e-3):
+        return {}
+    cause = (
+        "The weights probably move too far while a rollout waits: lower learning_rate or max_staleness."
+        if stale
+        else "No sample is stale, so they compute different things. Likely causes are lora.dropout, an adapter that "
+        "has grown too large for bfloat16 (lower learning_rate), or a server that does not apply the adapter."
+    )
+    rise = f"mismatch_kl has risen from {first:.1g} to {fmean(recent):.1g}, for {SHORT} steps in a row."
+    return {"mismatch": f"sampler and trainer disagree: {rise} {cause}"}
 
 
 def _is_higher(these: list[float], those: list[float]) -> bool:

@@ -11,27 +11,28 @@ from orchestrator.advantage_source import Assign
 from orchestrator.evals import Evals
 from orchestrator.groups import Groups
 from orchestrator.health import Health
+from orchestrator.ledger import Ledger
 from orchestrator.records import Records
 from orchestrator.schedule import Schedule, Ticket
 from orchestrator.versions import Versions
 from rl_core.events import Reporter
-from rl_core.messages import Group, StepDone
-from rl_core.transport import AsyncChannel
+from rl_core.messages import Group, Weights
+
+STATUS_SECONDS = 1
 
 
 async def run_loop(
     schedule: Schedule,
     groups: Groups,
     assign_advantages: Assign,
-    trainer: AsyncChannel,
-    steps: AsyncChannel,
+    ledger: Ledger,
     versions: Versions,
     evals: Evals,
     health: Health,
     records: Records,
     reporter: Reporter,
 ) -> None:
-    inbox: asyncio.Queue[StepDone | tuple[Ticket, Group | None]] = asyncio.Queue()
+    inbox: asyncio.Queue[Weights | tuple[Ticket, Group | None]] = asyncio.Queue()
     running: dict[Ticket, asyncio.Task[None]] = {}
 
     async def collect(ticket: Ticket, group: Awaitable[Group | None]) -> None:
@@ -39,33 +40,39 @@ async def run_loop(
 
     async def listen() -> None:
         while True:
-            inbox.put_nowait(await steps.receive(StepDone))
+            inbox.put_nowait(await ledger.published.get())
+
+    async def report() -> None:
+        said = ""
+        while True:
+            if said != (said := groups.awaited() or f"version {versions.newest.version + 1} from the trainer"):
+                reporter.status(f"waiting for {said}")
+            await asyncio.sleep(STATUS_SECONDS)
 
     async with asyncio.TaskGroup() as tasks:
-        listening = tasks.create_task(listen())
+        helpers = [tasks.create_task(listen()), tasks.create_task(report())]
         await evals.start(tasks)
         while (version := versions.newest.version) < schedule.last_step:
             while batch := schedule.take_batch(version):
                 assign_advantages(batch.groups)
-                await trainer.send(batch)
-                replaced, failed = groups.take_left_out()
+                replaced, failed = groups.close_batch(batch)
                 records.batch_sent(batch, replaced, len(failed))
+                await ledger.send(batch)
                 health.note_batch(batch, failed)
                 if health.without_signal or evals.stopped_improving:
                     schedule.end()
-            for ticket in schedule.admit(version):
-                running[ticket] = tasks.create_task(collect(ticket, groups.start(ticket.number)))
+            tickets = schedule.admit(version)
+            for ticket, played in zip(tickets, groups.start(len(tickets)), strict=True):
+                running[ticket] = tasks.create_task(collect(ticket, played))
 
             records.note_sampling(bool(running))
-            reporter.progress(f"waiting for {groups.awaited() or f'step {version + 1}'}")
             match await inbox.get():
-                case StepDone() as done:
-                    health.note_step(await records.step_done(done))
-                    await versions.load(done.weights)
-                    await evals.start(tasks, last=done.weights.version == schedule.last_step)
+                case Weights() as weights:
+                    await versions.load(weights)
+                    await evals.start(tasks, last=weights.version == schedule.last_step)
                 case (ticket, group):
                     del running[ticket]
                     schedule.finish(ticket, group)
             await versions.drop_unused()
-        for task in (listening, *running.values()):  # groups are left over only when the run ends early
+        for task in (*helpers, *running.values()):  # groups are left over only when the run ends early
             task.cancel()

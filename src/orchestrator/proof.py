@@ -7,8 +7,10 @@ So the server samples with and without a random probe adapter, and the trainer s
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 
+from orchestrator.versions import Versions
 from rl_core.client import InferenceClient
 from rl_core.config import Sampling
 from rl_core.errors import RunError
@@ -46,11 +48,13 @@ class Agreement:
             )
 
 
-async def prove(client: InferenceClient, trainer: AsyncChannel, ready: Ready, prompt_ids: list[int]) -> Agreement:
+async def prove(
+    client: InferenceClient, versions: Versions, trainer: AsyncChannel, ready: Ready, prompt_ids: list[int]
+) -> Agreement:
     """Both of `ready`'s adapters must be loaded."""
     turns = await asyncio.gather(
         *(
-            client.sample(weights, prompt_ids, SAMPLING, seed, ignore_eos=True)
+            versions.persist(partial(client.sample, weights, prompt_ids, SAMPLING, seed, ignore_eos=True))
             for weights in (ready.weights, ready.probe)
             for seed in range(SAMPLES)
         )

@@ -10,6 +10,7 @@ import msgspec
 
 from orchestrator.tracking import Tracker
 from orchestrator.verdict import part_means
+from rl_core import files
 from rl_core.messages import Batch, Group, Metrics, StepDone
 from rl_core.run_folder import RunFolder
 
@@ -76,10 +77,10 @@ def rollout_rows(groups: list[Group]) -> list[dict[str, Any]]:
 class Records:
     def __init__(self, folder: RunFolder, tracker: Tracker | None, filtered: bool) -> None:
         self._folder, self._tracker, self._filtered = folder, tracker, filtered
-        self._start = time.monotonic()
-        self._last_step_ended = 0.0
+        self._last_step_ended = max((row["time/elapsed"] for row in files.read_rows(folder.metrics)), default=0.0)
+        self._start = time.monotonic() - self._last_step_ended
         self._training: dict[int, tuple[Batch, Metrics, asyncio.Future[None]]] = {}
-        self._sampling, self._noted, self._idle_seconds = True, 0.0, 0.0
+        self._sampling, self._noted, self._idle_seconds = True, self._last_step_ended, 0.0
 
     def elapsed(self) -> float:
         return time.monotonic() - self._start
@@ -97,6 +98,11 @@ class Records:
 
         metrics = batch_metrics(batch, replaced, self._filtered) | {"rollouts/errors": errors}
         self._training[batch.step] = batch, metrics, asyncio.get_running_loop().run_in_executor(None, write)
+
+    async def drop_untrained(self) -> None:
+        for step, (_, _, written) in self._training.items():
+            await written
+            (self._folder.rollouts / f"step_{step}.jsonl").unlink()
 
     async def step_done(self, done: StepDone) -> Metrics:
         batch, metrics, written = self._training.pop(done.weights.version)

@@ -1,15 +1,16 @@
 """Answers an environment's model call with one turn, within the length budget."""
 
 import hashlib
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from jinja2 import TemplateError
 
 from orchestrator.chat import Chat
 from orchestrator.environments import History
+from orchestrator.versions import Versions
 from orchestrator.worker.protocol import Answer, AskTurn
 from rl_core.client import InferenceClient, InferenceError
 from rl_core.config import Sampling
@@ -20,17 +21,18 @@ from rl_core.messages import Weights
 @dataclass
 class Sampler:
     client: InferenceClient
-    use_weights: Callable[[], AbstractContextManager[Weights]]  # called for each turn
+    versions: Versions
     chat: Chat
     reporter: Reporter
     sampling: Sampling
     max_seq_len: int
     seed: int
+    weights: Weights | None = None  # if not the newest at each turn
 
     def fixed(self, weights: Weights, sampling: Sampling) -> Self:
-        return replace(self, use_weights=lambda: nullcontext(weights), sampling=sampling)
+        return replace(self, weights=weights, sampling=sampling)
 
-    async def answer(self, group: int | str, ask: AskTurn, history: History) -> Answer:
+    async def answer(self, group: int | str, ask: AskTurn, history: History, cohort: str = "") -> Answer:
         """`group` seeds the turn. In training it is the group's number, from which its step and example follow."""
         try:
             prompt_ids = self.chat.prompt_ids(ask, history, self.sampling.enable_thinking)
@@ -46,8 +48,9 @@ class Sampler:
         sampling = self.sampling.model_copy(update={"max_tokens": min(room, self.sampling.max_tokens)})
         seed = int.from_bytes(hashlib.sha256(f"{self.seed}/{group}/{ask.rollout}/{len(history)}".encode()).digest()[:7])
         try:
-            with self.use_weights() as weights:
-                turn = await self.client.sample(weights, prompt_ids, sampling, seed, self.chat.stop_ids)
+            with nullcontext(self.weights) if self.weights else self.versions.use_newest() as weights:
+                sample = partial(self.client.sample, weights, prompt_ids, sampling, seed, self.chat.stop_ids)
+                turn = await self.versions.persist(partial(sample, cohort="" if history else cohort))
         except InferenceError as error:
             return Answer(ask.call, error=str(error))
         if turn.finish_reason == "length" and room < self.sampling.max_tokens:

@@ -19,11 +19,11 @@ class Ticket:
 
 
 class Schedule:
-    def __init__(self, groups_per_batch: int, max_steps: int, max_staleness: int) -> None:
+    def __init__(self, groups_per_batch: int, max_steps: int, max_staleness: int, steps_done: int = 0) -> None:
         self._size, self.last_step, self._max_staleness = groups_per_batch, max_steps, max_staleness
         self._open: dict[Ticket, Group | None] = {}  # oldest first; None while it runs
         self._issued = 0
-        self.next_step = 1
+        self.next_step = steps_done + 1
 
     def end(self) -> None:
         """Makes the batch that was taken last the run's last."""

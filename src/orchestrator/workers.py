@@ -26,7 +26,7 @@ class Workers:
 async def start_workers(
     config: Config, training: list[Env], launch: Launch, reporter: Reporter
 ) -> AsyncIterator[Workers]:
-    """An eval of a training environment shares its worker. Leaves when a worker ends, by raising why."""
+    """An eval of a training environment shares its worker. Leaves when one keeps dying, by raising why."""
     reporter.status("loading the environments")
     wanted: list[tuple[Env, list[Split]]] = [(env, ["train"]) for env in training]
     places = []
@@ -52,7 +52,8 @@ async def start_workers(
                     each.threads,
                     bool(training and places),
                 )
-                started.append(Environment(each, load, launch.folder.log(f"env-{index}"), launch.socket_dir, reporter))
+                log = launch.folder.log(f"env-{index}")
+                started.append(Environment(each, load, log, launch.socket_dir, config.max_restarts, reporter))
                 stack.callback(started[-1].close)
                 stack.callback(tasks.create_task(started[-1].serve()).cancel)
             for environment in started:

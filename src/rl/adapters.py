@@ -2,15 +2,20 @@
 
 import json
 import shutil
+import sys
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from rl.models import fetch_folder
+from rl_core import checkpoints
+from rl_core.checkpoints import ADAPTER_CONFIG as CONFIG
+from rl_core.checkpoints import ADAPTER_WEIGHTS as WEIGHTS
 from rl_core.config import Config
 from rl_core.errors import InputError
-
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+from rl_core.run_folder import RunFolder
 
 
 @dataclass
@@ -29,20 +34,30 @@ class Adapter:
         return target.name
 
 
+def weights_of_run(run: RunFolder) -> Path:
+    """Its final weights, or else its newest checkpoint."""
+    if run.final.exists():
+        return run.final
+    if not (checkpoint := checkpoints.newest(run, lambda text: print(f"warning: {text}", file=sys.stderr))):
+        raise InputError(f"{run.path} is a run with neither final/ nor a checkpoint.")
+    print(f"warning: {run.path} is not complete, so its checkpoint of step {checkpoint.step} is used.", file=sys.stderr)
+    return checkpoint.path
+
+
 def find_adapter(name: str) -> Adapter | None:
-    """None for a whole model. A run folder stands for its final/."""
+    """None for a whole model."""
     folder = fetch_folder(name)
-    if (folder / "run.json").exists():
-        folder /= "final"
-        if not folder.exists():
-            raise InputError(f"{name} is a run without final/. Name one of the adapters under its weights/.")
+    if (run := RunFolder(folder)).stamp.exists():
+        folder = weights_of_run(run)
+    elif (folder / checkpoints.MANIFEST).exists():
+        checkpoints.Checkpoint(folder)  # which checks its files
     if not (folder / CONFIG).exists() or (folder / "config.json").exists():
         return None
     try:
         stored = json.loads((folder / CONFIG).read_bytes())
-        (folder / WEIGHTS).stat()
+        safe_open(folder / WEIGHTS, "numpy")
         return Adapter(folder, str(stored["base_model_name_or_path"]), int(stored["r"]))
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
         raise InputError(f"{name} is not a whole LoRA adapter in safetensors: {error!r}") from None
 
 
@@ -51,7 +66,7 @@ def starting_adapter(config: Config) -> str:
     if not (name := config.start_from):
         return ""
     if not Path(name).expanduser().is_dir() or not (adapter := find_adapter(name)):
-        raise InputError(f'start_from = "{name}" is not the folder of a finished run or of a PEFT adapter.')
+        raise InputError(f'start_from = "{name}" is not the folder of a run, a checkpoint or a PEFT adapter.')
     stored = json.loads((adapter.folder / CONFIG).read_bytes())
     if any(stored.get(key) for key in ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern")):
         raise InputError(f'start_from = "{name}": only plain LoRA with one rank and one alpha is supported.')

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Iterable
 from datetime import timedelta
 from statistics import fmean
 from typing import Any, Self
@@ -28,7 +29,7 @@ class View:
         self._statuses: dict[str, Event] = {}
         self._rewards: list[float] = []
         self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
-        self._errors = self._updates = 0
+        self._errors = self._updates = self._restarts = 0
         self._caveats: list[str] = []
 
     def __enter__(self) -> Self:
@@ -44,21 +45,33 @@ class View:
         printable = "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
         self._console.print(Text.assemble((f"[{_clock(time.time() - self._began)}] ", "dim"), (printable, style)))
 
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}", "yellow")
+
+    def note_restart(self, why: str) -> None:
+        self._restarts += 1
+        self.warn(why)
+
+    def recall(self, rows: Iterable[dict[str, Any]]) -> None:
+        """The steps that a run has behind it when it resumes."""
+        self._rewards.clear()
+        self._errors = self._updates = 0
+        for row in rows:
+            self._count(row)
+
     def show_event(self, event: Event) -> None:
         if event.kind == "status":
             self._statuses[event.service] = event
         elif event.kind == "stage":
             self.say(event.text)
         elif event.kind in ("warning", "caveat"):
-            self.say(f"warning: {event.text}", "yellow")
-            if event.kind == "caveat":
+            self.warn(event.text)
+            if event.kind == "caveat" and event.text not in self._caveats:
                 self._caveats.append(event.text)
 
     def show_step(self, row: dict[str, Any]) -> None:
         self._recent.append(row)
-        self._rewards.append(row.get("reward/unfiltered", row["reward/mean"]))
-        self._errors += row["rollouts/errors"]
-        self._updates += bool(row["grad_norm"])
+        self._count(row)
         seconds = sum(recent["time/step"] for recent in self._recent)
         parts = [
             f"step {row['step']:>{len(str(self._max_steps))}}/{self._max_steps}",
@@ -90,11 +103,18 @@ class View:
             steps = "step" if span == 1 else f"{span} steps"
             self.say(f"done: reward {first:.3f} in the first {steps}, {last:.3f} in the last", "bold green")
             if not self._updates:
-                self.say("warning: no step had a gradient, so the adapter is untrained.", "yellow")
+                self.warn("no step had a gradient, so the adapter is untrained.")
         if self._errors:
-            self.say(f"warning: {self._errors} rollouts failed and were left out. See logs/orchestrator.log.", "yellow")
+            self.warn(f"{self._errors} rollouts failed and were left out. See logs/orchestrator.log.")
+        if self._restarts:
+            self.warn(f"services were restarted {self._restarts} time{'s' * (self._restarts > 1)}.")
         for text in self._caveats:
-            self.say(f"warning: {text}", "yellow")
+            self.warn(text)
+
+    def _count(self, row: dict[str, Any]) -> None:
+        self._rewards.append(row.get("reward/unfiltered", row["reward/mean"]))
+        self._errors += row["rollouts/errors"]
+        self._updates += bool(row["grad_norm"])
 
     def _panel(self) -> Group:
         bar = Table.grid(padding=(0, 2))

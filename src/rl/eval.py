@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add(
-        "-m", "--model", action="append", help="a model, an adapter or a run folder; may repeat (default: the config's)"
+        "-m", "--model", action="append", help="a model, adapter, checkpoint or run; may repeat (default: the config's)"
     )
     add("-n", "--num-examples", type=int, default=32, metavar="N", help="examples; -1 for all (default: 32)")
     add("-r", "--rollouts-per-example", type=int, metavar="N", help="default: the config's, or 8")
@@ -102,7 +102,7 @@ def _run(config: Config, adapter: Adapter | None, options: argparse.Namespace) -
     view.say(f"evaluating {adapter.folder if adapter else config.model}")
     model, placement, job = NO_MODEL, NOWHERE, {"endpoint": options.base_url, "api_key_var": options.api_key_var}
     if not options.base_url:
-        model = fetch_model(config.model, config.max_seq_len, to_train=False)
+        model = fetch_model(config.model, config.max_seq_len, to_train=False, with_code=config.trust_remote_code)
         placement, job = place_inference(config, find_machine(), model), {}
         check_inference(config, placement)
         announce(placement, view)

@@ -11,6 +11,8 @@ Tercet trains language models with asynchronous reinforcement learning.
 
   rl @ FILE [@ FILE ...] [--key value ...]      train
   rl @ FILE --dry-run                           start everything, score a few rollouts, and train nothing
+  rl @ FILE --resume | rl --resume RUN          continue from the newest checkpoint
+  rl export RUN --output DIR [--merge]          write the adapter, or a standalone model: rl export --help
   rl eval ENV -m MODEL                          measure a model, and say whether RL can learn: rl eval --help
   rl env init NAME | rl env install OWNER/NAME  write or install an environment
   rl plan @ FILE [--gpus N --gpu-memory GIB]    show how the devices would be used, and whether the run fits
@@ -25,9 +27,8 @@ Later files win over earlier ones, then RL_* variables, then flags. One key, thr
   max_tokens = 64        RL_SAMPLING__MAX_TOKENS=64        --sampling.max-tokens 64
 
 A number picks an entry of a list: --env.0.args.data_dir DIR
-Exit status: 0 done, 2 bad input, 1 failed while running.
+Exit status: 0 done, 2 bad input, 1 failed or was stopped while running.
 """
-NOT_YET = ("checkpoints", "adapters")
 INDENT = 38
 
 
@@ -35,7 +36,7 @@ def help_text() -> str:
     lines = [USAGE]
     for table, fields in groupby(all_fields(), lambda item: item[0][:-1]):
         title = f"[[{dotted(table[:-1])}]]" if table[-1:] == ("0",) else f"[{dotted(table)}]" if table else "Top level"
-        lines.append(title + ("  accepted, but not available yet" if table and table[0] in NOT_YET else ""))
+        lines.append(title)
         for key, field in fields:
             default = "" if field.default in (None, [], {}) else f" = {json.dumps(field.default, default=str)}"
             head = f"  {key[-1]}{' (required)' if field.is_required() else default}  ".ljust(INDENT)

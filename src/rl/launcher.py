@@ -1,68 +1,126 @@
 """Runs one training job on this machine, from a config to `final/`."""
 
-import asyncio
 import os
-import shutil
-import signal
+import shlex
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
+from rl import resume as resuming
 from rl.adapters import starting_adapter
 from rl.console import View
 from rl.devices import find_machine
-from rl.models import Model, billions_in_name, describe_model, fetch_model
+from rl.models import Model, billions_in_name, describe_model, fetch_model, fingerprint
 from rl.placement import Placement, place, usable_gpus
 from rl.preflight import check_inference, check_interpreters
 from rl.processes import Processes
+from rl.rewind import clear_unfinished, release_weights, rewind
 from rl.services import services
-from rl.supervisor import Supervisor
-from rl_core.client import InferenceClient
+from rl.supervisor import Supervisor, interrupt_on_signals
+from rl_core import checkpoints, files
+from rl_core.checkpoints import Base
 from rl_core.config import Config
-from rl_core.errors import InputError, RunError
+from rl_core.errors import InputError, Interrupted, RunError
 from rl_core.run_folder import RunFolder, claim
-from rl_core.service import Launch
+from rl_core.service import Launch, is_disk_full
 
 
-def launch(config: Config, dry_run: bool = False) -> None:
+def launch(config: Config, dry_run: bool = False, resume: bool = False) -> None:
+    interrupt_on_signals()
     view = View(config.max_steps)
+    if resume:
+        _resume(config, view)
+    else:
+        _begin(config, view, dry_run)
+
+
+def _begin(config: Config, view: View, dry_run: bool) -> None:
     if config.output_dir:
         try:
             RunFolder(Path(config.output_dir).expanduser()).check_free()  # before a long download
         except InputError as error:
             if not dry_run:
                 raise
-            view.say(f"warning: {error}", "yellow")
+            view.warn(str(error))
+    model, base, placement = _prepare(config, view)
+    start_from = starting_adapter(config)
+    with claim(
+        config.model_copy(update={"output_dir": tempfile.mkdtemp(prefix="tercet-dry-run-")}) if dry_run else config
+    ) as folder:
+        view.say(f"run folder: {shown(folder.path)}")
+        with _ending(config, folder, view):
+            run_services(config, folder, model, placement, view, base=base, dry_run=dry_run, start_from=start_from)
+        if dry_run:
+            view.say(f"nothing was trained. The rollouts are in {folder.eval_rollouts}")
+
+
+def _resume(config: Config, view: View) -> None:
+    """Nothing in the folder changes until every check has passed."""
+    folder = resuming.find_run(config)
+    with folder.locked():
+        checkpoint = checkpoints.newest(folder, view.warn)
+        changes = resuming.check_settings(checkpoint, config) if checkpoint else []
+        if folder.final.exists() and config.max_steps <= (last := len([*files.read_rows(folder.metrics)])):
+            view.say(f"{shown(folder.path)} is complete at step {last}. To train it further, raise --max-steps.")
+            return
+        if not checkpoint:
+            raise resuming.nothing_to_resume(folder)
+        model, base, placement = _prepare(config, view)
+        if base.fingerprint != checkpoint.base.fingerprint:
+            raise InputError(
+                f'model "{config.model}" has other weights than the model that {checkpoint.path} was trained on, '
+                f"which was in {checkpoint.base.folder}. Name that as --model, or start a new run."
+            )
+        view.say(f"resuming {shown(folder.path)} from step {checkpoint.step}")
+        for change in changes:
+            view.say(f"changed: {change}", "yellow")
+        release_weights(folder, config.inference.url)
+        rewind(folder, checkpoint.step)
+        if changes:
+            files.replace_file(
+                folder.sources / f"config-until-{checkpoint.step}.toml", checkpoint.config.to_toml().encode()
+            )
+        folder.lay_out(config)
+        with _ending(config, folder, view):
+            run_services(config, folder, model, placement, view, base=base, step=checkpoint.step)
+
+
+def _prepare(config: Config, view: View) -> tuple[Model, Base, Placement]:
     machine = find_machine()
     if machine.trouble and config.device != "cpu":
-        view.say(f"warning: {machine.trouble}", "yellow")
+        view.warn(machine.trouble)
     usable_gpus(config, machine, billions_in_name(config.model))
     check_interpreters(config)
     view.say(f"getting {config.model}")
     placement = place(config, machine, describe_model(config.model, config.max_seq_len))
     announce(placement, view)  # before a long download
-    model = fetch_model(config.model, config.max_seq_len)
+    model = fetch_model(config.model, config.max_seq_len, with_code=config.trust_remote_code)
     check_inference(config, placement)
-    start_from = starting_adapter(config)
+    return model, Base(str(model.folder), fingerprint(model.folder), model.multimodal), placement
 
-    with claim(
-        config.model_copy(update={"output_dir": tempfile.mkdtemp(prefix="tercet-dry-run-")}) if dry_run else config
-    ) as folder:
-        view.say(f"run folder: {shown(folder.path)}")
-        try:
-            run_services(config, folder, model, placement, view, dry_run=dry_run, start_from=start_from)
-        except KeyboardInterrupt:
-            raise RunError(f"interrupted. {_what_remains(folder)}") from None
-        except RunError as error:
-            raise type(error)(f"{error}\n{_what_remains(folder)}".strip()) from None
-        view.summarise()
-        view.say(
-            f"nothing was trained. The rollouts are in {folder.eval_rollouts}"
-            if dry_run
-            else f"adapter: {shown(folder.final)}"
-        )
+
+@contextmanager
+def _ending(config: Config, folder: RunFolder, view: View) -> Iterator[None]:
+    """Says how the run ended, and what it has left."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Interrupted(f"interrupted, without a new checkpoint. {_what_remains(folder)}".strip()) from None
+    except Interrupted as error:
+        raise Interrupted(f"{error} {_what_remains(folder) or 'No step was saved.'}") from None
+    except RunError as error:
+        raise type(error)(f"{error}\n{_what_remains(folder)}".strip()) from None
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        raise RunError(f"the disk that holds {folder.path} is full. Make room.\n{_what_remains(folder)}") from None
+    view.summarise()
+    if folder.final.exists():
+        view.say(f"adapter: {shown(folder.final)}")
+    if best := checkpoints.best_step(folder, config):
+        view.say(f"best by eval: {shown(folder.checkpoint(best))}")
 
 
 def announce(placement: Placement, view: View) -> None:
@@ -71,53 +129,40 @@ def announce(placement: Placement, view: View) -> None:
         raise InputError(placement.shortage)
     view.say(placement.describe())
     if placement.shortage:
-        view.say(f"warning: {placement.shortage}", "yellow")
+        view.warn(placement.shortage)
 
 
 def run_services(config: Config, folder: RunFolder, model: Model, placement: Placement, view: View, **job: Any) -> None:
-    """Returns when the orchestrator and any trainer have ended well. `job` holds further fields of the Launch."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs, and so theirs, deaf to SIGINT
-        signal.signal(number, signal.default_int_handler)
-    with Processes() as processes, view:
-        launch = Launch(
-            run_dir=str(folder.path),
-            model_dir=str(model.folder),
-            socket_dir=processes.socket_dir,
-            inference_address=config.inference.url or os.path.join(processes.socket_dir, "inference"),
-            inference_device=placement.inference_device,
-            trainer_device="cuda" if placement.trainer_gpus else "cpu",
-            dtype=placement.dtype,
-            sizes=placement.sizes,
-            **job,
-        )
-        launch.file.write_bytes(msgspec.json.encode(launch))
-        supervisor = Supervisor(processes, folder, view, config.stall_timeout)
-        planned = services(config, launch, placement, model)
-        view.say("starting the services")
-        for name in ("orchestrator", "inference", "trainer"):
-            if name == "trainer" and placement.shares_a_gpu:
-                # vLLM measures the GPU's memory as it starts, and aborts if a neighbour's use changes meanwhile.
-                supervisor.wait_until(lambda: asyncio.run(_is_healthy(launch.inference_address)))
-            if service := planned.get(name):
-                processes.start(name, service.command, service.variables, folder.log(name))
-        supervisor.wait_until(
-            lambda: all(processes.running[name].poll() == 0 for name in planned.keys() - {"inference"})
-        )
-    shutil.rmtree(folder.weights)
-    folder.weights.mkdir()
-
-
-async def _is_healthy(address: str) -> bool:
-    async with InferenceClient(address) as client:
-        return await client.is_healthy()
+    """Returns when the orchestrator has ended well. `job` holds further fields of the Launch."""
+    interrupt_on_signals()
+    try:
+        with Processes(folder.reaper_lock) as processes, view:
+            launch = Launch(
+                run_dir=str(folder.path),
+                model_dir=str(model.folder),
+                socket_dir=processes.socket_dir,
+                inference_address=config.inference.url or os.path.join(processes.socket_dir, "inference"),
+                inference_device=placement.inference_device,
+                trainer_device="cuda" if placement.trainer_gpus else "cpu",
+                dtype=placement.dtype,
+                sizes=placement.sizes,
+                **job,
+            )
+            view.say("starting the services")
+            planned = services(config, launch, placement, model)
+            Supervisor(config, launch, planned, processes, view).run(placement.shares_a_gpu)
+    finally:
+        with suppress(OSError):
+            clear_unfinished(folder)
+            release_weights(folder, config.inference.url)
 
 
 def _what_remains(folder: RunFolder) -> str:
     if folder.final.exists():
         return f"The adapter is in {shown(folder.final)}"
-    versions = {int(path.name.split("-")[1]): path for path in folder.weights.glob("policy-*")}
-    step = max(versions, default=0)
-    return f"The adapter after step {step} is in {shown(versions[step])}" if step else ""
+    if step := max(files.by_step(folder.checkpoints), default=0):
+        return f"Step {step} is saved. Continue with: rl --resume {shlex.quote(str(shown(folder.path)))}"
+    return ""
 
 
 def shown(path: Path) -> Path:

@@ -1,5 +1,6 @@
 """Gets the model's files once, for all services, and reads what placement needs from them."""
 
+import hashlib
 import json
 import math
 import re
@@ -72,10 +73,9 @@ def describe_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
     return model
 
 
-def fetch_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
-    model, folder = describe_model(name, max_seq_len, to_train), fetch_folder(name)
-    weights = [path for path in folder.glob("*.safetensors") if not path.name.startswith("consolidated")]
-    if not weights:
+def fetch_model(name: str, max_seq_len: int, to_train: bool = True, with_code: bool = False) -> Model:
+    model, folder = describe_model(name, max_seq_len, to_train), fetch_folder(name, with_code=with_code)
+    if not (weights := _weight_files(folder)):
         raise InputError(f'model "{name}": {folder} must hold config.json and weights in .safetensors files.')
     try:
         parameters = sum(map(_count_parameters, weights))
@@ -87,7 +87,21 @@ def fetch_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
     return replace(model, folder=folder, parameters=model.parameters if to_train else parameters)
 
 
-def fetch_folder(name: str, with_weights: bool = True) -> Path:
+def fingerprint(folder: Path) -> str:
+    """Tells models apart by the start of every tensor, wherever they lie and however they are split into files."""
+    starts = {}
+    for path in _weight_files(folder):
+        with path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            for name, entry in json.loads(file.read(size)).items():
+                if name != "__metadata__":
+                    begin, end = entry["data_offsets"]
+                    file.seek(8 + size + begin)
+                    starts[name] = f"{name}{entry['shape']}".encode() + file.read(min(end - begin, 1024))
+    return hashlib.sha256(b"".join(starts[name] for name in sorted(starts))).hexdigest()
+
+
+def fetch_folder(name: str, with_weights: bool = True, with_code: bool = False) -> Path:
     if (path := Path(name).expanduser()).is_dir():
         return path.resolve()
     if name.startswith((".", "/", "~")):
@@ -100,7 +114,8 @@ def fetch_folder(name: str, with_weights: bool = True) -> Path:
         except EntryNotFoundError:
             folder = Path(hf_hub_download(name, "adapter_config.json")).parent
         if with_weights:  # of the same commit, which is the folder's name
-            snapshot_download(name, revision=folder.name, allow_patterns=FILES, ignore_patterns=OTHER_FORMATS)
+            wanted = FILES + ["*.py"] * with_code
+            snapshot_download(name, revision=folder.name, allow_patterns=wanted, ignore_patterns=OTHER_FORMATS)
         return folder
     except (OSError, ValueError, EntryNotFoundError) as error:
         raise InputError(
@@ -125,6 +140,10 @@ def _shape(folder: Path, stored: dict[str, Any], text: dict[str, Any]) -> Model:
     trees = plain and not text.get("attn_logit_softcapping")
     multimodal = "vision_config" in stored
     return Model(folder, parameters, layers, hidden, heads, multimodal, shared, head_size, inner, vocabulary, trees)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("*.safetensors") if not path.name.startswith("consolidated")]
 
 
 def _count_parameters(path: Path) -> int:

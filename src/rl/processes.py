@@ -2,6 +2,8 @@
 
 import os
 import resource
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -10,7 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from rl.reaper import MARKER
+import psutil
+
+from rl import reaper
+from rl_core.secrets import start_logged
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # The user's own variables win over these.
@@ -20,46 +25,82 @@ DEFAULTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "PYTHONFAULTHANDLER": "1",  # a crash in native code prints the stacks
     "PYTHONUNBUFFERED": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "WANDB_ERROR_REPORTING": "false",
 }
 # Container images often set this. Without cached bytecode, every service takes three times as long to start.
 CACHE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}
-MAX_SOCKET_DIR = 80  # a Unix socket's path holds about 100 bytes
+MAX_SOCKET_DIR = 64  # a Unix socket's path holds about 100 bytes, and vLLM's names take 37
 
 
 class Processes:
-    def __init__(self) -> None:
+    def __init__(self, lock: Path) -> None:
+        """`lock` is held until every process has ended."""
         parent = tempfile.gettempdir()
         self.socket_dir = tempfile.mkdtemp(
             prefix="tercet-", dir=parent if len(parent) + 16 < MAX_SOCKET_DIR else "/tmp"
         )
         self.running: dict[str, subprocess.Popen[bytes]] = {}
-        command = [sys.executable, "-P", "-m", "rl.reaper", self.socket_dir]
-        self._reaper = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+        self._lock = lock
+        self._start_reaper()
         # Each rollout in flight holds a connection.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 8192 if hard < 0 else min(hard, 8192)), hard))
 
     def start(self, name: str, command: Sequence[str], variables: Mapping[str, str], log: Path) -> None:
-        with log.open("ab") as output:
-            self.running[name] = process = subprocess.Popen(
-                command,
-                env={**DEFAULTS, **os.environ, **CACHE_BYTECODE, **variables, MARKER: self.socket_dir},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,  # Ctrl-C reaches the launcher alone
-            )
+        self.running[name] = start_logged(
+            command,
+            log,
+            env={**DEFAULTS, **os.environ, **CACHE_BYTECODE, **variables, reaper.MARKER: f"{self.socket_dir}/{name}"},
+            start_new_session=True,  # Ctrl-C reaches the launcher alone
+        )
+        self._tell_reaper()
+
+    def members(self, name: str = "") -> list[psutil.Process]:
+        """Of one service, or of all."""
+        groups = [process.pid for own, process in self.running.items() if name in ("", own)]
+        return reaper.members(groups, f"{self.socket_dir}/{name}")
+
+    def end(self, name: str, grace: float = reaper.GRACE_SECONDS) -> None:
+        """With all that it has started. Nothing is saved."""
+        if not (process := self.running.get(name)):
+            return
+        known = self.members(name)
+        if name == "orchestrator" and grace:  # it closes W&B, and lets the environments tear down
+            process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(grace)
+        reaper.end(lambda: self.members(name), 0 if name == "trainer" else grace, known)
+        self.running.pop(name).poll()
+        self._tell_reaper()  # the id may go to another program
+
+    def keep_reaper(self) -> None:
+        if self._reaper.poll() is not None:
+            self._start_reaper()
+        self._reaper.send_signal(signal.SIGCONT)
+
+    def _start_reaper(self) -> None:
+        command = [sys.executable, "-P", "-m", "rl.reaper", self.socket_dir, str(self._lock)]
+        self._reaper = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0, start_new_session=True
+        )
+        self._tell_reaper()
+
+    def _tell_reaper(self) -> None:
         assert self._reaper.stdin
-        self._reaper.stdin.write(f"{process.pid}\n".encode())
+        with suppress(BrokenPipeError):
+            self._reaper.stdin.write(" ".join([*(str(each.pid) for each in self.running.values()), "\n"]).encode())
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """If this is interrupted too, the reaper finishes it."""
+        for name in ("trainer", "orchestrator", "inference"):
+            self.end(name, 0 if kind is KeyboardInterrupt else reaper.GRACE_SECONDS)
+        self._reaper.kill()
         self._reaper.communicate()
-        for process in self.running.values():
-            process.poll()
+        shutil.rmtree(self.socket_dir, ignore_errors=True)

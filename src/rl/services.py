@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from inference import vllm
 from rl.devices import Gpu
@@ -25,6 +26,7 @@ KEEP_MEMORY = ":".join(
 class Service:
     command: list[str]
     variables: dict[str, str]
+    leftovers: list[Path]  # of an earlier life, that would be in the way
 
 
 def services(config: Config, launch: Launch, placement: Placement, model: Model) -> dict[str, Service]:
@@ -42,21 +44,22 @@ def services(config: Config, launch: Launch, placement: Placement, model: Model)
         *("--log-dir", f"{launch.socket_dir}/torchrun-logs", "--no-python"),
     ]
     found = {
-        "orchestrator": Service([*START, "orchestrator", str(launch.file)], {}),
+        "orchestrator": Service([*START, "orchestrator", str(launch.file)], {}, []),
         "trainer": Service(
             # A lone rank has no one to meet, and torchrun costs seconds and half a gigabyte.
             [*torchrun * (placement.ranks > 1), *START, "trainer", str(launch.file)],
             _confine(placement.trainer_gpus, placement.trainer_threads)
             | _allocator(placement.trainer_gpus)
             | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
+            [Path(launch.socket_dir, name) for name in ("torchrun", "ranks")],
         ),
     }
     if not placement.ranks:
-        found = {"orchestrator": Service([*START, "orchestrator.evaluate", str(launch.file)], {})}
-    gpus = placement.inference_gpus
+        found = {"orchestrator": Service([*START, "orchestrator.evaluate", str(launch.file)], {}, [])}
+    gpus, socket = placement.inference_gpus, [Path(launch.inference_address)]
     variables = _confine(gpus, placement.inference_threads)
     if placement.backend == "embedded":
-        found["inference"] = Service([*START, "inference", str(launch.file)], variables | _allocator(gpus))
+        found["inference"] = Service([*START, "inference", str(launch.file)], variables | _allocator(gpus), socket)
     elif placement.backend == "vllm":
         share = placement.inference_bytes / gpus[0].total_bytes if gpus else 0
         command = vllm.command(config, launch, len(gpus), share, model.multimodal)
@@ -64,7 +67,9 @@ def services(config: Config, launch: Launch, placement: Placement, model: Model)
         # vLLM runs tools, such as ninja, that are installed beside its interpreter.
         tools = os.path.dirname(os.path.abspath(shutil.which(command[0]) or command[0]))
         path = {"PATH": os.pathsep.join([tools, os.environ.get("PATH", os.defpath)])}
-        found["inference"] = Service(command, defaults | variables | path)
+        found["inference"] = Service(
+            command, defaults | variables | path | {"VLLM_RPC_BASE_PATH": launch.socket_dir}, socket
+        )
     return found
 
 

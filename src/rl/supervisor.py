@@ -1,71 +1,154 @@
-"""Watches the running services: shows what they report, and raises the real error when one fails or all stall."""
+"""Keeps the services running until the orchestrator is done. What dies or stalls is started again.
 
+A new inference server gets its adapters back from the orchestrator, so no step is lost.
+The trainer and the orchestrator share a checkpoint, so when either fails, both go back to it.
+"""
+
+import asyncio
+import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import msgspec
 
 from rl.console import View
+from rl.monitor import Monitor
 from rl.processes import Processes
-from rl_core.errors import InputError, RunError, Stopped
-from rl_core.events import Event, Tail
-from rl_core.run_folder import RunFolder
-from rl_core.service import describe_exit, quote_log
+from rl.restarts import Failure, Restarts
+from rl.rewind import release_weights, rewind
+from rl.services import Service
+from rl_core import checkpoints, files
+from rl_core.client import InferenceClient
+from rl_core.config import Config
+from rl_core.errors import InputError, Interrupted, RunError
+from rl_core.service import Launch
 
 POLL_SECONDS = 0.2
+ECHO_SECONDS = 0.2  # a wrapper such as uv may pass on the Ctrl-C that we also got from the terminal
+SAVE_SECONDS = 60  # for a save after a failure, at most
+SEAL_SECONDS = 10  # that the orchestrator gets once the trainer has ended
 
 
 class Supervisor:
-    def __init__(self, processes: Processes, folder: RunFolder, view: View, stall_timeout: float) -> None:
-        self._processes, self._folder, self._view, self._stall_timeout = processes, folder, view, stall_timeout
-        self._events, self._metrics = Tail(folder.events), Tail(folder.metrics)
-        self._last_progress = time.monotonic()
+    def __init__(
+        self, config: Config, launch: Launch, services: Mapping[str, Service], processes: Processes, view: View
+    ) -> None:
+        self._config, self._launch, self._folder = config, launch, launch.folder
+        self._services, self._processes, self._view = services, processes, view
+        self._monitor = Monitor(config, launch, processes, view)
+        self._restarts = Restarts(config.max_restarts)
+        self._trains = "trainer" in services and not launch.dry_run
+        self._told_to_stop = 0.0  # when
 
-    def wait_until(self, condition: Callable[[], bool]) -> None:
-        while True:
-            reached = condition()  # first, so that all that was written before it held is shown
-            self._check()
-            if reached:
+    def run(self, shares_a_gpu: bool) -> None:
+        with self._catching_signals():
+            self._launch.save()
+            self._start("orchestrator")
+            self._start("inference")
+            if shares_a_gpu:  # vLLM measures the GPU's memory as it starts, and aborts if a neighbour's use changes
+                self._supervise(lambda: asyncio.run(_is_healthy(self._launch.inference_address)))
+            if "trainer" not in self._processes.running:
+                self._start("trainer")
+            self._supervise(lambda: False)
+            if self._trains and not self._folder.final.exists():
+                raise Interrupted("stopped.")
+
+    def _supervise(self, enough: Callable[[], bool]) -> None:
+        while not self._told_to_stop:
+            # First, so that all that was written before it held is shown.
+            done = self._processes.running["orchestrator"].poll() == 0 or enough()
+            failure = self._monitor.check()
+            if done or (failure and self._trains and self._folder.final.exists() and not failure.final):
                 return
-            self._view.refresh()
+            if failure and not self._told_to_stop:
+                self._recover(failure)
             time.sleep(POLL_SECONDS)
+        if not self._trains:
+            raise Interrupted("stopped.")
+        self._view.say("stopping: the step in training is finished and saved. Ctrl-C again exits at once.", "yellow")
+        self._save(self._config.stall_timeout)
+        if not self._folder.final.exists():
+            raise Interrupted("stopped.")
 
-    def _check(self) -> None:
-        exits = self._exits()  # first, since a service reports its error before it exits
-        events = [msgspec.json.decode(line, type=Event) for line in self._events.lines()]
-        rows = [msgspec.json.decode(line) for line in self._metrics.lines()]
-        for event in events:
-            self._view.show_event(event)
-        for row in rows:
-            self._view.show_step(row)
+    def _recover(self, failure: Failure) -> None:
+        """Returns once what failed has been started again, or raises why it is not."""
+        alone = failure.service == "inference"
+        if failure.stalled and not alone:
+            self._save(min(SAVE_SECONDS, self._config.stall_timeout))
+        saved = max(files.by_step(self._folder.checkpoints), default=0)
+        refusal = self._restarts.refusal(failure, self._monitor.step, saved)
+        if refusal is not None or not (alone or self._trains):
+            if alone:
+                self._save(min(SAVE_SECONDS, self._config.stall_timeout))
+            raise failure.kind(f"{failure.text}\n{refusal or ''}".strip())
+        self._view.note_restart(failure.text)
+        if alone:
+            self._processes.end("inference")
+            self._view.say("restarting the inference server. No step is lost.", "yellow")
+            self._start("inference")
+        elif not self._folder.final.exists():
+            self._roll_back()
 
-        if failure := next((event for event in events if event.kind in ("failure", "stopped", "bad_input")), None):
-            if failure.kind == "bad_input":
-                raise InputError(failure.text)
-            if failure.kind == "stopped" and "inference" not in exits:
-                raise Stopped(f"{failure.text}\nLogs: {self._folder.logs}")
-            # A server's death makes the orchestrator fail too, and the death is the cause.
-            if failure.service != "orchestrator" or "inference" not in (exits := self._exits(after=0.5)):
-                # vLLM answers for a crashed engine with "see stack trace (above)".
-                crashed = "with status 500" in failure.text and "inference" in self._processes.running
-                more = quote_log(self._folder.log("inference")) if crashed else f"Logs: {self._folder.logs}"
-                raise RunError(f"the {failure.service} failed: {failure.text}\n{more}")
-        for name in ("inference", "trainer", "orchestrator"):
-            if name in exits:
-                title = "inference server" if name == "inference" else name
-                raise RunError(f"the {title} {describe_exit(exits[name], self._folder.log(name))}")
+    def _roll_back(self) -> None:
+        self._processes.end("trainer")
+        self._processes.end("orchestrator")
+        self._monitor.catch_up()
+        try:
+            checkpoint = checkpoints.newest(self._folder, self._view.warn)
+        except InputError as error:
+            raise RunError(str(error)) from None
+        step = checkpoint.step if checkpoint else 0
+        release_weights(self._folder, self._launch.inference_address)
+        rewind(self._folder, step)
+        self._launch = msgspec.structs.replace(self._launch, step=step, restarted=True)
+        self._launch.save()
+        self._monitor.go_back(step)
+        where = f"the checkpoint of step {step}" if step else "the start, since there is no checkpoint yet"
+        self._view.say(f"restarting the trainer and the orchestrator from {where}", "yellow")
+        self._start("orchestrator")
+        self._start("trainer")
 
-        if events or rows:
-            self._last_progress = time.monotonic()
-        elif time.monotonic() - self._last_progress > self._stall_timeout:
-            waits = "\n".join(self._view.waits())
-            raise RunError(
-                f"nothing has progressed for {self._stall_timeout:g} s. If that is normal here, raise stall_timeout.\n"
-                f"{waits}\nLogs: {self._folder.logs}"
-            )
+    def _start(self, name: str) -> None:
+        if service := self._services.get(name):
+            for path in service.leftovers:
+                path.unlink(missing_ok=True)
+            self._monitor.forget(name)
+            self._processes.start(name, service.command, service.variables, self._folder.log(name))
 
-    def _exits(self, after: float = 0) -> dict[str, int]:
-        """The services that have ended when they should not have. Inference never should."""
-        time.sleep(after)
-        statuses = {name: process.poll() for name, process in self._processes.running.items()}
-        return {name: code for name, code in statuses.items() if code or (code == 0 and name == "inference")}
+    def _save(self, seconds: float) -> None:
+        """Asks for a checkpoint of the step that the trainer has reached. The orchestrator then ends."""
+        orchestrator, trainer = (self._processes.running.get(name) for name in ("orchestrator", "trainer"))
+        if not (self._trains and orchestrator and trainer):
+            return
+        orchestrator.send_signal(signal.SIGTERM)
+        quiet = alone = 0.0
+        while orchestrator.poll() is None and quiet < seconds and alone < SEAL_SECONDS:
+            time.sleep(POLL_SECONDS)
+            quiet = 0 if self._monitor.catch_up() else quiet + POLL_SECONDS
+            alone += POLL_SECONDS * bool(trainer.poll())
+        self._monitor.catch_up()
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        def stop(*_: object) -> None:
+            if self._told_to_stop and time.monotonic() - self._told_to_stop > ECHO_SECONDS:
+                raise KeyboardInterrupt
+            self._told_to_stop = self._told_to_stop or time.monotonic()
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, stop)
+        try:
+            yield
+        finally:
+            interrupt_on_signals()
+
+
+def interrupt_on_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs, and so theirs, deaf to SIGINT
+        signal.signal(number, signal.default_int_handler)
+
+
+async def _is_healthy(address: str) -> bool:
+    async with InferenceClient(address) as client:
+        return await client.is_healthy()

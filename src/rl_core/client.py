@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -15,11 +16,16 @@ from rl_core.errors import RunError
 from rl_core.messages import Turn, Weights
 
 MAX_CONNECTIONS = 1024
+COHORT = "X-Tercet-Cohort"  # "NAME/SIZE": the embedded engine starts these requests together. vLLM ignores it
 ADMIN_TIMEOUT = aiohttp.ClientTimeout(total=600)
 
 
 class InferenceError(RunError):
     pass
+
+
+class ServerLost(InferenceError):
+    """The request was sound, but the server has died, or has restarted and forgotten its adapters."""
 
 
 class InferenceClient:
@@ -58,6 +64,15 @@ class InferenceClient:
         """The base model, then the loaded adapters."""
         return msgspec.json.decode(await self._request("GET", "/v1/models", timeout=ADMIN_TIMEOUT))["data"]
 
+    async def activity(self) -> tuple[int, int]:
+        """The tokens sampled so far, and the requests that the server has now."""
+        text = (await self._request("GET", "/metrics")).decode(errors="replace")
+        tokens, requests = (
+            sum(map(float, re.findall(rf"^vllm:{name}(?:{{.*}})? (\S+)$", text, re.MULTILINE)))
+            for name in ("generation_tokens_total", "num_requests_(?:running|waiting)")
+        )
+        return int(tokens), int(requests)
+
     async def load_adapter(self, name: str, path: Path) -> None:
         body = {"lora_name": name, "lora_path": str(path)}
         await self._request("POST", "/v1/load_lora_adapter", body, timeout=ADMIN_TIMEOUT)
@@ -73,6 +88,7 @@ class InferenceClient:
         seed: int,
         stop_ids: Sequence[int] = (),
         ignore_eos: bool = False,
+        cohort: str = "",
     ) -> Turn:
         body = {
             "model": weights.name,
@@ -93,9 +109,10 @@ class InferenceClient:
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
         }
-        choice = msgspec.json.decode(await self._request("POST", "/v1/completions", body))["choices"][0]
+        answer = await self._request("POST", "/v1/completions", body, headers={COHORT: cohort} if cohort else None)
+        choice = msgspec.json.decode(answer)["choices"][0]
         if (reason := choice["finish_reason"]) not in ("stop", "length"):
-            raise InferenceError(f'the inference server gave up on a request (finish_reason "{reason}")')
+            raise ServerLost(f'the inference server gave up on a request (finish_reason "{reason}")')
         ids, logprobs = choice.get("token_ids"), choice["logprobs"]["token_logprobs"]
         if not ids or len(ids) != len(logprobs):
             raise InferenceError("the inference server did not return the sampled token ids, each with a logprob")
@@ -109,8 +126,9 @@ class InferenceClient:
             async with self._session.request(method, self._root + route, data=data, **options) as response:
                 answer = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise InferenceError(f"no answer from the inference server at {self.address}: {error!r}") from error
+            raise ServerLost(f"no answer from the inference server at {self.address}: {error!r}") from error
         if response.status != 200:
             detail = answer.decode(errors="replace")[:1000]
-            raise InferenceError(f"the inference server answered {route} with status {response.status}: {detail}")
+            kind = ServerLost if response.status >= 500 or response.status == 404 else InferenceError
+            raise kind(f"the inference server answered {route} with status {response.status}: {detail}")
         return answer

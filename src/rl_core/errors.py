@@ -12,6 +12,10 @@ class Stopped(RunError):
     """Nothing broke in Tercet, but going on would teach nothing."""
 
 
+class Interrupted(RunError):
+    """The user or a scheduler has ended the run."""
+
+
 class InputError(Exception):
     """The user must change something. Exit status 2."""
 

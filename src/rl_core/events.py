@@ -3,14 +3,19 @@
 import os
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
+from rl_core.secrets import redact
+
 # stage: a line to print. status: what the service is doing or waiting for now.
 # caveat: a warning that the summary repeats.
-Kind = Literal["stage", "status", "warning", "caveat", "failure", "stopped", "bad_input"]
+# The rest are a service's last words. crash: a traceback, so a restart may help. The others are explained, and final.
+Kind = Literal["stage", "status", "warning", "caveat", "crash", "failure", "stopped", "bad_input"]
+LAST_WORDS = ("crash", "failure", "stopped", "bad_input")
 
 
 class Event(msgspec.Struct):
@@ -31,8 +36,9 @@ class Reporter:
         return Reporter(Path(os.devnull), self._service)
 
     def write(self, kind: Kind, text: str) -> None:
-        text = text.encode(errors="replace").decode()
-        with self._path.open("ab", buffering=0) as file:  # one write, so lines of several services never mix
+        text = redact(text).encode(errors="replace").decode()
+        # One write, so lines of several services never mix. A full disk is for the work itself to report.
+        with suppress(OSError), self._path.open("ab", buffering=0) as file:
             file.write(msgspec.json.encode(Event(time.time(), self._service, kind, text)) + b"\n")
 
     def stage(self, text: str) -> None:

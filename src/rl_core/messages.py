@@ -1,9 +1,9 @@
 """The domain as the orchestrator and the trainer exchange it.
 
-trainer -> orchestrator:  Ready,                ProbeScores,                Finish
-orchestrator -> trainer:         ProbeSamples,             Batch, ..., Finish
+orchestrator -> trainer:         ProbeSamples,             Batch, ...                  Finish
+trainer -> orchestrator:  Ready,               ProbeScores,       StepDone, Saved, ...        Saved, Finish
 
-Each Batch is answered by a StepDone on a second channel, from the thread that writes the weights.
+From the first StepDone on, the trainer answers on a second channel, from the thread that writes the weights.
 """
 
 import math
@@ -55,6 +55,7 @@ class Group(Struct):
     finished: float = 0.0
     skipped: int = 0  # examples that filtering passed over before this one
     skipped_reward: float = 0.0  # the sum of their last mean rewards
+    number: int = 0  # of the groups that the run has started
 
     @property
     def rewards(self) -> list[float]:
@@ -75,6 +76,7 @@ class Batch(Struct, tag=True):
 
     step: int
     groups: list[Group]
+    checkpoint: bool = False  # whether one follows this step
 
 
 class Weights(Struct, frozen=True):
@@ -107,5 +109,11 @@ class StepDone(Struct, tag=True):
     metrics: Metrics
 
 
+class Saved(Struct, tag=True):
+    """The trainer's part of this step's checkpoint is written."""
+
+    step: int
+
+
 class Finish(Struct, tag=True):
-    """No more batches will come. The trainer sends it back once `final/` is written."""
+    """It overtakes any batch that waits. The trainer saves the step that it has reached, and sends it back."""

@@ -4,17 +4,20 @@ import json
 import re
 import shutil
 import time
+import tomllib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from rl_core import files
 from rl_core.config import Config
 from rl_core.errors import InputError
 
 FORMAT = 1
+REAPING_SECONDS = 15  # within which the processes of a killed launcher have ended
 
 
 class RunFolder:
@@ -28,17 +31,36 @@ class RunFolder:
         self.rollouts = self.path / "rollouts"
         self.tokens = self.path / "tokens"
         self.weights = self.path / "weights"
+        self.checkpoints = self.path / "checkpoints"
+        self.adapters = self.path / "adapters"
+        self.tracking = self.path / "wandb.json"
         self.sources = self.path / "sources"
         self.final = self.path / "final"
         self.logs = self.path / "logs"
         self.events = self.logs / "events.jsonl"
+        self.reaper_lock = self.logs / ".lock"  # held until the last process of a launch has ended
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step_{step}"
 
     def log(self, name: str) -> Path:
         return self.logs / f"{name}.log"
 
-    def save_source(self, kind: str, first_step: int, text: str) -> None:
+    def read_config(self) -> Config:
+        try:
+            return Config.model_validate(tomllib.loads(self.config.read_text(encoding="utf-8-sig")))
+        except (OSError, ValueError):
+            raise InputError(f"{self.config} is no valid config. See why with: rl config @ {self.config}") from None
+
+    def save_source(self, kind: str, first_step: int, text: str) -> bool:
+        """Returns whether it replaces another text. The same text as before is not stored again."""
         self.sources.mkdir(exist_ok=True)
-        (self.sources / f"{kind}-step_{first_step}.py").write_text(text, encoding="utf-8")
+        before = None
+        with suppress(InputError):
+            before = self.source_at(kind, first_step).read_text("utf-8")
+        if text != before:
+            files.replace_file(self.sources / f"{kind}-step_{first_step}.py", text.encode())
+        return before not in (None, text)
 
     def source_at(self, kind: str, step: int) -> Path:
         """The copy of the loss's or the advantage's file that was in use at that step."""
@@ -53,40 +75,78 @@ class RunFolder:
             return
         if not self.stamp.exists():
             raise InputError(f"output_dir {self.path} already holds other files. Choose a new --output-dir.")
-        evaluated = any(self.eval_rollouts.glob("*-eval-step_*"))  # a baseline alone is not worth keeping
-        if self.metrics.exists() or self.final.exists() or any(self.rollouts.glob("*")) or evaluated:
+        with self.locked():
+            evaluated = any(self.eval_rollouts.glob("*-eval-step_*"))  # a baseline alone is not worth keeping
+            trained = any(files.read_rows(self.metrics)) or self.final.exists() or any(self.rollouts.glob("*"))
+        if files.by_step(self.checkpoints):
+            raise InputError(
+                f"output_dir {self.path} already holds a run. Continue it with --resume, or choose a new --output-dir."
+            )
+        if trained or evaluated:
             raise InputError(f"output_dir {self.path} already holds a run. Choose a new --output-dir.")
+
+    def check_format(self) -> None:
+        stored = next(files.read_rows(self.stamp), {}).get("format")
+        if stored != FORMAT:
+            raise InputError(f"{self.stamp} does not say format {FORMAT}. If a later Tercet wrote it, upgrade.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other launches out while the block lasts."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(blocking=False)
+            if self.reaper_lock.exists():
+                with FileLock(self.reaper_lock, timeout=REAPING_SECONDS):
+                    pass
+        except OSError as error:
+            lock.release()
+            if isinstance(error, Timeout):
+                raise InputError(
+                    f"output_dir {self.path} is in use by a live run. Stop that, or choose a new --output-dir."
+                ) from None
+            raise _unwritable(error, self.path) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def lay_out(self, config: Config) -> None:
+        for inner in (self.logs, self.rollouts, self.tokens, self.weights, self.checkpoints):
+            inner.mkdir(exist_ok=True)
+        # Without output_dir, running the saved config again makes a new folder.
+        files.replace_file(self.config, config.model_copy(update={"output_dir": None}).to_toml().encode())
 
 
 @contextmanager
 def claim(config: Config) -> Iterator[RunFolder]:
-    """Lays out the run's folder, and keeps other launches out of it while the block lasts."""
+    """Lays out a new run's folder, and keeps other launches out of it while the block lasts."""
     try:
         folder = RunFolder(Path(config.output_dir).expanduser().absolute() if config.output_dir else new_folder(config))
         folder.check_free()
         folder.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder.path / ".lock")
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"output_dir {folder.path} is in use by a live run. Choose a new --output-dir.") from None
     except OSError as error:
-        raise InputError(f"cannot write to {error.filename}: {error.strerror}. Choose another --output-dir.") from None
-    try:
+        raise _unwritable(error, config.output_dir) from None
+    with folder.locked():
         folder.stamp.write_text(json.dumps({"format": FORMAT}) + "\n")
-        # Without output_dir, running the saved config again makes a new folder.
-        folder.config.write_text(config.model_copy(update={"output_dir": None}).to_toml(), encoding="utf-8")
         shutil.rmtree(folder.weights, ignore_errors=True)  # of a start that failed
-        folder.evals.unlink(missing_ok=True)
-        for inner in (folder.logs, folder.rollouts, folder.tokens, folder.weights):
-            inner.mkdir(exist_ok=True)
+        for path in (folder.evals, folder.metrics, folder.tracking):
+            path.unlink(missing_ok=True)
+        folder.lay_out(config)
         yield folder
-    finally:
-        lock.release()
+
+
+def _unwritable(error: OSError, path: object) -> InputError:
+    return InputError(f"cannot write to {error.filename or path}: {error.strerror}. Choose another --output-dir.")
+
+
+def run_name(config: Config) -> str:
+    """What a default folder's name starts with."""
+    return re.sub(r"[^\w.]+", "-", config.name or Path(config.env[0].label).stem).strip("-.")[:60] or "run"
 
 
 def new_folder(config: Config, prefix: str = "") -> Path:
-    label = re.sub(r"[^\w.]+", "-", config.name or Path(config.env[0].label).stem).strip("-.")[:60] or "run"
-    first = Path("outputs", f"{prefix}{label}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()
+    first = Path("outputs", f"{prefix}{run_name(config)}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()
     path = first
     for attempt in count(2):
         try:

@@ -1,17 +1,21 @@
 """How a service starts and ends: it reads what the launcher decided, and reports why it failed."""
 
+import errno
 import gc
 import logging
+import os
 import signal
 import sys
-import tomllib
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
+from rl_core import files
+from rl_core.checkpoints import Base
 from rl_core.config import Config
 from rl_core.errors import InputError, RunError, Stopped
 from rl_core.events import Kind, Reporter
@@ -22,6 +26,9 @@ CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}  # how many logits exist at once
 SHARED_TOKEN_WEIGHT = 0.1  # of a token of the budget: each branch of a tree keeps a copy of its ancestors' keys
 PREFILL_TOKENS = 1024  # in one pass of the embedded engine
 GRAPHS_KEPT = 8  # each with its logits
+
+DISK_FULL = errno.ENOSPC  # as an exit status, since nothing can then be reported through a file
+EXPLAINED: dict[Kind, type] = {"bad_input": InputError, "stopped": Stopped, "failure": RunError}
 
 
 class Sizes(msgspec.Struct, frozen=True):
@@ -48,6 +55,9 @@ class Launch(msgspec.Struct):
     sizes: Sizes
     dry_run: bool = False
     start_from: str = ""  # the file of an adapter's weights
+    base: Base = Base("", "")
+    step: int = 0  # of the checkpoint that the trainer and the orchestrator start from
+    restarted: bool = False  # after a failure, and not by the user
     # For `rl eval`:
     adapter: str = ""  # a folder under weights/
     endpoint: str = ""  # an OpenAI-compatible URL, in place of the inference server
@@ -62,6 +72,15 @@ class Launch(msgspec.Struct):
         """Where this is stored. It is every service's first argument."""
         return Path(self.socket_dir, "launch.json")
 
+    def save(self) -> None:
+        files.replace_file(self.file, msgspec.json.encode(self))
+
+    def saved_source(self, kind: str) -> str | None:
+        """A restart goes on with the loss or the advantage that was in use, even if its file was edited since."""
+        with suppress(InputError):
+            return self.folder.source_at(kind, self.step + 1).read_text("utf-8") if self.restarted else None
+        return None
+
     def address(self, peer: str) -> str:
         """Where the orchestrator listens for `peer`."""
         return f"ipc://{self.socket_dir}/{peer}"
@@ -73,21 +92,25 @@ def run_service(name: str, main: Callable[[Config, Launch, Reporter], None]) -> 
     gc.enable()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     launch = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=Launch)
-    config = Config.model_validate(tomllib.loads(launch.folder.config.read_text(encoding="utf-8")))
+    config = launch.folder.read_config()
     reporter = Reporter(launch.folder.events, name)
     try:
         main(config, launch, reporter)
     except Exception as caught:
-        traceback.print_exc()
         error: BaseException = caught
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
-        text = str(error) if isinstance(error, InputError | RunError) else "".join(traceback.format_exception(error))
-        kind: Kind = (
-            "bad_input" if isinstance(error, InputError) else "stopped" if isinstance(error, Stopped) else "failure"
-        )
-        reporter.write(kind, text.strip())
+        if is_disk_full(error) and not isinstance(error, RunError | InputError):
+            os._exit(DISK_FULL)
+        kind: Kind = next((kind for kind, explained in EXPLAINED.items() if isinstance(error, explained)), "crash")
+        reporter.write(kind, ("".join(traceback.format_exception(error)) if kind == "crash" else str(error)).strip())
+        traceback.print_exc()
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """By its text, since safetensors raises no OSError."""
+    return any(os.strerror(number) in str(error) for number in (errno.ENOSPC, errno.EDQUOT))
 
 
 def describe_exit(status: int, log: Path) -> str:
@@ -99,7 +122,9 @@ def describe_exit(status: int, log: Path) -> str:
 
 
 def quote_log(log: Path) -> str:
-    lines = [line[:400] for line in log.read_text(errors="replace").splitlines() if line.strip()]
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 2**20))
+        lines = [line[:400] for line in file.read().decode(errors="replace").splitlines() if line.strip()]
     # vLLM ends with a generic error; the cause is the first one, far above.
     causes = [line for line in lines[-1000:-15] if "Error: " in line and " WARNING " not in line][:3]
     return "\n".join([f"From {log}:", *causes, *(["..."] if causes else []), *lines[-15:]])

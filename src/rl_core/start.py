@@ -3,10 +3,13 @@
 Importing torch and transformers makes a million lasting objects, and searching them takes a quarter of the time.
 """
 
+import faulthandler
 import gc
 import runpy
+import signal
 import sys
 
 if __name__ == "__main__":
+    faulthandler.register(signal.SIGUSR1)  # the watchdog asks for the stacks
     gc.disable()
     runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)

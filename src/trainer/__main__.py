@@ -4,20 +4,21 @@ It waits only for the next batch. The orchestrator sends one when enough groups 
 """
 
 import math
+import signal
 import time
 from functools import partial
-from itertools import count
 
 import torch
 import torch.distributed as dist
 
+from rl_core.checkpoints import ADAPTER_WEIGHTS
 from rl_core.config import Config
 from rl_core.errors import RunError
 from rl_core.events import Reporter
 from rl_core.messages import Batch, Finish, ProbeSamples, Ready
 from rl_core.service import Launch, run_service
 from rl_torch.cores import Cores
-from trainer import ranks
+from trainer import checkpoint, ranks
 from trainer.checks import enable_fast_paths
 from trainer.gradient import accumulate_gradient
 from trainer.loss_source import LossSource
@@ -38,26 +39,37 @@ LAYOUTS = {
 
 
 def main(config: Config, launch: Launch, reporter: Reporter) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler sends it to every process, and we must live to save
     device = ranks.join(launch.trainer_device, f"{launch.socket_dir}/ranks")
     reporter = reporter if dist.get_rank() == 0 else reporter.silenced()
-    loss = LossSource(config, launch.folder, reporter)
+    loss = LossSource(config, launch, reporter)
     link = ranks.Link(launch.address("trainer"))
     cores = Cores(launch.socket_dir, "trainer", launch.sizes.shared_cores // dist.get_world_size())
     with cores.working():
         policy = load(config, launch, device, reporter)
         cores.follow(policy.blocks)
         peak_rate = matmul_rate(device, policy.dtype) * (1 if device.type == "cuda" else cores.most)
-        publisher = Publisher(policy, config.model, launch)
-        prove(policy, publisher, link, loss.objective.declared.advantage, reporter)
+        publisher = Publisher(policy, config, launch)
+        prove(policy, publisher, link, launch.step, loss.objective.declared.advantage, reporter)
         budget = try_the_worst(policy, loss.objective, config, launch.sizes.micro_batch_tokens, reporter)
     optimizer = AdamW(policy.adapter().values(), config.optimizer)
-    last_finite = 0
+    if launch.step:
+        checkpoint.restore(launch.folder.checkpoint(launch.step), policy, optimizer)
+    step = saved = last_finite = launch.step
 
-    for step in count(1):
-        reporter.status(f"waiting for batch {step}")
+    def save() -> int:
+        reporter.status(f"saving step {step}")
+        checkpoint.write(launch.folder.checkpoint(step), policy, optimizer)
+        publisher.complete_checkpoint(step)
+        return step
+
+    while True:
+        reporter.status(f"waiting for batch {step + 1} from the orchestrator")
         asked = time.monotonic()
         if isinstance(batch := link.receive(Batch | Finish, publisher.check), Finish):
             break
+        step = batch.step
+        checkpoint.seed_step(config.seed, step)
         with cores.working():
             began = time.monotonic()
             gradient = partial(accumulate_gradient, policy, batch, loss.for_step(step), config.sampling)
@@ -84,6 +96,7 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
             seconds = time.monotonic() - began
             metrics = {
                 "grad_norm": grad_norm,
+                "updates/non_finite": sum(not math.isfinite(norm) for norm in norms),
                 "learning_rate": learning_rate,
                 "time/trainer_waited": began - asked,
                 "time/train": seconds,
@@ -94,9 +107,12 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
                 "memory/trainer": ranks.largest(peak_bytes(device)) / 2**30,
             }
             publisher.publish_step(tokens, metrics)
+        if batch.checkpoint:
+            saved = save()
 
-    publisher.finish(save_final=not launch.dry_run)
-    link.send(Finish())
+    if saved < step:
+        save()
+    publisher.finish()
     link.close()
     dist.destroy_process_group()
 
@@ -104,8 +120,12 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
 def load(config: Config, launch: Launch, device: torch.device, reporter: Reporter) -> Policy:
     reporter.status("loading the model")
     dtype, sizes = getattr(torch, launch.dtype), launch.sizes
-    policy = Policy(launch.model_dir, config.lora, dtype, device, config.seed, sizes.shard_base)
-    if launch.start_from:
+    policy = Policy(
+        launch.model_dir, config.lora, dtype, device, config.seed, sizes.shard_base, config.trust_remote_code
+    )
+    if launch.step:
+        policy.load_adapter(str(launch.folder.checkpoint(launch.step) / ADAPTER_WEIGHTS))
+    elif launch.start_from:
         policy.load_adapter(launch.start_from)
     policy.share_prefixes = config.trainer.share_prefixes
     policy.recompute(sizes.recomputed_blocks)
@@ -117,12 +137,14 @@ def load(config: Config, launch: Launch, device: torch.device, reporter: Reporte
     return policy
 
 
-def prove(policy: Policy, publisher: Publisher, link: ranks.Link, advantage: str, reporter: Reporter) -> None:
-    """Publishes version 0, and plays the trainer's part in the proof of the weight path."""
+def prove(
+    policy: Policy, publisher: Publisher, link: ranks.Link, version: int, advantage: str, reporter: Reporter
+) -> None:
+    """Publishes the first version, and plays the trainer's part in the proof of the weight path."""
     probe = Probe(policy)
     with probe.applied():
-        probe_weights = publisher.publish(0, "probe")
-    link.send(Ready(publisher.publish(0), probe_weights, advantage))
+        probe_weights = publisher.publish(version, "probe")
+    link.send(Ready(publisher.publish(version), probe_weights, advantage))
     reporter.status("waiting for the server's samples of the probe adapter")
     link.send(probe.score(link.receive(ProbeSamples)))
     policy.enable_dropout()

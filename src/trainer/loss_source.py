@@ -6,22 +6,22 @@ from rl_core.config import Config
 from rl_core.errors import InputError
 from rl_core.events import Reporter
 from rl_core.functions import Source
-from rl_core.run_folder import RunFolder
+from rl_core.service import Launch
 from trainer import ranks
 from trainer.lab.check import RUNS, check
 from trainer.objective import Objective
 
 
 class LossSource:
-    def __init__(self, config: Config, folder: RunFolder, reporter: Reporter) -> None:
-        self._config, self._folder, self._reporter = config, folder, reporter
+    def __init__(self, config: Config, launch: Launch, reporter: Reporter) -> None:
+        self._config, self._folder, self._reporter = config, launch.folder, reporter
         self._source = Source.find("loss", config.loss.name)
-        self._text = ranks.gather(self._source.read())[0]
-        self.objective, self._faults = self._load(1)
+        self._text = ranks.gather(launch.saved_source("loss") or self._source.read())[0]
+        self.objective, self._faults = self._load(launch.step + 1)
         if self._faults:  # an experiment may break a rule on purpose
             faults = "\n".join(self._faults.values())
             reporter.write("caveat", f"the loss fails `rl loss check`, so training may be wrong.\n{faults}")
-        self._record(1)
+        self._record(launch.step + 1)
 
     def for_step(self, step: int) -> Objective:
         if self._config.loss.live and (text := ranks.gather(self._read())[0]) not in ("", self._text):
@@ -55,7 +55,6 @@ class LossSource:
         return Objective(load(self._text), settings, self._config.sampling.max_tokens), faults
 
     def _record(self, step: int) -> None:
-        if dist.get_rank() == 0:
-            self._folder.save_source("loss", step, self._text)
-        title = f"the edited loss trains from step {step} on" if step > 1 else f"loss {self._config.loss.name}"
+        edited = dist.get_rank() == 0 and self._folder.save_source("loss", step, self._text) and step > 1
+        title = f"the edited loss trains from step {step} on" if edited else f"loss {self._config.loss.name}"
         self._reporter.stage(f"{title}: {self.objective.describe(self._config.advantage.name)}")

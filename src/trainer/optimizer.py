@@ -1,7 +1,7 @@
 """AdamW with clipping, warm-up and decay."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -43,6 +43,14 @@ class AdamW:
             self._adam.step()
         self._adam.zero_grad()
         return norm.item()
+
+    def state(self) -> list[dict[str, Tensor]]:
+        """For each parameter, its count of updates and this rank's rows of its moments. Empty before any update."""
+        return [self._adam.state.get(shard, {}) for shard in self._shards]
+
+    def load(self, states: Sequence[dict[str, Tensor]]) -> None:
+        stored = {index: state for index, state in enumerate(states) if state}
+        self._adam.load_state_dict(self._adam.state_dict() | {"state": stored})
 
 
 @torch.no_grad()

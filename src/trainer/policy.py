@@ -32,10 +32,17 @@ class Policy(nn.Module):
     """It starts on the plain path: PEFT's layers, a padded row for each sequence, and the model's own head."""
 
     def __init__(
-        self, model_dir: str, lora: Lora, dtype: torch.dtype, device: torch.device, seed: int, shard_base: bool = False
+        self,
+        model_dir: str,
+        lora: Lora,
+        dtype: torch.dtype,
+        device: torch.device,
+        seed: int,
+        shard_base: bool = False,
+        trust_remote_code: bool = False,
     ) -> None:
         super().__init__()
-        model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=dtype)
+        model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=dtype, trust_remote_code=trust_remote_code)
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
             model.set_attn_implementation("eager")  # SDPA would drop the cap
         self._plain_attention = model.config._attn_implementation

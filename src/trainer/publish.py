@@ -2,8 +2,9 @@
 
 import copy
 import hashlib
+import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,26 +14,31 @@ from safetensors.torch import save
 from torch import Tensor
 from transformers import AutoConfig
 
-from rl_core.messages import StepDone, Weights
+from rl_core import checkpoints, files
+from rl_core.config import Config
+from rl_core.messages import Finish, Saved, StepDone, Weights
 from rl_core.service import Launch
 from rl_core.transport import Channel
 from trainer.policy import Policy
+from trainer.ranks import own_rows
 from trainer.tokens import Tokens
 
 
 class Publisher:
     """Every rank must call each method, since the shards are gathered. Rank 0 writes."""
 
-    def __init__(self, policy: Policy, base_model: str, launch: Launch) -> None:
+    def __init__(self, policy: Policy, config: Config, launch: Launch) -> None:
         self._adapter = policy.adapter()
-        self._folder = launch.folder
-        self._salt = launch.socket_dir.encode()  # two runs with one seed may share a server
+        self._folder, self._snapshots = launch.folder, config.adapters
+        self._salt = os.urandom(16)  # a server may outlive a trainer, or serve two runs with one seed
         self._config = copy.deepcopy(policy.lora_config)
         self._config.inference_mode = True
-        self._config.base_model_name_or_path = launch.model_dir if Path(base_model).is_dir() else base_model
+        self._config.base_model_name_or_path = (
+            launch.model_dir if Path(config.model).expanduser().is_dir() else config.model
+        )
         # Of a multimodal checkpoint such as Qwen3.5, transformers loads the text model without its prefix.
         # vLLM keeps the prefix, and would silently ignore an adapter that lacks it.
-        stored = AutoConfig.from_pretrained(launch.model_dir)
+        stored = AutoConfig.from_pretrained(launch.model_dir, trust_remote_code=config.trust_remote_code)
         self._served_prefix = (
             "model.language_model." if stored.model_type != policy.model.config.model_type else "model."
         )
@@ -50,23 +56,37 @@ class Publisher:
         def write(steps: Channel) -> None:
             weights = self._write_version(tensors, tokens.step, "policy")
             tokens.save(self._folder.tokens)
+            if self._snapshots and tokens.step % self._snapshots.interval == 0:
+                self._snapshot(tensors, tokens.step, self._snapshots.keep_last)
             steps.send(StepDone(weights, tokens.metrics() | dict(metrics) | {"time/publish": time.monotonic() - began}))
 
-        if self._steps:
-            self._writing.result()
-            self._writing = self._writer.submit(write, self._steps)
+        self._in_background(write)
+
+    def complete_checkpoint(self, step: int) -> None:
+        """Adds the weights to what the ranks have written, and hands the checkpoint to the orchestrator."""
+        tensors = self._gather()  # which also waits for every rank
+
+        def write(steps: Channel) -> None:
+            self._write(self._folder.checkpoint(step), _serialise(tensors, "model."))
+            steps.send(Saved(step))
+
+        self._in_background(write)
 
     def check(self) -> None:
         """Raises the error of a write that has failed."""
         if self._writing.done():
             self._writing.result()
 
-    def finish(self, save_final: bool) -> None:
+    def finish(self) -> None:
         self._writing.result()
-        if save_final:
-            self._write(self._folder.final, _serialise(self._gather(), "model."))
         if self._steps:
+            self._steps.send(Finish())
             self._steps.close()
+
+    def _in_background(self, write: Callable[[Channel], None]) -> None:
+        if self._steps:
+            self._writing.result()
+            self._writing = self._writer.submit(write, self._steps)
 
     @torch.no_grad()
     def _gather(self) -> dict[str, Tensor]:
@@ -75,7 +95,7 @@ class Publisher:
         sizes, pieces = [shard.numel() for shard in shards], []
         for shard in shards:
             own = shard.to_local().flatten()  # type: ignore[attr-defined]
-            start = min(-(-len(shard) // dist.get_world_size()) * dist.get_rank(), len(shard)) * shard.shape[1]
+            start = own_rows(len(shard)).start * shard.shape[1]
             pieces.append(torch.nn.functional.pad(own, (start, shard.numel() - start - len(own))))
         dist.all_reduce(flat := torch.cat(pieces))
         parts = zip(self._adapter.items(), flat.cpu().split(sizes), strict=True)
@@ -84,15 +104,20 @@ class Publisher:
     def _write_version(self, tensors: dict[str, Tensor], version: int, label: str) -> Weights:
         data = _serialise(tensors, self._served_prefix)
         name = f"{label}-{version}-{hashlib.sha256(self._salt + data).hexdigest()[:12]}"
-        self._write(self._folder.weights / name, data)
+        if dist.get_rank() == 0:
+            self._write(self._folder.weights / name, data).rename(self._folder.weights / name)
         return Weights(name, version)
 
-    def _write(self, folder: Path, data: bytes) -> None:
-        if dist.get_rank() == 0:
-            partial = folder.with_name(f".{folder.name}.partial")
-            self._config.save_pretrained(str(partial))
-            (partial / "adapter_model.safetensors").write_bytes(data)
-            partial.rename(folder)
+    def _snapshot(self, tensors: dict[str, Tensor], step: int, keep_last: int) -> None:
+        self._write(folder := self._folder.adapters / f"step_{step}", _serialise(tensors, "model."))
+        files.reveal(folder)
+        checkpoints.prune(self._folder.adapters, keep_last)
+
+    def _write(self, folder: Path, data: bytes) -> Path:
+        """Returns the hidden folder that is to take that name."""
+        self._config.save_pretrained(str(made := files.partial(folder)))
+        (made / checkpoints.ADAPTER_WEIGHTS).write_bytes(data)
+        return made
 
 
 def _serialise(tensors: dict[str, Tensor], prefix: str) -> bytes:

@@ -1,6 +1,7 @@
 """The trainer's processes: how they meet, agree, and hear from the orchestrator."""
 
 import os
+from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -9,7 +10,8 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from rl_core.transport import Channel, decode
+from rl_core.messages import Finish
+from rl_core.transport import Channel, decode, encode
 
 # Ranks wait as long as rollouts take. The deadline for that is the launcher's stall_timeout.
 PATIENCE = timedelta(days=7)
@@ -30,6 +32,12 @@ def join(device_type: str, meeting_file: str) -> torch.device:
         timeout=PATIENCE,
     )
     return device
+
+
+def own_rows(rows: int) -> range:
+    """This rank's part of a tensor that FSDP2 has sharded."""
+    size = -(-rows // dist.get_world_size())
+    return range(min(size * dist.get_rank(), rows), min(size * (dist.get_rank() + 1), rows))
 
 
 def largest(value: float) -> float:
@@ -53,20 +61,26 @@ class Link:
 
     def __init__(self, address: str) -> None:
         self._channel = Channel(address) if dist.get_rank() == 0 else None
+        self._unread: deque[bytes] = deque()
 
     def send(self, message: msgspec.Struct) -> None:
         if self._channel:
             self._channel.send(message)
 
     def receive(self, kind: Any, meanwhile: Callable[[], None] = lambda: None) -> Any:
-        while self._channel and not self._channel.wait(seconds=1):
-            meanwhile()
-        data = bytearray(self._channel.receive_bytes() if self._channel else b"")
+        data = bytearray(self._next(self._channel, meanwhile) if self._channel else b"")
         size = torch.tensor(len(data))
         dist.broadcast(size, 0)
         data = data or bytearray(int(size))
         dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0)  # broadcast_object_list would pickle
         return decode(bytes(data), kind)
+
+    def _next(self, channel: Channel, meanwhile: Callable[[], None]) -> bytes:
+        while not self._unread and not channel.wait(seconds=1):
+            meanwhile()
+        while channel.wait(seconds=0):
+            self._unread.append(channel.receive_bytes())
+        return self._unread.pop() if self._unread[-1] == encode(Finish()) else self._unread.popleft()
 
     def close(self) -> None:
         if self._channel:

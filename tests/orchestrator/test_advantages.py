@@ -3,8 +3,12 @@ import pytest
 from orchestrator import advantages
 from orchestrator.advantage_source import load_advantage
 from rl_core.errors import RunError
-from rl_core.run_folder import RunFolder
+from rl_core.service import Launch, Sizes
 from support.batches import group_of
+
+
+def launch_in(folder):
+    return Launch(str(folder), "", "", "", "cpu", "cpu", "float32", Sizes())
 
 
 @pytest.mark.parametrize(
@@ -32,12 +36,12 @@ def test_the_length_penalty_prefers_the_shorter_of_two_right_answers():
 def test_a_result_of_the_wrong_shape_or_not_finite_is_refused(tmp_path, result):
     (tmp_path / "a.py").write_text(f"def mine(groups):\n    return {result}\n")
     with pytest.raises(RunError, match="a finite number for each rollout"):
-        load_advantage(f"{tmp_path}/a.py:mine", {}, RunFolder(tmp_path))([group_of(0, 1)])
+        load_advantage(f"{tmp_path}/a.py:mine", {}, launch_in(tmp_path), None)([group_of(0, 1)])
 
 
 def test_an_advantage_cannot_change_the_reward_that_is_logged(tmp_path):
     (tmp_path / "a.py").write_text(
         "def mine(groups):\n    groups[0].rollouts[0].reward = 5\n    return [groups[0].rewards]"
     )
-    load_advantage(f"{tmp_path}/a.py:mine", {}, RunFolder(tmp_path))([group := group_of(0, 1)])
+    load_advantage(f"{tmp_path}/a.py:mine", {}, launch_in(tmp_path), None)([group := group_of(0, 1)])
     assert (group.rewards, group.rollouts[0].advantage) == ([0, 1], 5)

@@ -1,12 +1,12 @@
 """Turns from each real engine, through the chat template and the length budget."""
 
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 
 from orchestrator.chat import Chat
 from orchestrator.sampler import Sampler
+from orchestrator.versions import Versions
 from orchestrator.worker.protocol import AskTurn
 from rl_core.client import InferenceClient
 from rl_core.config import Sampling
@@ -19,10 +19,12 @@ OVERHEAD = len("^user\n$\n^assistant\n")  # ChatML's tokens around one message
 async def ask(server, tiny):
     """ask(letters) samples an answer to a prompt of so many letters, within 64 tokens."""
     async with InferenceClient(server) as client:
-        weights = nullcontext(Weights(str(tiny()), 0))
+        weights = Weights(str(tiny()), 0)
         warnings = []
         reporter = SimpleNamespace(warn=warnings.append)
-        sampler = Sampler(client, lambda: weights, Chat(str(tiny())), reporter, Sampling(max_tokens=8), 64, seed=0)
+        sampler = Sampler(
+            client, Versions(client, None), Chat(str(tiny())), reporter, Sampling(max_tokens=8), 64, 0, weights
+        )
 
         async def ask(letters, rollout=0):
             return await sampler.answer(0, AskTurn(0, 0, rollout, [{"role": "user", "content": "a" * letters}]), [])

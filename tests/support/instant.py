@@ -5,6 +5,8 @@ import random
 import subprocess
 import sys
 import tempfile
+import uuid
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +14,11 @@ import msgspec
 import zmq.asyncio
 from aiohttp import web
 
+from rl.rewind import release_weights, rewind
+from rl_core import files
 from rl_core.config import Config
-from rl_core.messages import Batch, Finish, ProbeSamples, ProbeScores, Ready, StepDone, Weights
-from rl_core.run_folder import claim
+from rl_core.messages import Batch, Finish, ProbeSamples, ProbeScores, Ready, Saved, StepDone, Weights
+from rl_core.run_folder import RunFolder, claim
 from rl_core.service import Launch, Sizes
 from rl_core.transport import decode, encode
 from support.runs import rows
@@ -38,8 +42,10 @@ class Result:
         return rows(self.folder / name)
 
 
-async def orchestrate(folder, model, reply=digits, on_step=lambda step, process: None, dry_run=False, **settings):
-    """`reply` gives the sampled ids for a request's body."""
+async def orchestrate(
+    folder, model, reply=digits, on_step=lambda step, process: None, dry_run=False, resume=0, **settings
+):
+    """`reply` gives the sampled ids for a request's body. `resume` is the step of a checkpoint."""
     defaults = {"max_steps": 4, "batch_size": 16, "rollouts_per_example": 4, "eval": {"num_examples": 0}}
     settings = {key: value for key, value in (defaults | settings).items() if value is not None}
     config = Config(model=str(model), output_dir=str(folder / "run"), **settings)
@@ -59,10 +65,10 @@ async def orchestrate(folder, model, reply=digits, on_step=lambda step, process:
             (loaded.discard if "unload" in request.path else loaded.add)((await request.json())["lora_name"])
         return web.Response()
 
-    with tempfile.TemporaryDirectory() as sockets, claim(config) as run:
+    with tempfile.TemporaryDirectory() as sockets, _reopen(config, resume) if resume else claim(config) as run:
         where = str(run.path), str(model), sockets, f"{sockets}/inference"
-        launch = Launch(*where, "cpu", "cpu", "float32", Sizes(), dry_run)
-        launch.file.write_bytes(msgspec.json.encode(launch))
+        launch = Launch(*where, "cpu", "cpu", "float32", Sizes(), dry_run, step=resume)
+        launch.save()
         app = web.Application()
         app.add_routes([web.post("/v1/completions", complete), web.route("*", "/{other:.*}", manage)])
         runner = web.AppRunner(app, access_log=None)
@@ -84,21 +90,46 @@ async def orchestrate(folder, model, reply=digits, on_step=lambda step, process:
     return Result(status, run.path, said, requests)
 
 
+@contextmanager
+def _reopen(config, step):
+    run = RunFolder(config.output_dir)
+    release_weights(run, None)
+    rewind(run, step)
+    run.lay_out(config)
+    yield run
+
+
 async def _train(launch, on_step):
     def publish(version, label="policy"):
-        (launch.folder.weights / f"{label}-{version}").mkdir()
-        return Weights(f"{label}-{version}", version)
+        name = f"{label}-{version}-{uuid.uuid4().hex}"
+        write_adapter(launch.folder.weights / name)
+        return Weights(name, version)
+
+    def write_adapter(folder):
+        folder.mkdir()
+        for name in ("adapter_config.json", "adapter_model.safetensors"):
+            (folder / name).touch()
+
+    async def save():
+        write_adapter(files.partial(launch.folder.checkpoint(step)))
+        await steps.send(encode(Saved(step)))
+        return step
+
+    step = saved = launch.step
 
     context = zmq.asyncio.Context.instance()
     with context.socket(zmq.DEALER) as socket, context.socket(zmq.DEALER) as steps:
         socket.linger = steps.linger = 1000
         steps.connect(launch.address("steps"))
         socket.connect(launch.address("trainer"))
-        await socket.send(encode(Ready(publish(0), publish(0, "probe"))))
+        await socket.send(encode(Ready(publish(step), publish(step, "probe"))))
         tokens = sum(len(turn.sampled_ids) for turn in decode(await socket.recv(), ProbeSamples).turns)
         await socket.send(encode(ProbeScores([-1.0] * tokens, [-2.0] * tokens)))
         while isinstance(batch := decode(await socket.recv(), Batch | Finish), Batch):
             await steps.send(encode(StepDone(publish(batch.step), {"entropy": 1.0})))
-            on_step(batch.step)
-        launch.folder.final.mkdir()
-        await socket.send(encode(Finish()))
+            step = batch.step
+            saved = await save() if batch.checkpoint else saved
+            on_step(step)
+        if saved < step:
+            await save()
+        await steps.send(encode(Finish()))

@@ -9,8 +9,6 @@ import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import msgspec
-
 from rl.devices import find_machine
 from rl.models import fetch_model
 from rl.placement import place
@@ -38,11 +36,11 @@ def serve(model_dir, folder, **inference):
     )
     model = fetch_model(config.model, config.max_seq_len)
     placement = place(config, find_machine(), model)
-    with claim(config) as run, Processes() as processes:
+    with claim(config) as run, Processes(run.reaper_lock) as processes:
         address = os.path.join(processes.socket_dir, "inference")
         where = str(run.path), str(model_dir), processes.socket_dir, address
         launch = Launch(*where, "cpu", "cpu", "float32", placement.sizes)
-        launch.file.write_bytes(msgspec.json.encode(launch))
+        launch.save()
         service = services(config, launch, placement, model)["inference"]
         processes.start("inference", service.command, service.variables, run.log("inference"))
 

@@ -1,9 +1,11 @@
 """The worker's loop. Its argument is the descriptor of its socket to the orchestrator."""
 
 import asyncio
+import faulthandler
 import gc
 import logging
 import random
+import signal
 import socket
 import sys
 import traceback
@@ -14,10 +16,12 @@ from typing import Any
 
 from orchestrator.worker import protocol
 from orchestrator.worker.loading import explain, load_environment, load_examples
-from orchestrator.worker.protocol import Answer, AskTurn, Cancel, Failed, GroupDone, Json, Notice, RunGroup
+from orchestrator.worker.protocol import Answer, AskTurn, Cancel, Failed, GroupDone, Json, Notice, Ping, RunGroup
+from orchestrator.worker.stacks import print_stacks_on_request
 
 
 def main() -> None:
+    faulthandler.register(signal.SIGUSR1)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     end = socket.socket(fileno=int(sys.argv[1]))
     end.set_inheritable(False)
@@ -39,6 +43,7 @@ def main() -> None:
 
 
 async def serve(environment: Any, examples: dict[str, Any], loaded: protocol.Loaded, end: socket.socket) -> None:
+    print_stacks_on_request()
     reader, writer = await protocol.streams(end)
     answers: dict[int, asyncio.Future[Answer]] = {}
     groups: dict[int, asyncio.Task[None]] = {}
@@ -79,6 +84,8 @@ async def serve(environment: Any, examples: dict[str, Any], loaded: protocol.Loa
                     groups[message.group] = tasks.create_task(run(message))
                 case Cancel() if message.group in groups:
                     groups[message.group].cancel()
+                case Ping():
+                    send(message)
                 case Answer() if message.call in answers and not answers[message.call].done():
                     answers[message.call].set_result(message)
         for task in groups.values():

@@ -59,6 +59,11 @@ class Cancel:
 
 
 @dataclass
+class Ping:
+    """A worker whose event loop still turns sends it back."""
+
+
+@dataclass
 class AskTurn:
     call: int
     group: int
@@ -116,7 +121,8 @@ class GroupDone:
 
 
 KINDS = {
-    kind.__name__: kind for kind in (Load, Loaded, Notice, RunGroup, Cancel, AskTurn, Answer, Scored, Failed, GroupDone)
+    kind.__name__: kind
+    for kind in (Load, Loaded, Notice, RunGroup, Cancel, Ping, AskTurn, Answer, Scored, Failed, GroupDone)
 }
 
 

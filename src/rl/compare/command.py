@@ -16,8 +16,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rl.compare.results import Arms, Run, arms_of, flatten, plot, summarise, table
+from rl.compare.results import Arms, Run, arms_of, plot, summarise, table
+from rl_core import files
 from rl_core.config import Config
+from rl_core.config.keys import flatten
 from rl_core.config.load import apply_env_files, load_config
 from rl_core.config.schema import Eval
 from rl_core.errors import InputError, Stopped
@@ -159,7 +161,7 @@ def _check_unedited(sources: dict[Source, str]) -> None:
 
 def _check_finished(run: RunFolder, config: Config, sources: dict[Source, str]) -> None:
     """An old result must never stand in for other settings, or for a loss that has since been edited."""
-    if not run.final.exists():
+    if not (run.final.exists() or files.by_step(run.checkpoints)):
         return
     old, new = (flatten(tomllib.loads(text)) for text in (run.config.read_text(encoding="utf-8"), config.to_toml()))
     changed = sorted(key for key in old | new if old.get(key) != new.get(key)) or [
@@ -173,10 +175,11 @@ def _launch(config: Config, run: RunFolder) -> None:
     apply_env_files(config.env_file)
     from rl.launcher import launch  # late: the Hub's client must see env_file
 
-    if run.stamp.exists():  # it starts again, and what it had written is kept
+    resume = bool(files.by_step(run.checkpoints))
+    if run.stamp.exists() and not resume:  # it starts again, and what it had written is kept
         run.path.rename(tempfile.mkdtemp(prefix="unfinished-", dir=run.path.parent))
     try:
-        launch(config.model_copy(update={"output_dir": str(run.path)}))
+        launch(config.model_copy(update={"output_dir": str(run.path)}), resume=resume)
     except Stopped as error:  # every group went flat, which is a result too
         if not run.final.exists():
             raise

@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any, Self
 
 from rl.compare.statistics import difference
+from rl_core.config.keys import flatten
 from rl_core.errors import InputError
 from rl_core.run_folder import RunFolder
 
@@ -46,15 +47,6 @@ class Run:
 
 
 Arms = dict[str, dict[int, Run]]  # by name and seed. The first is the baseline
-
-
-def flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            value = dict(enumerate(value))
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
 
 
 def arms_of(runs: list[Run]) -> Arms:

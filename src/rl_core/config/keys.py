@@ -15,6 +15,15 @@ def dotted(key: Key) -> str:
     return ".".join(map(str, key))
 
 
+def flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            value = dict(enumerate(value))
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
 def section_of(annotation: Any) -> type[BaseModel] | None:
     """The section in `Section`, `Section | None` or `list[Section]`."""
     options = (annotation, *get_args(annotation))

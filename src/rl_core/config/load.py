@@ -12,6 +12,7 @@ from dotenv import dotenv_values
 from dotenv.parser import parse_stream
 from pydantic import ValidationError
 
+from rl_core import secrets
 from rl_core.config import hosted
 from rl_core.config.explain import explain, source_of
 from rl_core.config.schema import Config
@@ -52,8 +53,11 @@ def load_config(arguments: Sequence[str]) -> Loaded:
 
 
 def apply_env_files(paths: Sequence[str]) -> None:
-    for name, value in read_env_files(paths).items():
+    variables = read_env_files(paths)
+    for name, value in variables.items():
         os.environ.setdefault(name, value)
+    if variables:
+        os.environ[secrets.NAMES] = " ".join(variables)
 
 
 def read_env_files(paths: Sequence[str]) -> dict[str, str]:

@@ -85,6 +85,8 @@ class Env(Section):
     """Another interpreter to run it under, such as VENV/bin/python. It needs verifiers, but not Tercet or torch."""
     timeout: float = Field(600, gt=0)
     """A group fails when the environment spends this many seconds on it without calling the model or finishing."""
+    time_limit: float = Field(7200, gt=0)
+    """A group fails when it is not done after this many seconds, sampling included."""
     threads: bool | None = None
     """Run its synchronous reward functions and tools in threads. Unset: unless its source looks unsafe for that."""
 
@@ -242,9 +244,9 @@ class Eval(Section):
 
 class Checkpoints(Section):
     interval: Count = 25
-    """Steps between checkpoints."""
+    """Steps between checkpoints. An evaluated step, the last step and a stop each get one too."""
     keep_last: CountOrAll = 3
-    """How many to keep. -1: all."""
+    """How many to keep, beside the best by eval. -1: all. 0: the newest, and only until the run completes."""
 
 
 class Adapters(Section):
@@ -270,7 +272,7 @@ class Config(BaseSettings):
     name: Text | None = None
     """Names the default run folder."""
     start_from: Text | None = None
-    """Start from the weights of this finished run, or of this PEFT adapter's folder. The optimizer starts afresh."""
+    """Start from the weights of this run, checkpoint or PEFT adapter. The optimizer starts afresh."""
     max_steps: Count = 100
     """Steps to train. A step is one batch and one new version of the weights."""
     batch_size: int = Field(128, ge=1, le=2**20)
@@ -296,7 +298,11 @@ class Config(BaseSettings):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """The precision of the base model: "bfloat16", "float32", or "auto": bfloat16 on CUDA, else float32."""
     stall_timeout: float = Field(1800, gt=0)
-    """The run fails when no service has made progress for this many seconds."""
+    """When nothing has progressed for this many seconds, every stack is logged and what is stuck is restarted."""
+    max_restarts: int = Field(3, ge=0)
+    """How often a service or an environment is restarted without the run getting further. 0: never."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model, as some architectures need."""
 
     sampling: Sampling = Sampling()
     lora: Lora = Lora()
@@ -309,7 +315,7 @@ class Config(BaseSettings):
     wandb: Wandb | None = None
     buffer: Buffer | None = None
     eval: Eval | None = None
-    checkpoints: Checkpoints | None = None
+    checkpoints: Checkpoints = Checkpoints()
     adapters: Adapters | None = None
 
     @classmethod

@@ -21,9 +21,6 @@ def unavailable(config: Config) -> dict[str, str]:
 
 def cautions(config: Config) -> dict[str, str]:
     found = {}
-    for key, feature in (("checkpoints", "checkpoints"), ("adapters", "snapshots")):
-        if getattr(config, key):
-            found[key] = f"[{key}] has no effect: {feature} are not available yet."
     if config.buffer and not config.buffer.filters and config.buffer != Buffer():
         found["buffer"] = "[buffer] has no effect without online_difficulty_filtering = true or a threshold."
     if any("\\n" in stop for stop in config.sampling.stop):

@@ -142,7 +142,9 @@ def _with_text(rows: list[dict[str, Any]], model: str) -> list[dict[str, Any]]:
     from transformers import AutoTokenizer
 
     try:
-        decode = AutoTokenizer.from_pretrained(Path(model).expanduser().as_posix(), local_files_only=True).decode
+        decode = AutoTokenizer.from_pretrained(
+            Path(model).expanduser().as_posix(), local_files_only=True, trust_remote_code=False
+        ).decode
     except (OSError, ValueError):
         print(
             f'warning: the tokenizer of "{model}" is not on this machine, so tokens are shown as ids.', file=sys.stderr

@@ -1,0 +1,59 @@
+"""Keeps up with the trainer: records each step and seals each checkpoint, whatever the loop is waiting for."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from orchestrator.checkpoints import Checkpoints
+from orchestrator.evals import Evals
+from orchestrator.health import Health
+from orchestrator.records import Records
+from orchestrator.signals import Signals
+from rl_core.events import Reporter
+from rl_core.messages import Batch, Finish, Saved, StepDone, Weights
+from rl_core.transport import AsyncChannel
+
+
+@dataclass
+class Ledger:
+    trainer: AsyncChannel
+    steps: AsyncChannel
+    records: Records
+    checkpoints: Checkpoints
+    evals: Evals
+    health: Health
+    reporter: Reporter
+    published: asyncio.Queue[Weights] = field(default_factory=asyncio.Queue)
+
+    async def send(self, batch: Batch) -> None:
+        self.checkpoints.note_batch(batch)
+        await self.trainer.send(batch)
+
+    @asynccontextmanager
+    async def open(self, signals: Signals) -> AsyncIterator[None]:
+        """However the block ends, the trainer finishes its step and that step is saved."""
+        following = asyncio.create_task(self._follow())
+        following.add_done_callback(lambda _: signals.end())  # it ends early only by failing
+        try:
+            yield
+        finally:
+            signals.ending = True
+            if signals.saves:
+                self.reporter.status("waiting for the trainer to save")
+                await self.trainer.send(Finish())
+                await following
+                await self.records.drop_untrained()
+
+    async def _follow(self) -> None:
+        while True:
+            match await self.steps.receive(StepDone | Saved | Finish):
+                case StepDone() as done:
+                    self.health.note_step(await self.records.step_done(done))
+                    self.checkpoints.note_step(done.weights.version)
+                    self.evals.note(done.weights)
+                    self.published.put_nowait(done.weights)
+                case Saved(step):
+                    await self.checkpoints.seal(step)
+                case Finish():
+                    return

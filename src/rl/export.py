@@ -1,0 +1,130 @@
+"""`rl export`: a run's weights as a PEFT adapter, or merged into a standalone model."""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from safetensors.numpy import load_file
+
+from rl.adapters import Adapter, find_adapter, weights_of_run
+from rl.model_card import model_card
+from rl.models import describe_model, fetch_folder, fingerprint
+from rl.services import START
+from rl_core import checkpoints, files
+from rl_core.checkpoints import Checkpoint
+from rl_core.config import Config
+from rl_core.config.load import apply_env_files
+from rl_core.errors import InputError, RunError
+from rl_core.run_folder import RunFolder
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "rl export", description="Writes a run's adapter, or a standalone model.", allow_abbrev=False
+    )
+    add = parser.add_argument
+    add("run", metavar="RUN", type=Path, help="a run folder, or one of its checkpoints or adapters")
+    add("--output", metavar="DIR", type=Path, required=True, help="a new or empty folder")
+    add("--merge", action="store_true", help="merge the adapter into the base model, and add its tokenizer")
+    add("--step", metavar="N", help='a saved step, or "best" by eval (default: final/, else the newest checkpoint)')
+    add("--dtype", choices=["float32", "bfloat16"], help="with --merge (default: float32, which rounds nothing away)")
+    return parser
+
+
+def export_command(arguments: list[str]) -> None:
+    options = _parser().parse_args(arguments)
+    given, output = options.run.expanduser().resolve(), options.output.expanduser().resolve()
+    if options.dtype and not options.merge:
+        raise InputError("--dtype is for --merge. An adapter is always float32.")
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise InputError(f"--output {options.output} is not empty. Name a new folder.")
+    run, source = _locate(given, options.step)
+    adapter = find_adapter(str(source))
+    assert adapter
+    own = Checkpoint(source) if (source / checkpoints.MANIFEST).exists() else None
+    config = own.config if own else run.read_config()
+    step, checkpoint = (own.step, own) if own else (_step_of(run, source), _any_checkpoint(run))
+    if not any(
+        tensor.any() for name, tensor in load_file(source / checkpoints.ADAPTER_WEIGHTS).items() if "lora_B" in name
+    ):
+        print(f"warning: {source} is untrained, so the export equals the base model.", file=sys.stderr)
+
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{output.name}-", dir=output.parent) as scratch:
+            made = Path(scratch, "export")
+            if options.merge:
+                _merge(adapter, _base(adapter, config, checkpoint), made, config, options.dtype)
+            else:
+                _copy(adapter, made, checkpoint)
+            (made / "README.md").write_text(model_card(run, config, step, options.merge), encoding="utf-8")
+            made.replace(output)
+    except OSError as error:
+        raise RunError(f"cannot write {options.output}: {error.strerror}.") from None
+    print(f"wrote the {'merged model' if options.merge else 'adapter'} of step {step} to {options.output}")
+
+
+def _locate(given: Path, step: str | None) -> tuple[RunFolder, Path]:
+    run = RunFolder(given)
+    if run.stamp.exists():
+        run.check_format()
+        return run, weights_of_run(run) if step is None else _saved_step(run, step)
+    inside = [RunFolder(parent) for parent in given.parents[:2] if RunFolder(parent).stamp.exists()]
+    if not ((given / checkpoints.MANIFEST).exists() or (inside and (given / checkpoints.ADAPTER_CONFIG).exists())):
+        raise InputError(f"{given} is neither a run folder, nor a checkpoint or an adapter of one.")
+    if step is not None:
+        raise InputError(f"--step chooses within a run folder, but {given} is already one step.")
+    return (inside or [run])[0], given
+
+
+def _saved_step(run: RunFolder, step: str) -> Path:
+    if step == "best":
+        if (best := checkpoints.best_step(run, run.read_config())) is None:
+            raise InputError(f"--step best: no checkpoint of {run.path} has been evaluated. That takes [eval].")
+        return run.checkpoint(best)
+    held = files.by_step(run.adapters) | files.by_step(run.checkpoints)
+    if not (path := held.get(int(step) if step.isdecimal() else -1)):
+        raise InputError(
+            f"--step {step}: the saved steps of {run.path} are: {', '.join(map(str, sorted(held))) or 'none'}."
+        )
+    return path
+
+
+def _step_of(run: RunFolder, source: Path) -> int:
+    number = source.name.rpartition("step_")[2]
+    return int(number) if number.isdecimal() else max((row["step"] for row in files.read_rows(run.metrics)), default=0)
+
+
+def _any_checkpoint(run: RunFolder) -> Checkpoint | None:
+    try:
+        return checkpoints.newest(run, lambda text: None)
+    except checkpoints.Damaged:
+        return None
+
+
+def _base(adapter: Adapter, config: Config, checkpoint: Checkpoint | None) -> Path:
+    """The very files that were trained on, if they are still there: the Hub may have a newer commit."""
+    if checkpoint and Path(checkpoint.base.folder).is_dir():
+        folder = Path(checkpoint.base.folder)
+    else:
+        apply_env_files([path for path in config.env_file if Path(path).exists()])
+        folder = fetch_folder(adapter.base, with_code=config.trust_remote_code)
+    if checkpoint and fingerprint(folder) != checkpoint.base.fingerprint:
+        raise InputError(f"the base model in {folder} is not the one that this adapter was trained on.")
+    return folder
+
+
+def _merge(adapter: Adapter, base: Path, target: Path, config: Config, dtype: str | None) -> None:
+    job = [str(base), str(adapter.folder), str(target), dtype or "float32", str(config.trust_remote_code)]
+    if status := subprocess.run([*START, "trainer.merge", *job], stdin=subprocess.DEVNULL).returncode:
+        raise RunError(f"merging failed with status {status}. It needs 4 bytes of memory for each parameter.")
+
+
+def _copy(adapter: Adapter, target: Path, checkpoint: Checkpoint | None) -> None:
+    checkpoints.copy_adapter(adapter.folder, target)
+    if checkpoint.base.multimodal if checkpoint else describe_model(adapter.base, 0).multimodal:
+        shutil.move(target / adapter.copy_for_serving(target, multimodal=True), target / "vllm")
+        print("vLLM names this model's layers differently, and would ignore the adapter. Give it the folder vllm/.")

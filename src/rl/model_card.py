@@ -1,0 +1,65 @@
+"""The README of an export."""
+
+import json
+from pathlib import Path
+
+from rl_core import files
+from rl_core.config import Config
+from rl_core.run_folder import RunFolder
+
+CARD = """---
+library_name: {library}
+{base_field}tags:
+- tercet
+- reinforcement-learning
+---
+
+# {title}
+
+{what} `{base}`, trained with Tercet for {step} steps of reinforcement learning.
+The base model's licence applies.
+
+| Setting | Value |
+|---|---|
+{rows}
+
+```python
+from {library} import {loader}
+
+model = {loader}.from_pretrained("THIS_FOLDER")
+```
+"""
+
+
+def model_card(run: RunFolder, config: Config, step: int, merged: bool) -> str:
+    """It may be published, so it has no path of this machine and no argument of an environment."""
+
+    def public(name: str) -> str:
+        return Path(name).name if name.startswith(("/", "~", ".")) or Path(name).exists() else name
+
+    base, scores = public(config.model), [row for row in files.read_rows(run.evals) if row["reward"] is not None]
+    settings = {
+        "Environments": ", ".join(public(env.label) for env in config.env),
+        "Loss": public(config.loss.name),
+        "LoRA": f"rank {config.lora.r}, alpha {config.lora.alpha:g}",
+        "Learning rate": f"{config.learning_rate:g}",
+        "Batch": f"{config.groups_per_batch} groups of {config.rollouts_per_example} rollouts",
+    } | {
+        f"Eval reward on {public(row['env'])}, step {row['step']}": f"{row['reward']:.3f}"
+        for row in scores
+        if row["split"] == "eval" and row["step"] in (0, step)
+    }
+    return CARD.format(
+        library="transformers" if merged else "peft",
+        base_field=f"base_model: {json.dumps(base)}\n" if "/" in base else "",
+        title=_cell(config.name or f"{base.rpartition('/')[2]}, trained on {settings['Environments']}"),
+        what="A fine-tune of" if merged else "A LoRA adapter for",
+        base=base.replace("`", ""),
+        step=step,
+        rows="\n".join(f"| {_cell(name)} | {_cell(value)} |" for name, value in settings.items()),
+        loader="AutoModelForCausalLM" if merged else "AutoPeftModelForCausalLM",
+    )
+
+
+def _cell(text: str) -> str:
+    return "".join(f"\\{each}" if each in "\\`*[]<>|" else each for each in " ".join(text.split()))

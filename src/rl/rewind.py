@@ -1,0 +1,61 @@
+"""Takes a run folder back to a checkpoint's step, so that no step is recorded twice. It may be cut short and redone."""
+
+import asyncio
+import re
+import shutil
+from contextlib import suppress
+
+import msgspec
+
+from rl_core import files
+from rl_core.client import InferenceClient, InferenceError
+from rl_core.run_folder import RunFolder
+
+UNLOAD_SECONDS = 3
+
+
+def rewind(folder: RunFolder, step: int) -> None:
+    clear_unfinished(folder)
+    last = max((row["step"] for row in files.read_rows(folder.metrics)), default=step)
+    if folder.final.exists():  # the run goes on past its end
+        folder.adapters.mkdir(exist_ok=True)
+        shutil.rmtree(kept := folder.adapters / f"final-step_{last}", ignore_errors=True)
+        folder.final.rename(kept)
+    for later, path in files.by_step(folder.checkpoints).items():
+        if later > step:
+            shutil.rmtree(kept := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
+            path.rename(kept)
+
+    kept_until = step or -1  # a run that starts over evaluates the base model again
+    for table in (folder.metrics, folder.evals):
+        if table.exists():
+            rows = [row for row in files.read_rows(table) if row["step"] <= kept_until]
+            files.replace_file(table, msgspec.json.Encoder().encode_lines(rows))
+    limits = dict.fromkeys([folder.rollouts, folder.tokens, folder.adapters, folder.eval_rollouts], kept_until)
+    for inner, limit in (limits | {folder.sources: step + 1}).items():
+        for path in [*inner.glob("*step_*")]:
+            match = re.fullmatch(r"(.*-)?step_(\d+)(\.\w+)?", path.name)
+            if match and int(match[2]) > limit and match[1] != "final-":
+                files.remove(path)
+
+
+def clear_unfinished(folder: RunFolder) -> None:
+    for path in [*folder.path.glob(".*.partial"), *folder.path.glob("*/.*.partial")]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def release_weights(folder: RunFolder, address: str | None) -> None:
+    """Deletes the published versions, after unloading them from a server that lives on."""
+
+    async def unload(address: str) -> None:
+        async with asyncio.timeout(UNLOAD_SECONDS), InferenceClient(address) as client:
+            for model in await client.models():
+                if model["id"] in names:
+                    await client.unload_adapter(model["id"])
+
+    names = {path.name for path in folder.weights.glob("*")}
+    if names and address:
+        with suppress(InferenceError, TimeoutError):
+            asyncio.run(unload(address))
+    shutil.rmtree(folder.weights, ignore_errors=True)
+    folder.weights.mkdir(exist_ok=True)

@@ -1,0 +1,125 @@
+"""A checkpoint on the disk: how it is sealed, checked and chosen, and which ones are kept.
+
+The trainer and the orchestrator each write their files into a hidden folder. Sealing lists them with their hashes,
+and only then gives the folder its name.
+"""
+
+import hashlib
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import msgspec
+
+from rl_core import files
+from rl_core.config import Config
+from rl_core.errors import InputError
+from rl_core.run_folder import RunFolder
+
+FORMAT = 1
+MANIFEST, CONFIG = "checkpoint.json", "config.toml"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+class Damaged(InputError):
+    pass
+
+
+class Base(msgspec.Struct, frozen=True):
+    """The model under the adapter. A checkpoint does not store it, so it must be told from any other."""
+
+    folder: str
+    fingerprint: str
+    multimodal: bool = False
+
+
+class Manifest(msgspec.Struct):
+    format: int
+    step: int
+    base: Base
+    sha256: dict[str, str]  # by file
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        """Checks every file."""
+        try:
+            stored = msgspec.json.decode((path / MANIFEST).read_bytes(), type=dict[str, Any])
+            if stored["format"] != FORMAT:
+                raise InputError(f"{path} is in format {stored['format']}, and this Tercet reads {FORMAT}. Upgrade it.")
+            manifest = msgspec.convert(stored, Manifest)
+            for name, digest in manifest.sha256.items():
+                if _digest(path / name) != digest:
+                    raise Damaged(f"{path} is damaged: {name} is not as it was written.")
+        except FileNotFoundError as error:
+            raise Damaged(f"{path} is damaged: {Path(error.filename).name} is missing.") from None
+        except (msgspec.DecodeError, UnicodeError, KeyError):
+            raise Damaged(f"{path} is damaged: {MANIFEST} is not as it was written.") from None
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}.") from None
+        self.path, self.step, self.base = path, manifest.step, manifest.base
+
+    @property
+    def config(self) -> Config:
+        return RunFolder(self.path).read_config()
+
+
+def seal(path: Path, step: int, base: Base, config: Config) -> None:
+    made = files.partial(path)
+    (made / CONFIG).write_text(config.to_toml(), encoding="utf-8")
+    digests = {str(file.relative_to(made)): _digest(file) for file in sorted(made.rglob("*")) if file.is_file()}
+    (made / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(Manifest(FORMAT, step, base, digests))))
+    files.reveal(path)
+
+
+def newest(folder: RunFolder, warn: Callable[[str], None]) -> Checkpoint | None:
+    """The newest whole one. None if there is none at all."""
+    faults: list[str] = []
+    for path in reversed(files.by_step(folder.checkpoints).values()):
+        try:
+            checkpoint = Checkpoint(path)
+        except Damaged as error:
+            faults.append(str(error))
+            continue
+        for fault in faults:
+            warn(f"{fault} An earlier checkpoint is used.")
+        return checkpoint
+    if faults:
+        raise Damaged("\n".join(["no checkpoint is whole.", *faults]))
+    return None
+
+
+def best_step(folder: RunFolder, config: Config) -> int | None:
+    """Of the checkpoints that every eval has scored, the first with the highest mean reward."""
+    envs, held = {env.label for env in config.eval_envs}, files.by_step(folder.checkpoints)
+    rewards: dict[int, list[float]] = defaultdict(list)
+    for row in files.read_rows(folder.evals):
+        if row["step"] in held and row["env"] in envs and row["reward"] is not None and row["verdict"] != "broken":
+            rewards[row["step"]].append(row["reward"])
+    means = {step: fmean(own) for step, own in sorted(rewards.items()) if len(own) == len(envs)}
+    return max(means, key=means.__getitem__, default=None)
+
+
+def prune(folder: Path, keep_last: int, spared: Collection[int | None] = ()) -> None:
+    held = files.by_step(folder)
+    for step in _all_but_the_last(held, keep_last):
+        if step not in spared:
+            files.remove(held[step])
+
+
+def copy_adapter(source: Path, target: Path) -> None:
+    target.mkdir(parents=True, exist_ok=True)
+    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        shutil.copyfile(source / name, target / name)
+
+
+def _all_but_the_last(steps: Iterable[int], count: int) -> list[int]:
+    return [] if count < 0 else sorted(steps, reverse=True)[count:]
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,61 @@
+"""The ranks' part of a checkpoint. Each writes its own rows of AdamW's state, and any number can read them back.
+
+torch.distributed.checkpoint is not used, since its ranks exchange their plans as pickles.
+"""
+
+import hashlib
+import random
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from rl_core import files
+from trainer.optimizer import AdamW
+from trainer.policy import Policy
+from trainer.ranks import own_rows
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def seed_step(seed: int, step: int) -> None:
+    """For dropout and a user's loss. The random state follows from the step, so a checkpoint need not store it."""
+    number = int.from_bytes(hashlib.sha256(f"{seed}/{step}/{dist.get_rank()}".encode()).digest()[:4])
+    for seeder in (torch.manual_seed, np.random.seed, random.seed):
+        seeder(number)
+
+
+def write(checkpoint: Path, policy: Policy, optimizer: AdamW) -> None:
+    states = zip(policy.adapter(), optimizer.state(), strict=True)
+    tensors = {f"{name}.{key}": tensor.cpu() for name, state in states for key, tensor in state.items()}
+    (made := files.partial(checkpoint)).mkdir(exist_ok=True)
+    (made / f"optimizer-{dist.get_rank():05}.safetensors").write_bytes(save(tensors))
+
+
+def restore(checkpoint: Path, policy: Policy, optimizer: AdamW) -> None:
+    with ExitStack() as stack:
+        shards = [stack.enter_context(safe_open(path, "pt")) for path in sorted(checkpoint.glob("optimizer-*"))]
+        stored = set(shards[0].keys())
+        states = [
+            {"step": shards[0].get_tensor(f"{name}.step").clone()}
+            | {key: _read_rows(shards, f"{name}.{key}", own_rows(len(parameter))) for key in MOMENTS}
+            if f"{name}.step" in stored
+            else {}
+            for name, parameter in policy.adapter().items()
+        ]
+        optimizer.load(states)
+
+
+def _read_rows(shards: list[Any], name: str, wanted: range) -> Tensor:
+    pieces, first = [], 0
+    for shard in shards:
+        mapped = shard.get_tensor(name)  # only the rows that are copied are read from the disk
+        pieces.append(mapped[max(wanted.start - first, 0) : max(wanted.stop - first, 0)])
+        first += len(mapped)
+    return torch.cat(pieces)
