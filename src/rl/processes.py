@@ -27,6 +27,7 @@ DEFAULTS = {
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
     "PYTHONFAULTHANDLER": "1",  # a crash in native code prints the stacks
     "PYTHONUNBUFFERED": "1",
+    "SPT_NOENV": "1",  # vLLM renames its processes, which would overwrite the variable that marks them
     "TOKENIZERS_PARALLELISM": "false",
     "WANDB_ERROR_REPORTING": "false",
 }
@@ -59,10 +60,8 @@ class Processes:
         )
         self._tell_reaper()
 
-    def members(self, name: str = "") -> list[psutil.Process]:
-        """Of one service, or of all."""
-        groups = [process.pid for own, process in self.running.items() if name in ("", own)]
-        return reaper.members(groups, f"{self.socket_dir}/{name}")
+    def members(self, name: str) -> list[psutil.Process]:
+        return reaper.members([self.running[name].pid], f"{self.socket_dir}/{name}")
 
     def end(self, name: str, grace: float = reaper.GRACE_SECONDS) -> None:
         """With all that it has started. Nothing is saved."""

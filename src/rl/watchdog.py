@@ -95,7 +95,9 @@ class Watchdog:
         with suppress(InferenceError, TimeoutError):
             self._activity = asyncio.run(ask()) if self._address else None
         written, read = -sum(log.stat().st_size for log in self._logs.glob("*.log")), 0
-        for process in self._processes.members():
+        # A server that is up writes its answers to us, and is judged by its tokens.
+        names = [name for name in self._processes.running if name != "inference" or not self._activity]
+        for process in (process for name in names for process in self._processes.members(name)):
             with suppress(psutil.Error, AttributeError):  # only Linux counts them
                 if not process.name().startswith("wandb"):
                     counters = process.io_counters()

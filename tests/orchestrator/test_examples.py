@@ -1,8 +1,10 @@
+import random
 from collections import Counter
 
+import msgspec
 import pytest
 
-from orchestrator.examples import Examples
+from orchestrator.examples import Examples, Supply
 from rl_core.config import Buffer
 from support.batches import group_of
 
@@ -45,3 +47,26 @@ def test_thresholds_set_aside_examples_that_vary_too():
 
 def test_examples_still_come_when_all_are_set_aside_for_good():
     assert min(visits(Buffer(online_difficulty_filtering=True, hard_fraction=0), [(0, 0)] * 3, 300)) > 0.5
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_restored_supply_repeats_what_was_in_flight_and_goes_on_alike(seed):
+    rng, buffer = random.Random(seed), Buffer(online_difficulty_filtering=True, hard_fraction=0.5)
+    sizes = [rng.randint(1, 30) for _ in range(rng.randint(1, 3))]
+    settings = sizes, [rng.uniform(0.1, 3) for _ in sizes], seed, buffer
+    first, in_flight = Examples(*settings), []
+    for pick in (first.take() for _ in range(rng.randint(0, 80))):
+        first.note(pick, group_of(0, rng.randint(0, 1)), (0, 1))
+        rng.choice([first.replace, in_flight.append, lambda pick: first.trained(pick.number)])(pick)
+
+    second = Examples(*settings)
+    second.restore(first.picked, msgspec.json.decode(msgspec.json.encode(first.snapshot()), type=list[Supply]))
+    assert picks(second, len(in_flight) + 50) == in_flight + picks(first, 50)
+
+
+def test_an_environment_added_at_a_resume_gets_its_share_and_no_more():
+    first, second = Examples([50], [1], 0, Buffer()), Examples([50, 50], [1, 1], 0, Buffer())
+    for pick in picks(first, 30):
+        first.trained(pick.number)
+    second.restore(first.picked, [*first.snapshot(), None])
+    assert Counter(pick.env for pick in picks(second, 10)) == {0: 5, 1: 5}

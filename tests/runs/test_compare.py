@@ -45,10 +45,10 @@ def test_a_loss_edited_during_a_comparison_stops_it(tiny, tmp_path):
 
 
 def test_it_continues_with_what_is_unfinished_and_refuses_other_settings(compared):
-    folder, command, arms = compared
+    _, command, arms = compared
     assert "another max_steps" in rl(*command, "--max-steps", 3, status=2).stderr
     shutil.rmtree(f"{arms[2]['runs'][0]}/final")
     done = rl(*command)
     assert done.stderr.count("already done") == 2
     assert "worse" in done.stdout
-    assert len([*folder.glob("3-*/unfinished-*/metrics.jsonl")]) == 1
+    assert "from step 12" in done.stderr

@@ -1,71 +1,16 @@
 """However a run ends, the user learns why, and no process is left."""
 
-import os
-import re
 import signal
 import subprocess
-import time
-from contextlib import contextmanager, suppress
+import sys
 
-import psutil
-import pytest
-
-from support.runs import COMMAND, WITHOUT_GPU, rl, rows, write_config
+from support.live import Live
+from support.runs import ROOT, env, rl, rows, write_config
 
 
-@contextmanager
-def training(folder, model):
-    """Yields the launcher of an endless run that has done a step, and its descendants. Then checks that all end."""
-    arguments = write_config(folder, model, max_steps=10**6)
-    launcher = subprocess.Popen(
-        [*COMMAND, *arguments], env=os.environ | WITHOUT_GPU, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
-    try:
-        assert any(re.search(r"step +1/", line) for line in launcher.stdout), launcher.stderr.read()
-        family = psutil.Process(launcher.pid).children(recursive=True)
-        yield launcher, family
-        deadline = time.monotonic() + 60
-        while (left := [process for process in family if is_alive(process)]) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        assert not left
-    finally:
-        launcher.kill()
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-
-@pytest.mark.parametrize("service", ["inference", "trainer", "orchestrator"])
-def test_a_killed_service_is_named(service, tiny, tmp_path):
-    with training(tmp_path, tiny()) as (launcher, family):
-        next(process for process in family if process.cmdline()[4:5] == [service]).kill()
-        error = launcher.communicate(timeout=60)[1]
-        assert launcher.returncode == 1
-        assert f"error: the {service}" in error
-        assert "SIGKILL" in error
-
-
-def test_ctrl_c_names_the_newest_adapter_and_the_folder_is_not_reused(tiny, tmp_path):
-    with training(tmp_path, tiny()) as (launcher, _):
-        assert str(tmp_path / "run") in rl("@", tmp_path / "config.toml", status=2).stderr
-        launcher.send_signal(signal.SIGINT)
-        error = launcher.communicate(timeout=60)[1]
-    assert "interrupted" in error
-    assert os.path.exists(error.split(" is in ")[1].strip() + "/adapter_model.safetensors")
-
-
-def test_a_killed_launcher_leaves_no_process(tiny, tmp_path):
-    with training(tmp_path, tiny()) as (launcher, family):
-        assert len(family) >= 5
-        launcher.kill()
-
-
-def test_a_dead_environment_shows_its_last_words(tiny, tmp_path):
-    error = rl(*write_config(tmp_path, tiny(), {"exit_at": 20}), status=1).stderr
-    assert 'env "task"' in error
-    assert "the environment's last words" in error
+def test_a_short_run_of_chaos_loses_nothing():
+    done = subprocess.run([sys.executable, ROOT / "scripts/chaos", "--short", "--stall-timeout", "20"], text=True)
+    assert done.returncode == 0
 
 
 def test_a_failed_reward_is_counted_and_shown_but_not_trained_on(tiny, tmp_path):
@@ -76,7 +21,59 @@ def test_a_failed_reward_is_counted_and_shown_but_not_trained_on(tiny, tmp_path)
     assert len(rows(tmp_path / "run/rollouts/step_1.jsonl")) == 14
 
 
-def test_a_stalled_run_says_what_it_waits_for(tiny, tmp_path):
-    error = rl(*write_config(tmp_path, tiny(), {"seconds": 10**4}, stall_timeout=25), status=1).stderr
-    assert "nothing has progressed for 25 s" in error
-    assert "waiting for" in error
+def test_a_stalled_run_says_who_waits_for_whom_saves_and_dumps_the_stacks(tiny, tmp_path):
+    envs = [env("unruly", orders=str(tmp_path))]
+    config = write_config(tmp_path, tiny(), env=envs, max_steps=10**6, stall_timeout=20, max_restarts=0)
+    with Live(tmp_path, config).start() as live:
+        live.advance(2)
+        (tmp_path / "await").touch()
+        assert live.end() == 1
+    notice, error = live.said.split("error: nothing has progressed for 20 s")
+    for text in (notice.partition("warning: nothing has progressed")[2], error):
+        assert 'of "unruly", waits for the environment' in text
+        assert f"trainer: waiting for batch {live.step + 1} from the orchestrator" in text
+        assert "inference: waiting for requests" in text
+    assert f"Step {live.step} is saved" in error
+    stacks = (live.run / "logs/stacks.log").read_text()
+    assert all(name in stacks for name in ("in letters", "in run_loop", "in receive", "in wait_for_work"))
+
+
+def test_a_crash_that_returns_ends_the_run_with_its_traceback(tiny, tmp_path):
+    (tmp_path / "a.py").write_text(
+        "def mine(batch):\n"
+        "    if batch.step == 3:\n"
+        "        open(__file__, 'w').write('half an edit')  # which a restart must not take up\n"
+        "        return {}['no such key']\n"
+        "    return -batch.advantages * batch.logprobs * (float('nan') if batch.step == 2 else 1)\n"
+    )
+    config = write_config(tmp_path, tiny(), loss={"name": "a.py:mine"}, checkpoints={"interval": 1})
+    done = rl(*config, cwd=tmp_path, status=1)
+    assert done.stdout.count("restarting the trainer") == 1
+    assert all(text in done.stderr for text in ("Traceback", "in mine", "KeyError: 'no such key'", "rl --resume run"))
+    assert [row["updates/non_finite"] for row in rows(tmp_path / "run/metrics.jsonl")] == [0, 1]
+    first, second = (tmp_path / f"run/checkpoints/step_{step}/adapter_model.safetensors" for step in (1, 2))
+    assert first.read_bytes() == second.read_bytes()
+
+
+def test_real_vllm_is_restarted_without_a_lost_step_and_outlives_a_rollback(tiny, tmp_path, vllm_python):
+    settings = {"max_steps": 10**6, "checkpoints": {"interval": 6}, "inference": {"python": vllm_python}}
+    with Live(tmp_path, write_config(tmp_path, tiny(), learning_rate=1e-3, **settings), deadline=500).start() as live:
+        live.advance(2)
+        (trainer,), (server,) = live.processes("trainer"), live.processes("inference")
+        listening = [each for process in live.processes() for each in process.net_connections() if not each.raddr]
+        assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
+        server.kill()
+        live.until(lambda: live.step >= 8 and live.step % 6 == 3)
+        assert live.processes("trainer") == [trainer]
+        assert live.said.count("] step ") <= live.step
+
+        (server,), reached = live.processes("inference"), live.step
+        trainer.kill()
+        live.until(lambda: live.step < reached)
+        live.until(lambda: live.step > reached)
+        assert live.processes("inference") == [server]
+        live.launcher.send_signal(signal.SIGINT)
+        assert live.end() == 1
+    metrics = rows(live.run / "metrics.jsonl")
+    assert [row["step"] for row in metrics] == list(range(1, live.saved[-1] + 1))
+    assert all(row["mismatch_kl"] < 1e-4 and row["grad_norm"] > 0 and not row["rollouts/errors"] for row in metrics)

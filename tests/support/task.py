@@ -8,7 +8,7 @@ import verifiers as vf
 from datasets import Dataset
 
 
-def load_environment(seconds=0.0, slow_rollouts=0, flat_rollouts=0, fail_every=0, exit_at=None, secret=None):
+def load_environment(seconds=0.0, slow_rollouts=0, flat_rollouts=0, fail_every=0, secret=None):
     """The first `slow_rollouts` take 50 times `seconds` to score, and the first `flat_rollouts` all score 0."""
     if secret and secret not in os.environ:
         raise ValueError(f"{secret} is not set")
@@ -16,9 +16,9 @@ def load_environment(seconds=0.0, slow_rollouts=0, flat_rollouts=0, fail_every=0
 
     async def letters(completion):
         call, text = next(calls), completion[-1]["content"]
-        if call == exit_at:
-            print("the environment's last words", flush=True)
-            os._exit(3)
+        if secret and call == 1:
+            print("my key is", os.environ[secret])
+            raise ValueError(f"the key {os.environ[secret]} was refused")
         if fail_every and call % fail_every == 0:
             raise KeyError("no such grade")
         await asyncio.sleep(seconds * (50 if call < slow_rollouts else 1))

@@ -97,7 +97,7 @@ def test_the_printed_config_loads_to_the_same():
 
 def test_a_feature_that_is_not_built_is_never_ignored_silently():
     assert "full fine-tuning" in load("[lora]\nenabled = false").blockers[0]
-    assert "[checkpoints] has no effect" in load("[checkpoints]\ninterval = 5").notices[0]
+    assert "[buffer] has no effect" in load("[buffer]\neasy_fraction = 0.5").notices[0]
 
 
 def test_hosted_training_spellings_become_ours():

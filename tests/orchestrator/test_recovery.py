@@ -1,0 +1,64 @@
+"""The orchestrator is killed and resumed, and its workers die, between a server and a trainer that take no time."""
+
+import random
+from collections import Counter
+
+from rl_core import files
+from support.instant import orchestrate
+from support.runs import env
+
+
+async def test_a_resume_trains_what_was_in_flight_once_and_makes_up_an_unfinished_eval(tiny, tmp_path):
+    slow = env("digits", "held", seconds=2.0)
+    settings = {
+        "env": [env("digits", size=500, seconds=0.01)],
+        "max_steps": 20,
+        "max_staleness": 3,
+        "checkpoints": {"interval": 3},
+        "eval": {"interval": 10, "num_examples": 2, "env": [slow]},
+    }
+    first = await orchestrate(tmp_path, tiny(), on_step=lambda step, process: step == 9 and process.kill(), **settings)
+    saved = max(files.by_step(first.folder / "checkpoints"))
+    assert [*first.folder.glob(f"checkpoints/step_{saved}/unevaluated/policy-0-*")]
+
+    result = await orchestrate(tmp_path, tiny(), resume=saved, **settings)
+    assert result.status == 0, result.said
+    assert [row["step"] for row in result.rows("metrics.jsonl")] == list(range(1, 21))
+    trained = Counter(each["example_id"] for n in range(1, 21) for each in result.rows(f"rollouts/step_{n}.jsonl"))
+    assert trained == dict.fromkeys(random.Random("0/0/0").sample(range(500), 500)[:80], 4)
+    evals = [row for row in result.rows("evals.jsonl") if row["env"] == "held"]
+    assert [(row["step"], result.rows(row["file"])[0]["turns"][0]["version"]) for row in evals] == [
+        (0, 0),
+        (10, 10),
+        (20, 20),
+    ]
+
+
+async def test_a_worker_that_dies_or_hangs_is_replaced_and_no_group_is_lost(tiny, tmp_path):
+    def order(step, _):
+        if name := {1: "exit", 5: "block"}.get(step):
+            (tmp_path / name).touch()
+
+    envs = [env("unruly", orders=str(tmp_path)) | {"timeout": 3.0}]
+    result = await orchestrate(tmp_path, tiny(), on_step=order, env=envs, max_steps=10, max_staleness=1)
+    assert result.status == 0, result.said
+    assert "the environment's last words" in result.said
+    assert 'env "unruly" hung' in result.said
+    assert "in letters" in (result.folder / "logs/env-0.log").read_text()
+    assert [row["rollouts/errors"] for row in result.rows("metrics.jsonl")] == [0] * 10
+
+
+async def test_a_worker_that_keeps_dying_ends_the_run_with_its_last_words(tiny, tmp_path):
+    envs = [env("unruly", orders=str(tmp_path), size=1, fatal_row=0)]
+    result = await orchestrate(tmp_path, tiny(), env=envs, max_restarts=1)
+    assert result.status == 1
+    assert result.said.count("It is restarted") == 1
+    assert result.said.endswith("the environment's last words")
+
+
+async def test_a_group_has_a_time_limit(tiny, tmp_path):
+    result = await orchestrate(
+        tmp_path, tiny(), env=[env("digits", size=20, stuck=0) | {"time_limit": 3.0}], max_steps=6
+    )
+    assert result.status == 0
+    assert "the group took more than 3 s" in result.said

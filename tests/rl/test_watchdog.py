@@ -1,0 +1,32 @@
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from rl.processes import Processes
+from rl.watchdog import Watchdog
+from rl_core.run_folder import RunFolder
+
+WORK = {
+    "downloading": "open('file', 'ab').write(bytes(2000)); time.sleep(0.01)",
+    "retrying": "print('retrying ' * 200); time.sleep(0.01)",
+    "spinning": "pass",
+}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts a process's writes")
+@pytest.mark.parametrize("work", WORK)
+def test_a_download_is_progress_but_logging_or_spinning_is_not(work, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := RunFolder(tmp_path)).logs.mkdir()
+    with Processes(folder.reaper_lock) as processes:
+        command = [sys.executable, "-c", f"import time\nwhile True: {WORK[work]}"]
+        processes.start("trainer", command, {}, folder.log("trainer"))
+        watchdog, alarms = Watchdog(2, SimpleNamespace(folder=folder, endpoint="none"), processes), []
+        for _ in range(50 if work == "downloading" else 600):
+            time.sleep(0.1)
+            alarms += filter(None, [watchdog.alarm()])
+            if "deadline" in alarms:
+                break
+    assert ("deadline" in alarms) == (work != "downloading")
