@@ -102,6 +102,8 @@ def run_service(name: str, main: Callable[[Config, Launch, Reporter], None]) -> 
             error = error.exceptions[0]
         if is_disk_full(error) and not isinstance(error, RunError | InputError):
             os._exit(DISK_FULL)
+        if isinstance(error, ValueError) and "trust_remote_code=True" in str(error):  # as transformers puts it
+            error = InputError(f'"{config.model}" needs its own code. If you trust it, set trust_remote_code = true.')
         kind: Kind = next((kind for kind, explained in EXPLAINED.items() if isinstance(error, explained)), "crash")
         reporter.write(kind, ("".join(traceback.format_exception(error)) if kind == "crash" else str(error)).strip())
         traceback.print_exc()

@@ -1,6 +1,8 @@
 """Whole runs in fp32, in which the trainer must see the very probabilities that the server sampled from."""
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from support import reference
 from support.runs import rl, rows, turns_of, write_config
@@ -23,6 +25,13 @@ def test_sampler_and_trainer_agree_after_updates(tiny, tmp_path):
     # The updates are large enough that a server which ignored them would have failed.
     turns = [turn for rollout in rows(tmp_path / "run/rollouts/step_4.jsonl") for turn in turns_of(rollout)]
     assert reference.mismatch(reference.load(tiny(kind)), turns, temperature=0.7)[0] > 1e-2
+
+    rl("export", tmp_path / "run", "--output", tmp_path / "merged", "--merge")
+    models = reference.load(tmp_path / "merged"), reference.load(tiny(kind), tmp_path / "run/final")
+    merged, adapted = (torch.cat(reference.logprobs(model, turns)) for model in models)
+    assert (merged - adapted).abs().max() < 1e-3
+    assert "vllm/" in rl("export", tmp_path / "run", "--output", tmp_path / "adapter").stdout
+    assert all("language_model" in name for name in load_file(tmp_path / "adapter/vllm/adapter_model.safetensors"))
 
 
 def test_vllm_applies_the_adapter_of_a_checkpoint_with_a_vision_tower(tiny, tmp_path, vllm_python):

@@ -1,0 +1,17 @@
+import asyncio
+
+from inference import cohorts
+from inference.request import Request
+
+
+async def test_a_cohort_starts_whole_and_in_order_or_after_its_patience(monkeypatch):
+    monkeypatch.setattr(cohorts, "PATIENCE_SECONDS", 0)
+    started = []
+    gate = cohorts.Cohorts(lambda *requests: started.append([each.seed for each in requests]))
+    for seed, cohort in [(3, "a/3"), (1, "a/3"), (9, ""), (5, "b/3"), (2, "a/3")]:
+        gate.submit(Request([0], None, 1, seed=seed), cohort)
+    assert started == [[9], [1, 2, 3]]
+    while len(started) < 3:
+        await asyncio.sleep(0.01)
+    gate.submit(Request([0], None, 1, seed=4), "b/3")
+    assert started[2:] == [[5], [4]]
