@@ -3,6 +3,7 @@
 Training never waits for it. W&B cannot forget a step, so one that is trained again is not sent again.
 """
 
+import os
 import queue
 import secrets
 import threading
@@ -48,7 +49,7 @@ class Tracker:
             name=settings.name or config.name or folder.path.name,
             dir=folder.logs,
             config=redact(config.model_dump(exclude_none=True)),
-            settings=wandb.Settings(console="off", init_timeout=START_SECONDS),
+            settings=wandb.Settings(console="off", init_timeout=float(os.getenv("WANDB_INIT_TIMEOUT", START_SECONDS))),
         )
         try:
             self._run = start(resume="allow")

@@ -76,6 +76,8 @@ def _resume(config: Config, view: View) -> None:
         view.say(f"resuming {shown(folder.path)} from step {checkpoint.step}")
         for change in changes:
             view.say(f"changed: {change}", "yellow")
+        if folder.final.exists():
+            view.say(f"final/ moves to {shown(folder.adapters)}, and a new one is written at the end")
         release_weights(folder, config.inference.url)
         rewind(folder, checkpoint.step)
         if changes:

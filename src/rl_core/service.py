@@ -118,9 +118,10 @@ def is_disk_full(error: BaseException) -> bool:
 def describe_exit(status: int, log: Path) -> str:
     """Why a process that reported nothing has ended, from its exit status and its log."""
     how = f"exited with status {status}" if status >= 0 else f"was killed by {signal.Signals(-status).name}"
-    if status == -signal.SIGKILL:
-        how += ", which often means that the machine ran out of memory"
-    return f"{how}. {quote_log(log)}"
+    quoted, hint = quote_log(log), "which often means that the machine ran out of memory"
+    if status > 0 and "Signal 9 (SIGKILL) received" in quoted:  # as torchrun puts it
+        return f"lost a rank to SIGKILL, {hint}. Its log is {log}"
+    return f"{how}{f', {hint}' * (status == -signal.SIGKILL)}. {quoted}"
 
 
 def quote_log(log: Path) -> str:

@@ -69,6 +69,7 @@ async def test_training_goes_on_offline_when_the_service_is_down(tiny, tmp_path,
         monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
         monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
         monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+        monkeypatch.setenv("WANDB_INIT_TIMEOUT", "3")
         monkeypatch.setenv("HOME", str(tmp_path))
         result = await orchestrate(tmp_path, tiny(), env=[env("digits")], wandb={})
     assert result.status == 0, result.said
