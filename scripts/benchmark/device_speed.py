@@ -96,7 +96,7 @@ class Speeds:
         sizes = size_trainer(memory, 1, torch.cuda.mem_get_info()[0] if self._on_gpu else 4 * GIB)
         policy = start_policy(folder, None, self._device, torch.bfloat16, sizes.recomputed_blocks, config.lora)
         policy.share_prefixes = share_prefixes
-        optimizer, rate = AdamW(policy.adapter().values(), config.optimizer), matmul_rate(policy.device, policy.dtype)
+        optimizer, rate = AdamW(policy.trained().values(), config.optimizer), matmul_rate(policy.device, policy.dtype)
 
         def step():
             tokens = accumulate_gradient(policy, batch, GRPO, config.sampling, sizes.micro_batch_tokens)

@@ -1,6 +1,10 @@
-"""The embedded engine as a service. HTTP runs in a thread, so loading an adapter never pauses decoding."""
+"""The embedded engine as a service. HTTP runs in a thread, so loading an adapter never pauses decoding.
+
+Its second argument is the replica's name.
+"""
 
 import asyncio
+import sys
 import threading
 
 import torch
@@ -37,7 +41,7 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
     server = Server(engine, tokenizer, config.model, config.max_seq_len)
 
     loop = asyncio.new_event_loop()
-    loop.run_until_complete(server.start(launch.inference_address))
+    loop.run_until_complete(server.start(launch.servers[sys.argv[2]]))
     threading.Thread(target=loop.run_forever, daemon=True).start()
     while True:
         engine.wait_for_work()
@@ -47,4 +51,4 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
 
 
 if __name__ == "__main__":
-    run_service("inference", main)
+    run_service(sys.argv[2], main)

@@ -1,7 +1,9 @@
 """Continuous batching: each step admits the requests that fit, samples one token for each, and retires the finished."""
 
 import queue
+import threading
 from collections import defaultdict, deque
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +12,8 @@ from torch import Tensor
 from inference.adapters import Adapters
 from inference.request import Request
 from inference.sampler import sample
+from rl_torch.matmul import set_weight
+from rl_torch.stored import Stored
 
 
 class Runner(Protocol):
@@ -34,6 +38,8 @@ class Engine:
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self.sampled = 0  # tokens
+        self._unpaused, self._using_model = threading.Event(), threading.Lock()
+        self.resume()
 
     def submit(self, *requests: Request) -> None:
         """Safe from any thread. They join the queue together."""
@@ -51,12 +57,30 @@ class Engine:
         if self.idle:
             self._waiting.extend(self._inbox.get())
 
+    def pause(self) -> None:
+        """After the step that is under way."""
+        self._unpaused.clear()
+
+    def resume(self) -> None:
+        self._unpaused.set()
+
+    @torch.no_grad()
+    def replace_weights(self, folder: Path) -> None:
+        """Safe from any thread. In place, so that no second model exists and CUDA graphs stay valid."""
+        model = self.runner.model
+        with self._using_model, Stored(folder) as stored:
+            for name in model.state_dict():
+                owner, _, attribute = name.rpartition(".")
+                set_weight(model.get_submodule(owner), attribute, stored.read(name, model))
+
     @torch.inference_mode()
     def step(self) -> None:
+        self._unpaused.wait()
         self._retire()
         self._admit()
         if self._running:
-            self._sample(*self.runner.logits(self._running))
+            with self._using_model:
+                self._sample(*self.runner.logits(self._running))
             self.sampled += len(self._running)
 
     def _retire(self) -> None:

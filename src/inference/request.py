@@ -18,6 +18,7 @@ class Request:
     top_k: int = 0
     top_p: float = 1.0
     seed: int | None = None
+    cache_salt: str = ""
     should_stop: Callable[[list[int]], bool] = lambda sampled_ids: False
 
     sampled_ids: list[int] = field(default_factory=list)
@@ -30,6 +31,11 @@ class Request:
     @property
     def length(self) -> int:
         return len(self.prompt_ids) + len(self.sampled_ids)
+
+    @property
+    def cache_root(self) -> tuple[object, str]:
+        """Requests share keys and values only if this is the same."""
+        return self.adapter.identity if self.adapter else None, self.cache_salt
 
     def record(self, token: int, logprob: float) -> None:
         self.sampled_ids.append(token)

@@ -46,7 +46,7 @@ class RowRunner:
 
     @torch.inference_mode()
     def _prefill(self, request: Request) -> tuple[Any, Tensor]:
-        key = (request.adapter, tuple(request.prompt_ids))
+        key = (request.cache_root, tuple(request.prompt_ids))
         if key not in self._prefills:
             self.adapters.activate([request.adapter], None)
             cache = new_cache(self.model.config)

@@ -3,17 +3,20 @@
 import asyncio
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 import msgspec
 from aiohttp import web
 from msgspec import Meta
 from safetensors import SafetensorError
 
+from inference import guard
 from inference.adapters import Adapter
 from inference.cohorts import Cohorts
 from inference.engine import Engine
 from inference.request import Request
-from rl_core.client import COHORT
+from rl_core.client import COHORT, LIFE
+from rl_core.errors import InputError
 
 
 class CompletionBody(msgspec.Struct, forbid_unknown_fields=True):
@@ -29,6 +32,7 @@ class CompletionBody(msgspec.Struct, forbid_unknown_fields=True):
     ignore_eos: bool = False
     logprobs: Literal[0] | None = None
     return_token_ids: bool = False
+    cache_salt: str = ""
     # Accepted only where they change nothing.
     min_p: Annotated[float, Meta(ge=0, le=0)] = 0.0
     repetition_penalty: Annotated[float, Meta(ge=1, le=1)] = 1.0
@@ -41,6 +45,11 @@ class AdapterBody(msgspec.Struct, forbid_unknown_fields=True):
     lora_path: str = ""
 
 
+class ReloadBody(msgspec.Struct, forbid_unknown_fields=True):
+    method: Literal["reload_weights"]
+    kwargs: dict[Literal["weights_path"], str]
+
+
 class Server:
     def __init__(self, engine: Engine, tokenizer: Any, name: str, max_seq_len: int) -> None:
         self._engine, self._tokenizer, self._max_seq_len = engine, tokenizer, max_seq_len
@@ -49,17 +58,22 @@ class Server:
         self._vocabulary = engine.runner.model.get_input_embeddings().num_embeddings
         self._models: dict[str, Adapter | None] = {name: None}
 
-    async def start(self, socket_path: str) -> web.AppRunner:
-        app = web.Application(middlewares=[_refuse_bad_requests], client_max_size=2**26)
+    async def start(self, address: str) -> web.AppRunner:
+        app = web.Application(middlewares=[_guard], client_max_size=2**26)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_post("/v1/load_lora_adapter", self._load_adapter)
         app.router.add_post("/v1/unload_lora_adapter", self._unload_adapter)
+        app.router.add_post("/{switch:pause|resume}", self._switch)
+        app.router.add_post("/collective_rpc", self._reload)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await runner.setup()
-        await web.UnixSite(runner, socket_path, backlog=2048).start()
+        if (url := urlsplit(address)).scheme:
+            await web.TCPSite(runner, url.hostname, url.port, backlog=2048).start()
+        else:
+            await web.UnixSite(runner, address, backlog=2048).start()
         return runner
 
     async def _health(self, _: web.Request) -> web.Response:
@@ -95,6 +109,7 @@ class Server:
             top_k=body.top_k,
             top_p=body.top_p,
             seed=body.seed,
+            cache_salt=body.cache_salt,
             should_stop=should_stop,
         )
         self._cohorts.submit(request, http.headers.get(COHORT, ""))
@@ -130,16 +145,37 @@ class Server:
         del self._models[body.lora_name]  # requests in flight hold their own reference
         return web.Response(text="Success")
 
+    async def _switch(self, http: web.Request) -> web.Response:
+        if http.match_info["switch"] == "resume":
+            self._engine.resume()
+        elif http.query.get("mode") == "keep":
+            self._engine.pause()
+        else:
+            return _error(400, "only mode=keep is supported")
+        return web.Response()
+
+    async def _reload(self, http: web.Request) -> web.Response:
+        body = msgspec.json.decode(await http.read(), type=ReloadBody)
+        try:
+            await asyncio.to_thread(self._engine.replace_weights, Path(body.kwargs["weights_path"]))
+        except (OSError, KeyError, InputError, SafetensorError) as error:
+            return _error(400, f"cannot load the weights: {error}")
+        return web.Response()
+
     def _text(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
 
 @web.middleware
-async def _refuse_bad_requests(request: web.Request, handler: Any) -> web.StreamResponse:
+async def _guard(request: web.Request, handler: Any) -> web.StreamResponse:
+    if not guard.admits(request.headers.get("Authorization", "").encode(errors="replace")):
+        return _error(401, "this needs the run's key")
     try:
-        return await handler(request)
+        response = await handler(request)
     except msgspec.DecodeError as error:
-        return _error(400, str(error))
+        response = _error(400, str(error))
+    response.headers[LIFE] = guard.LIFE
+    return response
 
 
 def _error(status: int, message: str) -> web.Response:

@@ -38,11 +38,11 @@ class TreeRunner:
     def admit(self, request: Request) -> bool:
         promised = sum(each.max_tokens - len(path) + len(each.prompt_ids) for each, path in self._paths.items())
         if (
-            self._prefixes.cost(_root(request), request.prompt_ids) + request.max_tokens
+            self._prefixes.cost(request.cache_root, request.prompt_ids) + request.max_tokens
             > self._prefixes.room - promised
         ):
             return False
-        self._prefixes.extend(_root(request), self._paths.setdefault(request, []), request.prompt_ids)
+        self._prefixes.extend(request.cache_root, self._paths.setdefault(request, []), request.prompt_ids)
         return True
 
     def release(self, request: Request) -> None:
@@ -51,7 +51,7 @@ class TreeRunner:
     def logits(self, requests: list[Request]) -> tuple[Tensor, list[int]]:
         passes: list[list[_Span]] = [[]]
         for request in requests:
-            self._prefixes.extend(_root(request), self._paths[request], request.sampled_ids[-1:])
+            self._prefixes.extend(request.cache_root, self._paths[request], request.sampled_ids[-1:])
             for piece in self._unseen(request):
                 if sum(each.end - each.start for each in [*passes[-1], piece]) > PREFILL_TOKENS:
                     passes.append([])
@@ -110,7 +110,3 @@ class TreeRunner:
         return self.model(
             input_ids=ids[None], position_ids=positions[None], use_cache=False, logits_to_keep=rows, this_pass=this_pass
         ).logits[0]
-
-
-def _root(request: Request) -> object:
-    return request.adapter.identity if request.adapter else None

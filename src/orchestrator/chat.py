@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ class Chat:
         self._tokenizer = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=trust_remote_code)
         self._encode = lru_cache(maxsize=256)(self._encode_json)  # a group's rollouts all ask for one prompt
         self.stop_ids = sorted({self._tokenizer.eos_token_id, *_generation_stop_ids(Path(model_dir))} - {None})
+        self._eos = [each for each in [self._tokenizer.eos_token_id] if each is not None]
         template = str(self._tokenizer.chat_template)
         self.has_thinking_switch = "enable_thinking" in template
         # For other models, <think> is text that the environment asked for and will parse itself.
@@ -46,6 +48,22 @@ class Chat:
             if _continues(ask, earlier, answer) and (rest := self._after_reply(ask, earlier, answer, thinking)):
                 return answer.prompt_ids + answer.sampled_ids + rest
         return self._encode(json.dumps([ask.messages, ask.tools, thinking]))
+
+    def written_turn(
+        self, before: list[Json], reply: Json, tools: list[Json], thinking: bool | None
+    ) -> tuple[list[int], list[int]]:
+        """The prompt's ids, and those that the model would have to sample to give this reply and end its turn."""
+        if not self._tokenizer.chat_template or _is_text(before):
+            prompt, text = ("".join(_as_text(each["content"]) for each in part) for part in (before, [reply]))
+            return self.text_ids(prompt), [*self._tokenizer.encode(text, add_special_tokens=False), *self._eos]
+        prompt, whole = self._render(before, tools, thinking), self._render([*before, reply], tools, thinking, False)
+        # A template may open a reply in a way that it then drops.
+        shared = sum(1 for _ in takewhile(bool, map(str.__eq__, prompt, whole)))
+        prompt_ids, ids = (
+            self._tokenizer.encode(text, add_special_tokens=False) for text in (whole[:shared], whole[shared:])
+        )
+        ends = [at for at, token in enumerate(ids) if token in self.stop_ids]
+        return prompt_ids, ids[: ends[0] + 1] if ends else ids + self._eos
 
     def text_ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text)
@@ -87,7 +105,7 @@ class Chat:
         messages, tools, thinking = json.loads(serialised)
         return self._tokenizer.encode(self._render(messages, tools, thinking), add_special_tokens=_is_text(messages))
 
-    def _render(self, messages: list[Json], tools: list[Json], thinking: bool | None) -> str:
+    def _render(self, messages: list[Json], tools: list[Json], thinking: bool | None, to_answer: bool = True) -> str:
         messages = [_for_template(message) for message in messages]
         if _is_text(messages):
             return "".join(message["content"] for message in messages)
@@ -99,7 +117,7 @@ class Chat:
         render = partial(
             self._tokenizer.apply_chat_template,
             tools=tools or None,
-            add_generation_prompt=True,
+            add_generation_prompt=to_answer,
             tokenize=False,
             **switches,
         )

@@ -2,74 +2,87 @@
 
 import asyncio
 import shutil
+from collections.abc import Collection
 
 import msgspec
 
 from orchestrator.evals import Evals
 from orchestrator.groups import Groups, Position
+from orchestrator.schedule import BATCHES_AHEAD
 from rl_core import checkpoints, files
 from rl_core.config import Config
 from rl_core.messages import Batch, Weights
 from rl_core.service import Launch
 
-STATE = "orchestrator.json"
-
-
-class State(msgspec.Struct):
-    position: Position
-    unevaluated: list[int]  # earlier versions whose evals had not ended. Their adapters are under unevaluated/
-
 
 class Checkpoints:
-    def __init__(self, config: Config, launch: Launch, groups: Groups, evals: Evals) -> None:
-        self._config, self._launch, self._folder = config, launch, launch.folder
-        self._groups, self._evals = groups, evals
-        self._positions: dict[int, Position] = {}  # for each step at which the trainer could still stop
-        self._newest = launch.step
+    """As it is, for SFT, whose place in the data is in its metrics."""
 
-    async def restore(self) -> None:
-        path = self._folder.checkpoint(self._launch.step)
-        state = msgspec.json.decode((path / STATE).read_bytes(), type=State)
-        self._groups.restore(state.position)
-        for step in state.unevaluated:
-            (source,) = (path / "unevaluated").glob(f"policy-{step}-*")
-            checkpoints.copy_adapter(source, self._folder.weights / source.name)
-            await self._evals.make_up(Weights(source.name, step))
+    def __init__(self, config: Config, launch: Launch) -> None:
+        self._config, self._launch, self._folder = config, launch, launch.folder
+        self._newest = launch.step
 
     def note_batch(self, batch: Batch) -> None:
         """An evaluated step is saved, since it may turn out the best."""
-        step = batch.step
-        batch.checkpoint = step % self._config.checkpoints.interval == 0 or bool(self._evals.due(step))
-        self._positions[step] = self._groups.position()
+        batch.checkpoint = batch.step % self._config.checkpoints.interval == 0 or batch.validate
 
-    def note_step(self, step: int) -> None:
-        self._positions.pop(step - 1, None)
-
-    async def seal(self, step: int) -> None:
-        made = files.partial(path := self._folder.checkpoint(step))
-        owed = [weights for weights in self._evals.owed.values() if weights.version < step]
-        for weights in owed:
-            checkpoints.copy_adapter(self._folder.weights / weights.name, made / "unevaluated" / weights.name)
-        state = State(self._positions[step], [weights.version for weights in owed])
-
+    async def seal(self, step: int, spared: Collection[int] = ()) -> None:
         def write() -> None:
-            (made / STATE).write_bytes(msgspec.json.encode(state))
             for record in (self._folder.metrics, self._folder.evals):
                 if record.exists():
                     files.flush(record)
-            checkpoints.seal(path, step, self._launch.base, self._config)
+            checkpoints.seal(self._folder.checkpoint(step), step, self._launch.base, self._config)
 
         await asyncio.to_thread(write)
         self._newest = step
-        await asyncio.to_thread(self._prune, self._config.checkpoints.keep_last or 1, [*self._evals.owed])
+        await asyncio.to_thread(self._prune, self._config.checkpoints.keep_last or 1, spared)
 
     def complete(self) -> None:
         """Writes `final/`, which marks the run as complete."""
         shutil.rmtree(made := files.partial(self._folder.final), ignore_errors=True)
-        checkpoints.copy_adapter(self._folder.checkpoint(self._newest), made)
+        checkpoints.copy_weights(self._folder.checkpoint(self._newest), made)
         files.reveal(self._folder.final)
         self._prune(self._config.checkpoints.keep_last, [])
 
-    def _prune(self, keep_last: int, unevaluated: list[int]) -> None:
+    def _prune(self, keep_last: int, spared: Collection[int]) -> None:
         best = checkpoints.best_step(self._folder, self._config)
-        checkpoints.prune(self._folder.checkpoints, keep_last, [best, *unevaluated])
+        checkpoints.prune(self._folder.checkpoints, keep_last, [best, *spared])
+
+
+class State(msgspec.Struct):
+    position: Position
+    unevaluated: list[int]  # earlier versions whose evals had not ended. Their weights are under unevaluated/
+
+
+class RlCheckpoints(Checkpoints):
+    def __init__(self, config: Config, launch: Launch, groups: Groups, evals: Evals) -> None:
+        super().__init__(config, launch)
+        self._groups, self._evals = groups, evals
+        self._positions: dict[int, Position] = {}  # for each step at which the trainer could still stop
+
+    async def restore(self) -> None:
+        path = self._folder.checkpoint(self._launch.step)
+        state = msgspec.json.decode((path / checkpoints.STATE).read_bytes(), type=State)
+        self._groups.restore(state.position)
+        for step in state.unevaluated:
+            (source,) = (path / "unevaluated").glob(f"policy-{step}-*")
+            await asyncio.to_thread(checkpoints.copy_weights, source, self._folder.weights / source.name)
+            await self._evals.make_up(Weights(source.name, step))
+
+    def note_batch(self, batch: Batch) -> None:
+        super().note_batch(batch)
+        batch.checkpoint |= bool(self._evals.due(batch.step))
+        self._positions[batch.step] = self._groups.position()
+        self._positions.pop(batch.step - BATCHES_AHEAD - 2, None)
+
+    async def seal(self, step: int, spared: Collection[int] = ()) -> None:
+        made = files.partial(self._folder.checkpoint(step))
+        owed = [weights for weights in self._evals.owed.values() if weights.version < step]
+        state = State(self._positions[step], [weights.version for weights in owed])
+        (made / checkpoints.STATE).write_bytes(msgspec.json.encode(state))
+        with self._evals.keeping(owed):
+            for name in (weights.name for weights in owed):
+                await asyncio.to_thread(
+                    checkpoints.copy_weights, self._folder.weights / name, made / "unevaluated" / name
+                )
+        await super().seal(step, [*self._evals.owed])

@@ -83,6 +83,13 @@ class Evals:
         if self.due(weights.version):
             self.owed[weights.version] = weights
 
+    def keeping(self, owed: list[Weights]) -> ExitStack:
+        """While this lasts their folders stay, even if their rounds end."""
+        stack = ExitStack()
+        for weights in owed:
+            stack.enter_context(self._versions.use(weights))
+        return stack
+
     async def start(self, tasks: asyncio.TaskGroup, last: bool = False) -> None:
         """Starts what is due on the newest version. It waits for the round before, so that rounds never pile up."""
         weights = self._versions.newest
@@ -90,15 +97,16 @@ class Evals:
             self.owed[weights.version] = weights
             await self._finish()
             held = ExitStack()
-            held.enter_context(self._versions.use_newest())
+            held.enter_context(self._versions.pin(weights))
             self._round = tasks.create_task(self._run(due, weights, held))
             if self._alone:
                 await self._finish()
 
     async def make_up(self, weights: Weights) -> None:
         """Runs a round that had not ended when the run was saved."""
-        await self._versions.load(weights)
-        await self._run(self.due(weights.version), weights, ExitStack())
+        self._versions.add(weights)
+        with self._versions.pin(weights):
+            await self._run(self.due(weights.version), weights, ExitStack())
         await self._versions.drop_unused()
 
     async def _finish(self) -> None:

@@ -8,11 +8,11 @@ from orchestrator import proof
 from orchestrator.chat import Chat, import_transformers_without_torch
 from orchestrator.evals import planned
 from orchestrator.evaluation import Evaluator, Player
+from orchestrator.replicas import Replicas
 from orchestrator.sampler import Sampler
-from orchestrator.versions import Versions
+from orchestrator.versions import BASE, Versions
 from orchestrator.worker.stacks import print_stacks_on_request
 from orchestrator.workers import start_workers
-from rl_core.client import InferenceClient
 from rl_core.config import Config
 from rl_core.events import Reporter
 from rl_core.messages import Weights
@@ -39,19 +39,16 @@ async def evaluate(config: Config, launch: Launch, reporter: Reporter) -> None:
 async def _local_player(config: Config, launch: Launch, reporter: Reporter, stack: AsyncExitStack) -> Player:
     import_transformers_without_torch()
     chat = Chat(launch.model_dir, config.trust_remote_code)
-    client = await stack.enter_async_context(InferenceClient(launch.inference_address))
-    reporter.status("waiting for the inference server to start")
-    await client.wait_until_healthy()
-    versions = Versions(client, launch.folder.weights)
-    stack.push_async_callback(versions.unload_all)
-    weights = base = Weights((await client.models())[0]["id"], 0)
+    replicas, weights = Replicas(Versions(launch.folder.weights), reporter), BASE
+    await stack.enter_async_context(replicas.connected(launch.find_servers()))
+    await replicas.wait_until_up()
     if launch.adapter:
-        await versions.load(weights := Weights(launch.adapter, 0))
+        replicas.versions.add(weights := Weights(launch.adapter, 0))
         prompt = chat.text_ids(proof.PROMPT)
-        plain, adapted = [await client.sample(each, prompt, proof.SAMPLING, seed=0) for each in (base, weights)]
+        plain, adapted = [await replicas.sample("proof", each, prompt, proof.SAMPLING, 0) for each in (BASE, weights)]
         if plain.logprobs == adapted.logprobs:
             reporter.write("caveat", "the adapter changes nothing: it is untrained, or the server ignores its layers.")
-    sampler = Sampler(client, versions, chat, reporter, config.sampling, config.max_seq_len, config.seed)
+    sampler = Sampler(replicas, chat, reporter, config.sampling, config.max_seq_len, config.seed)
     return sampler.fixed(weights, config.eval_sampling).answer
 
 

@@ -1,14 +1,11 @@
 """Keeps up with the trainer: records each step and seals each checkpoint, whatever the loop is waiting for."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from orchestrator.checkpoints import Checkpoints
-from orchestrator.evals import Evals
-from orchestrator.health import Health
-from orchestrator.records import Records
 from orchestrator.signals import Signals
 from rl_core.events import Reporter
 from rl_core.messages import Batch, Finish, Saved, StepDone, Weights
@@ -19,10 +16,9 @@ from rl_core.transport import AsyncChannel
 class Ledger:
     trainer: AsyncChannel
     steps: AsyncChannel
-    records: Records
     checkpoints: Checkpoints
-    evals: Evals
-    health: Health
+    record: Callable[[StepDone], Awaitable[None]]
+    drop_untrained: Callable[[], Awaitable[None]] | None
     reporter: Reporter
     published: asyncio.Queue[Weights] = field(default_factory=asyncio.Queue)
 
@@ -43,15 +39,14 @@ class Ledger:
                 self.reporter.status("waiting for the trainer to save")
                 await self.trainer.send(Finish())
                 await following
-                await self.records.drop_untrained()
+                if self.drop_untrained:
+                    await self.drop_untrained()
 
     async def _follow(self) -> None:
         while True:
             match await self.steps.receive(StepDone | Saved | Finish):
                 case StepDone() as done:
-                    self.health.note_step(await self.records.step_done(done))
-                    self.checkpoints.note_step(done.weights.version)
-                    self.evals.note(done.weights)
+                    await self.record(done)
                     self.published.put_nowait(done.weights)
                 case Saved(step):
                     await self.checkpoints.seal(step)

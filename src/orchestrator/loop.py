@@ -68,7 +68,7 @@ async def run_loop(
             records.note_sampling(bool(running))
             match await inbox.get():
                 case Weights() as weights:
-                    await versions.load(weights)
+                    versions.add(weights)
                     await evals.start(tasks, last=weights.version == schedule.last_step)
                 case (ticket, group):
                     del running[ticket]

@@ -1,20 +1,19 @@
 """Proves before step 1 that the weights the trainer writes are the weights the server samples from.
 
 vLLM loads an adapter whose names match no layer without complaint, and training would then go on, silently wrong.
-So the server samples with and without a random probe adapter, and the trainer scores the same tokens both ways.
+So the server samples with and without a random change to the weights, the probe, and the trainer scores the same
+tokens both ways.
 """
 
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from statistics import fmean
 
-from orchestrator.versions import Versions
-from rl_core.client import InferenceClient
+from orchestrator.replicas import Replicas
 from rl_core.config import Sampling
 from rl_core.errors import RunError
-from rl_core.messages import ProbeSamples, ProbeScores, Ready, Turn
+from rl_core.messages import ProbeSamples, ProbeScores, Ready, Turn, Weights
 from rl_core.transport import AsyncChannel
 
 PROMPT = "Three things about the sea:"
@@ -32,7 +31,7 @@ class Agreement:
     error: float  # server against trainer, with it
     effect: float  # how far the probe moves the trainer
 
-    def check(self) -> None:
+    def check(self, whole: bool = False) -> None:
         if not self.noise <= MAX_NOISE:
             raise RunError(
                 f"the inference server and the trainer disagree before any training: logprobs differ by "
@@ -40,28 +39,34 @@ class Agreement:
                 "with --logprobs-mode processed_logprobs."
             )
         if not self.error < min(0.02 * self.effect + 3 * self.noise, 0.6 * self.effect):
+            cause = "reload all" if whole else "support LoRA on some"
+            cure = "use LoRA" if whole else "name the others in lora.target_modules"
             raise RunError(
-                f"the inference server does not apply adapters as the trainer does. A probe adapter moves the "
-                f"trainer's logprobs by {self.effect:.3g}, and the two then differ by {self.error:.3g} "
-                f"({self.noise:.3g} without it). The server may not support LoRA on some layers of this model: "
-                "name the others in lora.target_modules, or try another inference.backend."
+                f"the inference server does not apply {'weights' if whole else 'adapters'} as the trainer does. "
+                f"A probe moves the trainer's logprobs by {self.effect:.3g}, and the two then differ by "
+                f"{self.error:.3g} ({self.noise:.3g} without it). The server may not {cause} layers of this model: "
+                f"{cure}, or try another inference.backend."
             )
 
 
-async def prove(
-    client: InferenceClient, versions: Versions, trainer: AsyncChannel, ready: Ready, prompt_ids: list[int]
-) -> Agreement:
-    """Both of `ready`'s adapters must be loaded."""
-    turns = await asyncio.gather(
-        *(
-            versions.persist(partial(client.sample, weights, prompt_ids, SAMPLING, seed, ignore_eos=True))
-            for weights in (ready.weights, ready.probe)
-            for seed in range(SAMPLES)
-        )
-    )
-    await trainer.send(ProbeSamples(turns, SAMPLING.temperature))
-    agreement = compare(turns[:SAMPLES], turns[SAMPLES:], await trainer.receive(ProbeScores))
-    agreement.check()
+async def prove(replicas: Replicas, trainer: AsyncChannel, ready: Ready, prompt_ids: list[int]) -> Agreement:
+    """The probe goes first, so that a server which kept its cached prefixes would fail too."""
+    versions = replicas.versions
+
+    async def samples(weights: Weights) -> list[Turn]:
+        versions.add(weights)
+        with versions.pin(weights):
+            return await asyncio.gather(
+                *(
+                    replicas.sample(f"proof/{seed}", weights, prompt_ids, SAMPLING, seed, ignore_eos=True)
+                    for seed in range(SAMPLES)
+                )
+            )
+
+    probed, plain = await asyncio.gather(samples(ready.probe), samples(ready.weights))
+    await trainer.send(ProbeSamples(plain + probed, SAMPLING.temperature))
+    agreement = compare(plain, probed, await trainer.receive(ProbeScores))
+    agreement.check(versions.whole)
     return agreement
 
 

@@ -1,18 +1,16 @@
 """Answers an environment's model call with one turn, within the length budget."""
 
 import hashlib
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
 from jinja2 import TemplateError
 
 from orchestrator.chat import Chat
 from orchestrator.environments import History
-from orchestrator.versions import Versions
+from orchestrator.replicas import Replicas
 from orchestrator.worker.protocol import Answer, AskTurn
-from rl_core.client import InferenceClient, InferenceError
+from rl_core.client import InferenceError
 from rl_core.config import Sampling
 from rl_core.events import Reporter
 from rl_core.messages import Weights
@@ -20,8 +18,7 @@ from rl_core.messages import Weights
 
 @dataclass
 class Sampler:
-    client: InferenceClient
-    versions: Versions
+    replicas: Replicas
     chat: Chat
     reporter: Reporter
     sampling: Sampling
@@ -47,10 +44,10 @@ class Sampler:
 
         sampling = self.sampling.model_copy(update={"max_tokens": min(room, self.sampling.max_tokens)})
         seed = int.from_bytes(hashlib.sha256(f"{self.seed}/{group}/{ask.rollout}/{len(history)}".encode()).digest()[:7])
+        versions, request = self.replicas.versions, (prompt_ids, sampling, seed, self.chat.stop_ids)
         try:
-            with nullcontext(self.weights) if self.weights else self.versions.use_newest() as weights:
-                sample = partial(self.client.sample, weights, prompt_ids, sampling, seed, self.chat.stop_ids)
-                turn = await self.versions.persist(partial(sample, cohort="" if history else cohort))
+            with versions.use(self.weights or versions.newest) as weights:
+                turn = await self.replicas.sample(group, weights, *request, cohort="" if history else cohort)
         except InferenceError as error:
             return Answer(ask.call, error=str(error))
         if turn.finish_reason == "length" and room < self.sampling.max_tokens:

@@ -8,8 +8,9 @@ import queue
 import secrets
 import threading
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -21,6 +22,7 @@ from rl_core.events import Reporter
 from rl_core.messages import Batch, ChatMessage, Metrics
 from rl_core.run_folder import RunFolder
 from rl_core.secrets import redact
+from rl_core.service import Launch
 
 SAMPLE_INTERVAL = 10  # steps
 SAMPLE_GROUPS = 2
@@ -65,6 +67,16 @@ class Tracker:
         self.location: str = self._run.dir.removesuffix("/files") if self._run.offline else self._run.url
         self._jobs: queue.Queue[Callable[[], None]] = queue.Queue()
         threading.Thread(target=self._work, daemon=True).start()
+
+    @classmethod
+    def started(cls, config: Config, launch: Launch, reporter: Reporter, stack: AsyncExitStack) -> Self | None:
+        """None without [wandb]. It finishes with the stack."""
+        if not config.wandb or launch.dry_run:
+            return None
+        tracker = cls(config.wandb, config, launch.folder, reporter)
+        stack.push(lambda kind, *_: tracker.finish(failed=kind is not None))
+        reporter.stage(f"logging to W&B: {tracker.location}")
+        return tracker
 
     def log(self, batch: Batch, metrics: Metrics) -> None:
         samples = [

@@ -1,93 +1,77 @@
-"""The adapter versions that inference holds. One is unloaded and deleted only when nothing uses it.
-
-A server that was restarted gets them back, and what it was asked is asked again.
-"""
+"""Which versions are live, and which of them a replica should hold. One is deleted only when nothing uses it."""
 
 import asyncio
-import logging
 import shutil
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
-from rl_core.client import InferenceClient, InferenceError, ServerLost
 from rl_core.messages import Weights
 
-Result = TypeVar("Result")
-# A dying vLLM may look healthy for a moment. A server that stays healthy and fails each time is at fault for good.
-TRIES, PAUSE_SECONDS = 12, 0.5
-
-logger = logging.getLogger(__name__)
+BASE = Weights("", 0)
 
 
 class Versions:
-    def __init__(self, client: InferenceClient, weights_dir: Path) -> None:
-        self._client, self._dir = client, weights_dir
-        self._loaded: list[Weights] = []  # oldest first
+    def __init__(self, weights_dir: Path, whole: bool = False) -> None:
+        """A replica holds any number of adapters, but only one version of `whole` weights."""
+        self.folder, self.whole = weights_dir, whole
+        self._live: list[Weights] = []  # oldest first
+        self._pinned: list[Weights] = []  # in the order in which they are served
         self._users: Counter[Weights] = Counter()
-        self._restoring, self._restorations = asyncio.Lock(), 0
+        self._news = asyncio.Event()
 
     @property
     def newest(self) -> Weights:
-        return self._loaded[-1]
+        return self._live[-1]
 
-    async def load(self, weights: Weights) -> None:
-        try:
-            await self._client.load_adapter(weights.name, self._dir / weights.name)
-        except ServerLost:
-            await self.persist(lambda: self._load_missing([weights]))
-        self._loaded = sorted([*self._loaded, weights], key=lambda each: each.version)
+    def add(self, weights: Weights) -> None:
+        self._live = sorted([*self._live, weights], key=lambda each: each.version)
+        self.announce()
 
-    async def persist(self, call: Callable[[], Awaitable[Result]]) -> Result:
-        """Makes a call to the server, and again after the server's restart. The launcher bounds that wait."""
-        for _ in range(TRIES - 1):
-            seen = self._restorations
-            try:
-                return await call()
-            except ServerLost as error:
-                async with self._restoring:
-                    if seen == self._restorations:  # else another call has seen to it
-                        logger.warning("%s", error)
-                        await self._restore()
-        return await call()
+    def wanted(self) -> list[Weights]:
+        return (self._pinned[:1] or self._live[-1:]) if self.whole else list(self._live)
+
+    def serving(self, asked: Weights, held: Collection[Weights]) -> Weights | None:
+        """What a replica that holds these would sample from. Whole weights that are newer will do, unless pinned."""
+        if asked in held or asked == BASE:
+            return asked
+        newer = [each for each in held if each.version > asked.version]
+        return newer[0] if newer and self.whole and asked not in self._pinned else None
 
     @contextmanager
-    def use_newest(self) -> Iterator[Weights]:
-        weights = self.newest
+    def use(self, weights: Weights) -> Iterator[Weights]:
         self._users[weights] += 1
         try:
             yield weights
         finally:
             self._users[weights] -= 1
 
+    @contextmanager
+    def pin(self, weights: Weights) -> Iterator[None]:
+        """For an eval or the proof, which need just this version. With whole weights, newer ones wait for it."""
+        self._pinned.append(weights)
+        self.announce()
+        try:
+            with self.use(weights):
+                yield
+        finally:
+            self._pinned.remove(weights)
+            self.announce()
+
     async def drop_unused(self) -> None:
-        if self._restoring.locked():  # it may be about to load one of them
-            return
-        for weights in [old for old in self._loaded[:-1] if not self._users[old]]:
-            self._loaded.remove(weights)
+        unused = [old for old in self._live[:-1] if not self._users[old]]
+        for weights in unused:
+            self._live.remove(weights)
             del self._users[weights]
-            with suppress(ServerLost):
-                await self._client.unload_adapter(weights.name)
-            await asyncio.to_thread(shutil.rmtree, self._dir / weights.name)
+            self.announce()
+        for weights in unused:
+            await asyncio.to_thread(shutil.rmtree, self.folder / weights.name)
 
-    async def unload_all(self) -> None:
-        """Leaves an attached server as we found it, if it still answers."""
-        with suppress(InferenceError, TimeoutError):
-            async with asyncio.timeout(3):
-                for weights in self._loaded:
-                    await self._client.unload_adapter(weights.name)
+    def announce(self) -> None:
+        """Wakes all who wait for news of a version or a replica."""
+        self._news.set()
+        self._news = asyncio.Event()
 
-    async def _restore(self) -> None:
-        await asyncio.sleep(PAUSE_SECONDS)
-        await self._client.wait_until_healthy()
-        with suppress(InferenceError):  # the calls that are made again will show it
-            await self._load_missing(list(self._loaded))
-        self._restorations += 1
-
-    async def _load_missing(self, wanted: list[Weights]) -> None:
-        held = {model["id"] for model in await self._client.models()}
-        for weights in wanted:
-            if weights.name not in held:
-                await self._client.load_adapter(weights.name, self._dir / weights.name)
+    async def news(self) -> None:
+        await self._news.wait()

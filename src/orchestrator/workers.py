@@ -10,7 +10,7 @@ from orchestrator.environments import Environment
 from orchestrator.worker.protocol import Load, Split
 from rl_core.config import Config, Env
 from rl_core.config.schema import EvalEnv
-from rl_core.events import Reporter
+from rl_core.events import LOADING, Reporter
 from rl_core.service import Launch
 
 MAX_OVERLAP = 0.05
@@ -27,7 +27,7 @@ async def start_workers(
     config: Config, training: list[Env], launch: Launch, reporter: Reporter
 ) -> AsyncIterator[Workers]:
     """An eval of a training environment shares its worker. Leaves when one keeps dying, by raising why."""
-    reporter.status("loading the environments")
+    reporter.status(LOADING)
     wanted: list[tuple[Env, list[Split]]] = [(env, ["train"]) for env in training]
     places = []
     for env in config.eval_envs:

@@ -1,16 +1,17 @@
-"""Finds a PEFT adapter that the user names, and lays it out as the inference server needs it."""
+"""Finds the weights that the user names, and lays an adapter out as the inference server needs it."""
 
 import json
 import shutil
 import sys
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from rl.models import fetch_folder
-from rl_core import checkpoints
+from rl_core import checkpoints, files
 from rl_core.checkpoints import ADAPTER_CONFIG as CONFIG
 from rl_core.checkpoints import ADAPTER_WEIGHTS as WEIGHTS
 from rl_core.config import Config
@@ -37,6 +38,10 @@ class Adapter:
 def weights_of_run(run: RunFolder) -> Path:
     """Its final weights, or else its newest checkpoint."""
     if run.final.exists():
+        twin = run.checkpoint(sum(1 for _ in files.read_rows(run.metrics)))
+        with suppress(OSError, ValueError):  # then there is nothing to check it by
+            if not checkpoints.is_copy(run.final, twin):
+                raise InputError(f"{run.final} is not as it was written. Name the checkpoint that it copies: {twin}")
         return run.final
     if not (checkpoint := checkpoints.newest(run, lambda text: print(f"warning: {text}", file=sys.stderr))):
         raise InputError(f"{run.path} is a run with neither final/ nor a checkpoint.")
@@ -44,13 +49,18 @@ def weights_of_run(run: RunFolder) -> Path:
     return checkpoint.path
 
 
-def find_adapter(name: str) -> Adapter | None:
-    """None for a whole model."""
+def find_weights(name: str) -> Path:
+    """The folder of a model or an adapter. A run stands for its weights."""
     folder = fetch_folder(name)
     if (run := RunFolder(folder)).stamp.exists():
-        folder = weights_of_run(run)
-    elif (folder / checkpoints.MANIFEST).exists():
+        return weights_of_run(run)
+    if (folder / checkpoints.MANIFEST).exists():
         checkpoints.Checkpoint(folder)  # which checks its files
+    return folder
+
+
+def as_adapter(folder: Path) -> Adapter | None:
+    """None for a whole model."""
     if not (folder / CONFIG).exists() or (folder / "config.json").exists():
         return None
     try:
@@ -58,15 +68,24 @@ def find_adapter(name: str) -> Adapter | None:
         safe_open(folder / WEIGHTS, "numpy")
         return Adapter(folder, str(stored["base_model_name_or_path"]), int(stored["r"]))
     except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
-        raise InputError(f"{name} is not a whole LoRA adapter in safetensors: {error!r}") from None
+        raise InputError(f"{folder} is not a whole LoRA adapter in safetensors: {error!r}") from None
 
 
-def starting_adapter(config: Config) -> str:
-    """The weights that `start_from` names, or "" if it is unset."""
+def starting_weights(config: Config) -> str:
+    """The folder that `start_from` names, or "" if it is unset."""
     if not (name := config.start_from):
         return ""
-    if not Path(name).expanduser().is_dir() or not (adapter := find_adapter(name)):
+    folder = find_weights(name) if Path(name).expanduser().is_dir() else None
+    if not folder or not ((adapter := as_adapter(folder)) or (folder / "config.json").exists()):
         raise InputError(f'start_from = "{name}" is not the folder of a run, a checkpoint or a PEFT adapter.')
+    if not adapter:
+        if config.lora.enabled:
+            raise InputError(
+                f'start_from = "{name}" is a whole model. To put an adapter on it, set model = "{folder}".'
+            )
+        return str(folder)
+    if not config.lora.enabled:
+        raise InputError(f'start_from = "{name}" is an adapter. Merge it with `rl export --merge`, and name that.')
     stored = json.loads((adapter.folder / CONFIG).read_bytes())
     if any(stored.get(key) for key in ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern")):
         raise InputError(f'start_from = "{name}": only plain LoRA with one rank and one alpha is supported.')
@@ -74,7 +93,7 @@ def starting_adapter(config: Config) -> str:
         raise InputError(
             f'start_from = "{name}" needs lora.r = {adapter.rank} and lora.alpha = {stored.get("lora_alpha")}.'
         )
-    return str(adapter.folder / WEIGHTS)
+    return str(folder)
 
 
 def _with_text_prefix(data: bytes) -> bytes:

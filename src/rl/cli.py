@@ -4,18 +4,23 @@ import errno
 import json
 import os
 import sys
+from contextlib import nullcontext
 from importlib.metadata import version
+from pathlib import Path
 
+from rl.cluster.orders import beating
 from rl.help import help_text
-from rl.resume import with_run_config
-from rl_core.config.load import apply_env_files, load_config
+from rl.training import train_command
+from rl_core.config.load import load_config
 from rl_core.errors import InputError, Interrupted, RunError
 
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    pulse = os.environ.pop("TERCET_PULSE", None)  # a file for Kubernetes' probes
     try:
-        run(sys.argv[1:])
+        with beating(Path(pulse).touch) if pulse else nullcontext():
+            run(sys.argv[1:])
     except Interrupted as error:
         print(error, file=sys.stderr)
         sys.exit(1)
@@ -33,7 +38,7 @@ def main() -> None:
 
 
 def run(arguments: list[str]) -> None:
-    if not arguments:
+    if arguments in ([], ["sft"]):
         raise InputError("name a config, as in: rl @ configs/quickstart.toml. See rl --help.")
     if arguments[0] == "eval":
         from rl.eval import evaluate
@@ -55,6 +60,14 @@ def run(arguments: list[str]) -> None:
         from rl.export import export_command
 
         export_command(arguments[1:])
+    elif arguments[0] in ("orchestrator", "trainer", "inference"):
+        from rl.cluster.command import service_command
+
+        service_command(arguments[0], arguments[1:])
+    elif arguments[0] == "k8s":
+        from rl.cluster.k8s import k8s_command
+
+        k8s_command(arguments[1:])
     elif arguments[0] == "loss":  # it needs torch, so it lives with the trainer
         os.execv(sys.executable, [sys.executable, "-P", "-m", "rl_core.start", "trainer.lab", *arguments[1:]])
     elif "--help" in arguments or "-h" in arguments:
@@ -64,7 +77,7 @@ def run(arguments: list[str]) -> None:
     elif arguments[0] == "config":
         show_config(arguments[1:])
     else:
-        train(arguments)
+        train_command(arguments[arguments[0] == "sft" :], sft=arguments[0] == "sft")
 
 
 def show_config(arguments: list[str]) -> None:
@@ -74,20 +87,6 @@ def show_config(arguments: list[str]) -> None:
         print(json.dumps(loaded.config.model_dump(mode="json"), indent=2))
     else:
         print(loaded.config.to_toml(), end="")
-
-
-def train(arguments: list[str]) -> None:
-    resume, dry_run = "--resume" in arguments, "--dry-run" in arguments
-    if resume and dry_run:
-        raise InputError("--dry-run trains nothing, so it has nothing to resume. Leave one of them out.")
-    loaded = load_config(with_run_config(arguments) if resume else [word for word in arguments if word != "--dry-run"])
-    if loaded.blockers:
-        raise InputError("\n".join(loaded.blockers))
-    _warn(loaded.notices)
-    apply_env_files(loaded.config.env_file)
-    from rl.launcher import launch  # late: a bad config is refused at once, and the Hub's client sees env_file
-
-    launch(loaded.config, dry_run=dry_run, resume=resume)
 
 
 def _warn(notices: list[str]) -> None:

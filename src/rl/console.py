@@ -1,5 +1,7 @@
 """What the user sees: lines for stages, warnings and steps, and on a terminal a live view under them."""
 
+import math
+import os
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -20,14 +22,27 @@ RECENT_STEPS = 10
 BLOCKS = "▁▂▃▄▅▆▇█"
 
 
+class _Console(Console):
+    """Ctrl-C also ends a `tee`, and a terminal may hang up. The run must still save."""
+
+    def on_broken_pipe(self) -> None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+    def _write_buffer(self) -> None:
+        try:
+            super()._write_buffer()
+        except OSError:
+            self.on_broken_pipe()
+
+
 class View:
     def __init__(self, max_steps: int = 0, stderr: bool = False) -> None:
-        self._console = Console(highlight=False, soft_wrap=True, stderr=stderr)
+        self._console = _Console(highlight=False, soft_wrap=True, stderr=stderr)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
         self._max_steps = max_steps
         self._began = self._last_line = time.time()
         self._statuses: dict[str, Event] = {}
-        self._rewards: list[float] = []
+        self._figure, self._values = "reward", list[float]()  # of each step; in SFT, the loss
         self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
         self._errors = self._updates = self._restarts = 0
         self._caveats: list[str] = []
@@ -54,7 +69,7 @@ class View:
 
     def recall(self, rows: Iterable[dict[str, Any]]) -> None:
         """The steps that a run has behind it when it resumes."""
-        self._rewards.clear()
+        self._values.clear()
         self._errors = self._updates = 0
         for row in rows:
             self._count(row)
@@ -73,18 +88,20 @@ class View:
         self._recent.append(row)
         self._count(row)
         seconds = sum(recent["time/step"] for recent in self._recent)
+        tokens = sum(recent["tokens/sampled"] or recent["tokens/trained"] for recent in self._recent)
         parts = [
             f"step {row['step']:>{len(str(self._max_steps))}}/{self._max_steps}",
-            f"reward {self._rewards[-1]:.3f}",
-            f"length {row['length/mean']:.0f} ({row['rollouts/truncated']:.0%} cut)",
-            f"flat {row['groups/flat']:.0%}",
-            *([f"errors {row['rollouts/errors']}"] if row["rollouts/errors"] else []),
+            f"{self._figure} {self._values[-1]:.3f}",
+            *_details(row),
             f"{row['time/step']:.1f} s{_who_waited(row)}",
-            f"{sum(recent['tokens/sampled'] for recent in self._recent) / seconds:,.0f} tok/s",
+            f"{tokens / seconds:,.0f} tok/s",
             f"MFU {row['speed/mfu']:.0%}",
             f"{_clock(seconds / len(self._recent) * (self._max_steps - row['step']))} left",
         ]
         self.say("  ".join(parts))
+
+    def status(self, service: str) -> str:
+        return self._statuses[service].text if service in self._statuses else ""
 
     def waits(self) -> list[str]:
         now = time.time()
@@ -97,13 +114,13 @@ class View:
             self.say("; ".join(self.waits()))
 
     def summarise(self) -> None:
-        if self._rewards:
-            span = max(1, min(5, len(self._rewards) // 2))
-            first, last = fmean(self._rewards[:span]), fmean(self._rewards[-span:])
+        if self._values:
+            span = max(1, min(5, len(self._values) // 2))
+            first, last = fmean(self._values[:span]), fmean(self._values[-span:])
             steps = "step" if span == 1 else f"{span} steps"
-            self.say(f"done: reward {first:.3f} in the first {steps}, {last:.3f} in the last", "bold green")
+            self.say(f"done: {self._figure} {first:.3f} in the first {steps}, {last:.3f} in the last", "bold green")
             if not self._updates:
-                self.warn("no step had a gradient, so the adapter is untrained.")
+                self.warn("no step had a gradient, so the result is untrained.")
         if self._errors:
             self.warn(f"{self._errors} rollouts failed and were left out. See logs/orchestrator.log.")
         if self._restarts:
@@ -112,31 +129,45 @@ class View:
             self.warn(text)
 
     def _count(self, row: dict[str, Any]) -> None:
-        self._rewards.append(row.get("reward/unfiltered", row["reward/mean"]))
-        self._errors += row["rollouts/errors"]
+        self._figure = "loss" if "val/loss" in row else "reward"
+        value = row["loss"] if self._figure == "loss" else row.get("reward/unfiltered", row["reward/mean"])
+        self._values.append(math.nan if value is None else value)
+        self._errors += row.get("rollouts/errors", 0)
         self._updates += bool(row["grad_norm"])
 
     def _panel(self) -> Group:
         bar = Table.grid(padding=(0, 2))
-        done = len(self._rewards)
+        done = len(self._values)
         bar.add_row(
-            ProgressBar(self._max_steps, done, width=30), f"{done}/{self._max_steps}", _sparkline(self._rewards)
+            ProgressBar(self._max_steps, done, width=30),
+            f"{done}/{self._max_steps}",
+            f"{self._figure} {_sparkline(self._values)}" * bool(done),
         )
         return Group(Text(), *[bar] * bool(self._max_steps), *(Text(wait, "dim") for wait in self.waits()))
 
 
+def _details(row: dict[str, Any]) -> list[str]:
+    if "val/loss" in row:
+        return [f"pass {row['passes']:.2f}", *([f"validation {row['val/loss']:.4f}"] if row["val/loss"] else [])]
+    return [
+        f"length {row['length/mean']:.0f} ({row['rollouts/truncated']:.0%} cut)",
+        f"flat {row['groups/flat']:.0%}",
+        *([f"errors {row['rollouts/errors']}"] if row["rollouts/errors"] else []),
+    ]
+
+
 def _who_waited(row: dict[str, Any]) -> str:
-    seconds, name = max((row[f"time/{name}_waited"], name) for name in ("trainer", "inference"))
+    seconds, name = max((row.get(f"time/{name}_waited", 0), name) for name in ("trainer", "inference"))
     return f" ({name} waited {seconds:.1f})" if seconds >= 0.05 else ""
 
 
 def _sparkline(values: list[float], width: int = 30) -> str:
-    if not values:
+    if not (values := [value for value in values if math.isfinite(value)]):
         return ""
     size = -(-len(values) // width)
     means = [fmean(values[start : start + size]) for start in range(0, len(values), size)]
     low, span = min(means), max(means) - min(means) or 1
-    return "reward " + "".join(BLOCKS[round((mean - low) / span * (len(BLOCKS) - 1))] for mean in means)
+    return "".join(BLOCKS[round((mean - low) / span * (len(BLOCKS) - 1))] for mean in means)
 
 
 def _clock(seconds: float) -> str:

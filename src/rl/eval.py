@@ -7,21 +7,20 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rl.adapters import Adapter, find_adapter
+from rl.adapters import Adapter, as_adapter, find_weights
 from rl.console import View
 from rl.devices import find_machine
 from rl.launcher import announce, run_services, shown
 from rl.models import Model, fetch_model
-from rl.placement import Placement, place_inference
+from rl.placement import NOWHERE, place
 from rl.preflight import check_inference, check_interpreters
 from rl_core.config import Config
 from rl_core.config.load import apply_env_files, load_config
 from rl_core.config.schema import Eval, EvalEnv
 from rl_core.errors import InputError, RunError
-from rl_core.run_folder import claim, new_folder
+from rl_core.run_folder import RunFolder, claim, new_folder
 
 NO_MODEL = Model(Path(), 0, 0, 0, 1)
-NOWHERE = Placement("attached", "float32", 0, [], 0, "cpu", [], 0)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -48,12 +47,14 @@ def _parser() -> argparse.ArgumentParser:
 def evaluate(arguments: list[str]) -> None:
     options, config = _read(arguments)
     names = options.model or [config.model]
-    adapters = [None if options.base_url else find_adapter(name) for name in names]  # all, before the first long run
+    found = [None if options.base_url else find_weights(name) for name in names]  # all, before the first long run
+    adapters = [as_adapter(folder) if folder else None for folder in found]
     root = Path(options.output_dir).expanduser() if options.output_dir else new_folder(config, "eval-")
     reports = []
-    for number, (name, adapter) in enumerate(zip(names, adapters, strict=True), 1):
+    for number, (name, weights, adapter) in enumerate(zip(names, found, adapters, strict=True), 1):
         folder = root / str(number) if len(names) > 1 else root
-        settings = {"model": adapter.base if adapter else name, "output_dir": str(folder)}
+        whole = str(weights) if weights and RunFolder(Path(name).expanduser()).stamp.exists() else name
+        settings = {"model": adapter.base if adapter else whole, "output_dir": str(folder)}
         reports += [{"model": name} | row for row in _run(config.model_copy(update=settings), adapter, options)]
     if options.json:
         print(json.dumps(reports, indent=2))
@@ -74,6 +75,8 @@ def _read(arguments: list[str]) -> tuple[argparse.Namespace, Config]:
         raise InputError("name an environment and a model, as in: rl eval gsm8k -m MODEL. Or: rl eval @ FILE")
     loaded = load_config([*rest, *(["--model", options.model[0]] if options.model else [])])
     config = loaded.config
+    if config.is_sft:
+        raise InputError("this config has no [[env]] to evaluate on. Name one, as in: rl eval ENV -m MODEL")
     for notice in loaded.notices:
         print(f"warning: {notice}", file=sys.stderr)
     apply_env_files(config.env_file)
@@ -94,16 +97,18 @@ def _read(arguments: list[str]) -> tuple[argparse.Namespace, Config]:
     # A verdict is about training, so groups are sampled as in training.
     sampling = config.eval.sampling if config.eval and rollouts == 1 else None
     asked = Eval(num_examples=options.num_examples, rollouts_per_example=rollouts, sampling=sampling, env=envs)
-    return options, config.model_copy(update={"eval": asked, "wandb": None})
+    lora = config.lora.model_copy(update={"enabled": True})  # the server's weights stay as they are
+    return options, config.model_copy(update={"eval": asked, "wandb": None, "lora": lora})
 
 
 def _run(config: Config, adapter: Adapter | None, options: argparse.Namespace) -> list[dict[str, Any]]:
     view = View(stderr=options.json)
     view.say(f"evaluating {adapter.folder if adapter else config.model}")
+    job: dict[str, Any]
     model, placement, job = NO_MODEL, NOWHERE, {"endpoint": options.base_url, "api_key_var": options.api_key_var}
     if not options.base_url:
         model = fetch_model(config.model, config.max_seq_len, to_train=False, with_code=config.trust_remote_code)
-        placement, job = place_inference(config, find_machine(), model), {}
+        placement, job = place(config, find_machine(), model, "inference"), {}
         check_inference(config, placement)
         announce(placement, view)
     if adapter:
@@ -111,7 +116,7 @@ def _run(config: Config, adapter: Adapter | None, options: argparse.Namespace) -
     with claim(config) as folder:
         if adapter:
             job["adapter"] = adapter.copy_for_serving(folder.weights, model.multimodal)
-        run_services(config, folder, model, placement, view, **job)
+        run_services(config, folder, model, placement, view, module="orchestrator.evaluate", **job)
         view.summarise()
         view.say(f"rollouts: {shown(folder.eval_rollouts)}")
         rows = [json.loads(line) for line in folder.evals.read_bytes().splitlines()]

@@ -2,6 +2,7 @@
 
 import argparse
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from safetensors.numpy import load_file
 
-from rl.adapters import Adapter, find_adapter, weights_of_run
+from rl.adapters import Adapter, as_adapter, find_weights, weights_of_run
 from rl.model_card import model_card
 from rl.models import describe_model, fetch_folder, fingerprint
 from rl.services import START
@@ -30,24 +31,29 @@ def _parser() -> argparse.ArgumentParser:
     add("--output", metavar="DIR", type=Path, required=True, help="a new or empty folder")
     add("--merge", action="store_true", help="merge the adapter into the base model, and add its tokenizer")
     add("--step", metavar="N", help='a saved step, or "best" by eval (default: final/, else the newest checkpoint)')
-    add("--dtype", choices=["float32", "bfloat16"], help="with --merge (default: float32, which rounds nothing away)")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16"],
+        help="of a standalone model (default: float32, which rounds nothing away)",
+    )
     return parser
 
 
 def export_command(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
     given, output = options.run.expanduser().resolve(), options.output.expanduser().resolve()
-    if options.dtype and not options.merge:
-        raise InputError("--dtype is for --merge. An adapter is always float32.")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"--output {options.output} is not empty. Name a new folder.")
     run, source = _locate(given, options.step)
-    adapter = find_adapter(str(source))
-    assert adapter
+    adapter = as_adapter(find_weights(str(source)))
+    if not (adapter or (source / "config.json").exists()):
+        raise InputError(f"{source} is damaged: its config is missing.")
+    if adapter and options.dtype and not options.merge:
+        raise InputError("--dtype is for --merge. An adapter is always float32.")
     own = Checkpoint(source) if (source / checkpoints.MANIFEST).exists() else None
     config = own.config if own else run.read_config()
     step, checkpoint = (own.step, own) if own else (_step_of(run, source), _any_checkpoint(run))
-    if not any(
+    if adapter and not any(
         tensor.any() for name, tensor in load_file(source / checkpoints.ADAPTER_WEIGHTS).items() if "lora_B" in name
     ):
         print(f"warning: {source} is untrained, so the export equals the base model.", file=sys.stderr)
@@ -56,24 +62,32 @@ def export_command(arguments: list[str]) -> None:
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{output.name}-", dir=output.parent) as scratch:
             made = Path(scratch, "export")
-            if options.merge:
+            if not adapter:
+                _copy_model(source, made, options.dtype)
+            elif options.merge:
                 _merge(adapter, _base(adapter, config, checkpoint), made, config, options.dtype)
             else:
                 _copy(adapter, made, checkpoint)
-            (made / "README.md").write_text(model_card(run, config, step, options.merge), encoding="utf-8")
+            (made / "README.md").write_text(
+                model_card(run, config, step, options.merge or not adapter), encoding="utf-8"
+            )
+            for file in made.glob("*.safetensors"):  # safetensors ignores the umask
+                shutil.copymode(made / "README.md", file)
             made.replace(output)
     except OSError as error:
         raise RunError(f"cannot write {options.output}: {error.strerror}.") from None
-    print(f"wrote the {'merged model' if options.merge else 'adapter'} of step {step} to {options.output}")
+    print(
+        f"wrote the {'model' if not adapter else 'merged model' if options.merge else 'adapter'} of step {step} to {options.output}"
+    )
 
 
 def _locate(given: Path, step: str | None) -> tuple[RunFolder, Path]:
     run = RunFolder(given)
     if run.stamp.exists():
         run.check_format()
-        return run, weights_of_run(run) if step is None else _saved_step(run, step)
+        return run, weights_of_run(run) if step in (None, "final") else _saved_step(run, str(step))
     inside = [RunFolder(parent) for parent in given.parents[:2] if RunFolder(parent).stamp.exists()]
-    if not ((given / checkpoints.MANIFEST).exists() or (inside and (given / checkpoints.ADAPTER_CONFIG).exists())):
+    if not ((given / checkpoints.MANIFEST).exists() or (inside and any(given.glob("*config.json")))):
         raise InputError(f"{given} is neither a run folder, nor a checkpoint or an adapter of one.")
     if step is not None:
         raise InputError(f"--step chooses within a run folder, but {given} is already one step.")
@@ -120,11 +134,19 @@ def _base(adapter: Adapter, config: Config, checkpoint: Checkpoint | None) -> Pa
 def _merge(adapter: Adapter, base: Path, target: Path, config: Config, dtype: str | None) -> None:
     job = [str(base), str(adapter.folder), str(target), dtype or "float32", str(config.trust_remote_code)]
     if status := subprocess.run([*START, "trainer.merge", *job], stdin=subprocess.DEVNULL).returncode:
-        raise RunError(f"merging failed with status {status}. It needs 4 bytes of memory for each parameter.")
+        hint = " It needs 4 bytes of memory for each parameter." * (status == -signal.SIGKILL)
+        raise RunError(f"merging failed with status {status}.{hint}")
+
+
+def _copy_model(source: Path, target: Path, dtype: str | None) -> None:
+    if dtype in (None, "float32"):
+        checkpoints.copy_weights(source, target)
+    elif status := subprocess.run([*START, "trainer.convert", source, target, str(dtype)]).returncode:
+        raise RunError(f"converting failed with status {status}.")
 
 
 def _copy(adapter: Adapter, target: Path, checkpoint: Checkpoint | None) -> None:
-    checkpoints.copy_adapter(adapter.folder, target)
+    checkpoints.copy_weights(adapter.folder, target)
     if checkpoint.base.multimodal if checkpoint else describe_model(adapter.base, 0).multimodal:
         shutil.move(target / adapter.copy_for_serving(target, multimodal=True), target / "vllm")
         print("vLLM names this model's layers differently, and would ignore the adapter. Give it the folder vllm/.")

@@ -12,12 +12,16 @@ Tercet trains language models with asynchronous reinforcement learning.
   rl @ FILE [@ FILE ...] [--key value ...]      train
   rl @ FILE --dry-run                           start everything, score a few rollouts, and train nothing
   rl @ FILE --resume | rl --resume RUN          continue from the newest checkpoint
-  rl export RUN --output DIR [--merge]          write the adapter, or a standalone model: rl export --help
+  rl @ FILE --resume-if-any                     continue if output_dir holds a run, and otherwise begin
+  rl sft @ FILE                                 fine-tune on the examples that [sft] names; takes the same flags
+  rl export RUN --output DIR [--merge]          write an adapter or a standalone model: rl export --help
   rl eval ENV -m MODEL                          measure a model, and say whether RL can learn: rl eval --help
   rl env init NAME | rl env install OWNER/NAME  write or install an environment
   rl plan @ FILE [--gpus N --gpu-memory GIB]    show how the devices would be used, and whether the run fits
   rl loss check NAME | rl loss replay RUN       try a loss, with no model: rl loss --help
   rl compare @ FILE --vary KEY=A,B              train each setting on the same seeds, and compare them
+  rl orchestrator | trainer | inference @ FILE  one service alone, for several machines: rl trainer --help
+  rl k8s @ FILE                                 print Kubernetes manifests. With [slurm], `rl @` submits a job
   rl config @ FILE [--key value ...] [--json]   print the resolved config, without training
   rl --version
 

@@ -1,6 +1,7 @@
-"""Runs one training job on this machine, from a config to `final/`."""
+"""Runs one training job, from a config to `final/`."""
 
 import os
+import secrets
 import shlex
 import tempfile
 from collections.abc import Iterator
@@ -9,15 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from rl import resume as resuming
-from rl.adapters import starting_adapter
+from rl.adapters import starting_weights
+from rl.cluster.leader import Cluster
+from rl.cluster.network import Address
 from rl.console import View
 from rl.devices import find_machine
 from rl.models import Model, billions_in_name, describe_model, fetch_model, fingerprint
-from rl.placement import Placement, place, usable_gpus
+from rl.placement import NOWHERE, Placement, place, usable_gpus
 from rl.preflight import check_inference, check_interpreters
 from rl.processes import Processes
-from rl.rewind import clear_unfinished, release_weights, rewind
-from rl.services import services
+from rl.rewind import clear_unfinished, release_weights, rewind, undone_if_fruitless
+from rl.services import Service, orchestrator, replica_names, services
 from rl.supervisor import Supervisor, interrupt_on_signals
 from rl_core import checkpoints, files
 from rl_core.checkpoints import Base
@@ -27,16 +30,20 @@ from rl_core.run_folder import RunFolder, claim
 from rl_core.service import Launch, is_disk_full
 
 
-def launch(config: Config, dry_run: bool = False, resume: bool = False) -> None:
+def launch(
+    config: Config, dry_run: bool = False, resume: bool = False, if_any: bool = False, address: Address | None = None
+) -> None:
+    """With an `address`, the trainer and inference run on other machines."""
     interrupt_on_signals()
     view = View(config.max_steps)
-    if resume:
-        _resume(config, view)
+    folder = RunFolder(Path(config.output_dir or "").expanduser())
+    if resume or (if_any and folder.stamp.exists() and folder.config.exists()):
+        _resume(config, view, if_any and not resume, address)
     else:
-        _begin(config, view, dry_run)
+        _begin(config, view, dry_run, address)
 
 
-def _begin(config: Config, view: View, dry_run: bool) -> None:
+def _begin(config: Config, view: View, dry_run: bool, address: Address | None) -> None:
     if config.output_dir:
         try:
             RunFolder(Path(config.output_dir).expanduser()).check_free()  # before a long download
@@ -45,51 +52,63 @@ def _begin(config: Config, view: View, dry_run: bool) -> None:
                 raise
             view.warn(str(error))
     model, base, placement = _prepare(config, view)
-    start_from = starting_adapter(config)
+    start_from = starting_weights(config)
     with claim(
         config.model_copy(update={"output_dir": tempfile.mkdtemp(prefix="tercet-dry-run-")}) if dry_run else config
     ) as folder:
         view.say(f"run folder: {shown(folder.path)}")
         with _ending(config, folder, view):
-            run_services(config, folder, model, placement, view, base=base, dry_run=dry_run, start_from=start_from)
+            run_services(
+                config, folder, model, placement, view, address, base=base, dry_run=dry_run, start_from=start_from
+            )
         if dry_run:
-            view.say(f"nothing was trained. The rollouts are in {folder.eval_rollouts}")
+            view.say("nothing was trained." + f" The rollouts are in {folder.eval_rollouts}" * (not config.is_sft))
 
 
-def _resume(config: Config, view: View) -> None:
+def _resume(config: Config, view: View, if_any: bool, address: Address | None) -> None:
     """Nothing in the folder changes until every check has passed."""
     folder = resuming.find_run(config)
     with folder.locked():
         checkpoint = checkpoints.newest(folder, view.warn)
         changes = resuming.check_settings(checkpoint, config) if checkpoint else []
-        if folder.final.exists() and config.max_steps <= (last := len([*files.read_rows(folder.metrics)])):
+        last = len([*files.read_rows(folder.metrics)])
+        # A scheduler may start a run again that had stopped early.
+        if folder.final.exists() and config.max_steps <= (folder.read_config().max_steps if if_any else last):
             view.say(f"{shown(folder.path)} is complete at step {last}. To train it further, raise --max-steps.")
             return
-        if not checkpoint:
+        if not checkpoint and (folder.final.exists() or not if_any):
             raise resuming.nothing_to_resume(folder)
         model, base, placement = _prepare(config, view)
-        if base.fingerprint != checkpoint.base.fingerprint:
+        step, start_from = (checkpoint.step, "") if checkpoint else (0, starting_weights(config))
+        if checkpoint and base.fingerprint != checkpoint.base.fingerprint:
             raise InputError(
                 f'model "{config.model}" has other weights than the model that {checkpoint.path} was trained on, '
                 f"which was in {checkpoint.base.folder}. Name that as --model, or start a new run."
             )
-        view.say(f"resuming {shown(folder.path)} from step {checkpoint.step}")
+        view.say(f"resuming {shown(folder.path)} from step {step}" if step else f"run folder: {shown(folder.path)}")
         for change in changes:
             view.say(f"changed: {change}", "yellow")
         if folder.final.exists():
             view.say(f"final/ moves to {shown(folder.adapters)}, and a new one is written at the end")
-        release_weights(folder, config.inference.url)
-        rewind(folder, checkpoint.step)
-        if changes:
-            files.replace_file(
-                folder.sources / f"config-until-{checkpoint.step}.toml", checkpoint.config.to_toml().encode()
-            )
+        stored, was_complete = folder.config.read_bytes(), folder.final.exists()
+        release_weights(folder, [config.inference.url])
+        rewind(folder, step)
+        if checkpoint and changes:
+            folder.sources.mkdir(exist_ok=True)
+            files.replace_file(folder.sources / f"config-until-{step}.toml", checkpoint.config.to_toml().encode())
         folder.lay_out(config)
-        with _ending(config, folder, view):
-            run_services(config, folder, model, placement, view, base=base, step=checkpoint.step)
+        job = {"base": base, "step": step, "start_from": start_from}
+        with _ending(config, folder, view), undone_if_fruitless(folder, step, stored, was_complete and last == step):
+            run_services(config, folder, model, placement, view, address, "", **job)
 
 
 def _prepare(config: Config, view: View) -> tuple[Model, Base, Placement]:
+    if config.machines:  # each of the others places its own service
+        check_interpreters(config)
+        view.say(f"getting {config.model}")
+        model = fetch_model(config.model, config.max_seq_len, with_code=config.trust_remote_code)
+        check_inference(config, NOWHERE)
+        return model, Base(str(model.folder), fingerprint(model.folder), model.multimodal), NOWHERE
     machine = find_machine()
     if machine.trouble and config.device != "cpu":
         view.warn(machine.trouble)
@@ -109,7 +128,7 @@ def _ending(config: Config, folder: RunFolder, view: View) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        raise Interrupted(f"interrupted, without a new checkpoint. {_what_remains(folder)}".strip()) from None
+        raise Interrupted(f"interrupted. {_what_remains(folder)}".strip()) from None
     except Interrupted as error:
         raise Interrupted(f"{error} {_what_remains(folder) or 'No step was saved.'}") from None
     except RunError as error:
@@ -120,9 +139,9 @@ def _ending(config: Config, folder: RunFolder, view: View) -> Iterator[None]:
         raise RunError(f"the disk that holds {folder.path} is full. Make room.\n{_what_remains(folder)}") from None
     view.summarise()
     if folder.final.exists():
-        view.say(f"adapter: {shown(folder.final)}")
+        view.say(f"{'adapter' if config.lora.enabled else 'model'}: {shown(folder.final)}")
     if best := checkpoints.best_step(folder, config):
-        view.say(f"best by eval: {shown(folder.checkpoint(best))}")
+        view.say(f"best by {'validation' if config.is_sft else 'eval'}: {shown(folder.checkpoint(best))}")
 
 
 def announce(placement: Placement, view: View) -> None:
@@ -134,34 +153,49 @@ def announce(placement: Placement, view: View) -> None:
         view.warn(placement.shortage)
 
 
-def run_services(config: Config, folder: RunFolder, model: Model, placement: Placement, view: View, **job: Any) -> None:
-    """Returns when the orchestrator has ended well. `job` holds further fields of the Launch."""
+def run_services(
+    config: Config,
+    folder: RunFolder,
+    model: Model,
+    placement: Placement,
+    view: View,
+    address: Address | None = None,
+    module: str = "",
+    **job: Any,
+) -> None:
+    """Returns when the orchestrator, which is `module`, has ended well. `job` holds further fields of the Launch."""
     interrupt_on_signals()
+    url = "" if config.is_sft or job.get("endpoint") else config.inference.url
     try:
-        with Processes(folder.reaper_lock) as processes, view:
+        with Cluster(config, folder, address) if address else Processes(folder.reaper_lock) as processes, view:
+            own = {name: os.path.join(processes.socket_dir, name) for name in replica_names(placement.replicas)}
             launch = Launch(
                 run_dir=str(folder.path),
                 model_dir=str(model.folder),
                 socket_dir=processes.socket_dir,
-                inference_address=config.inference.url or os.path.join(processes.socket_dir, "inference"),
+                servers={"inference": url} if url else own,
                 inference_device=placement.inference_device,
                 trainer_device="cuda" if placement.trainer_gpus else "cpu",
                 dtype=placement.dtype,
                 sizes=placement.sizes,
+                generation=secrets.token_hex(8),
                 **job,
             )
-            view.say("starting the services")
             planned = services(config, launch, placement, model)
+            planned["orchestrator"] = orchestrator(module or "orchestrator" + ".sft" * config.is_sft, launch)
+            if isinstance(processes, Cluster):
+                launch.channels, planned["trainer"] = processes.channels, Service([], {}, folder.log("trainer-0"), [])
+            view.say("starting the services" + f", at {address and address.host}" * bool(address))
             Supervisor(config, launch, planned, processes, view).run(placement.shares_a_gpu)
     finally:
         with suppress(OSError):
             clear_unfinished(folder)
-            release_weights(folder, config.inference.url)
+            release_weights(folder, [url])
 
 
 def _what_remains(folder: RunFolder) -> str:
     if folder.final.exists():
-        return f"The adapter is in {shown(folder.final)}"
+        return f"The result is in {shown(folder.final)}"
     if step := max(files.by_step(folder.checkpoints), default=0):
         return f"Step {step} is saved. Continue with: rl --resume {shlex.quote(str(shown(folder.path)))}"
     return ""

@@ -23,31 +23,50 @@ class Memory:
     width: int  # the bytes of a weight or an activation
 
     def trainer(self, sizes: Sizes, ranks: int) -> Parts:
-        model, weights = self.model, self.model.parameters * self.width
-        if sizes.shard_base:  # the embeddings and two blocks are whole at any time
-            embeddings = model.vocabulary * model.hidden_size * self.width
-            weights = weights // ranks + embeddings + 2 * (weights - embeddings) // model.layers
+        """`ranks` share one copy of the model."""
+        model = self.model
         tokens = max(sizes.micro_batch_tokens, self.config.max_seq_len)  # a rollout is never split
         kept = model.layers - sizes.recomputed_blocks
         # A recomputed block keeps its input. The block that the backward pass is in holds gradients too.
         token = (kept + 1 + (kept < model.layers)) * self._block + sizes.recomputed_blocks * model.hidden_size
         return {
             "runtime": RUNTIME[self.device],
-            "weights": weights,
-            # In fp32: shards of weights, gradient and two moments, and whole copies to compute with and to publish.
-            "adapter": self._adapter * 4 * (4 + 4 * ranks) // ranks,
+            **self._weights(sizes, ranks),
             "activations": int(tokens * token * self.width * GAPS[self.device]),
             "logits": 3 * 4 * min(CHUNK_LOGITS[self.device], tokens * model.vocabulary),
         }
+
+    def _weights(self, sizes: Sizes, ranks: int) -> Parts:
+        model, width = self.model, self.width
+        head = model.vocabulary * model.hidden_size
+        embeddings = head * (1 if model.tied else 2)
+        block = (model.parameters - embeddings) // model.layers
+        shard = 0 if self.config.trainer.cpu_offload and self.device == "cuda" else model.parameters // ranks
+        # The embeddings and two blocks are whole at any time, and a third block is on its way.
+        gathered = (embeddings + 3 * block) * width
+        if self.config.lora.enabled:
+            return {
+                "weights": shard * width + gathered if sizes.shard_base else model.parameters * width,
+                # In fp32: shards of weights, gradient and two moments, and whole copies to compute with and to publish.
+                "adapter": self._adapter * 4 * (4 + 4 * ranks) // ranks,
+            }
+        return {
+            "weights": shard * 4 + gathered,
+            "gradient": shard * 4 + (embeddings + block) * (width + 4),  # what is whole is reduced in fp32
+            "optimizer": shard * 8,
+        } | ({"reference": shard * width + embeddings * width} if self.config.loss.kl_weight else {})
 
     def inference(self, backend: str, sizes: Sizes, devices: int = 1) -> Parts:
         versions = self.config.max_staleness + 2
         parts = {
             "runtime": VLLM_RUNTIME if backend == "vllm" else RUNTIME[self.device],
             "weights": self.model.parameters * self.width // devices,
-            "adapter": versions * self._adapter * self.width,
             "cache": sizes.cache_bytes,
         }
+        if self.config.lora.enabled:
+            parts["adapter"] = versions * self._adapter * self.width
+        else:  # one block of the next version
+            parts["reloading"] = parts["weights"] // self.model.layers
         if backend == "embedded":
             copies = 3 + GRAPHS_KEPT * (self.device == "cuda")
             # Attention copies one layer's cache, rounded up to a power of two.
@@ -57,8 +76,16 @@ class Memory:
             parts["logits"] = copies * 4 * sizes.requests * self.model.vocabulary
         return parts
 
-    def cache(self, tokens: int) -> int:
-        return tokens * 2 * self.model.layers * self.model.key_value_heads * self.model.head_size * self.width
+    def cache(self, tokens: int, devices: int = 1) -> int:
+        """On each of a replica's devices. Where they outnumber the heads, each still holds one."""
+        return (
+            tokens
+            * 2
+            * self.model.layers
+            * -(-self.model.key_value_heads // devices)
+            * self.model.head_size
+            * self.width
+        )
 
     @property
     def _block(self) -> int:
@@ -66,6 +93,7 @@ class Memory:
         model = self.model
         attention = (3 * model.heads + 2 * model.key_value_heads) * model.head_size
         plain = 4 * model.hidden_size + attention + 4 * model.intermediate_size + 7 * self.config.lora.r
+        plain += 4 * model.routed_size + 2 * model.experts_a_token * model.hidden_size + 2 * model.experts
         # Qwen3.5's recurrent layers keep this much more, in fp32. Other such models have not been measured.
         return plain if model.takes_trees else plain * (3 if self.width == 4 else 4)
 

@@ -11,12 +11,12 @@ CARD = """---
 library_name: {library}
 {base_field}tags:
 - tercet
-- reinforcement-learning
+- {tag}
 ---
 
 # {title}
 
-{what} `{base}`, trained with Tercet for {step} steps of reinforcement learning.
+{what} `{base}`, trained with Tercet for {step} steps of {method}.
 The base model's licence applies.
 
 | Setting | Value |
@@ -38,12 +38,14 @@ def model_card(run: RunFolder, config: Config, step: int, merged: bool) -> str:
         return Path(name).name if name.startswith(("/", "~", ".")) or Path(name).exists() else name
 
     base, scores = public(config.model), [row for row in files.read_rows(run.evals) if row["reward"] is not None]
+    data = public(config.sft.data) if config.sft and config.is_sft else ""
+    groups = f"{config.groups_per_batch} groups of {config.rollouts_per_example} rollouts"
     settings = {
-        "Environments": ", ".join(public(env.label) for env in config.env),
-        "Loss": public(config.loss.name),
-        "LoRA": f"rank {config.lora.r}, alpha {config.lora.alpha:g}",
+        "Trained on": data or ", ".join(public(env.label) for env in config.env),
+        "Loss": "cross-entropy" if data else public(config.loss.name),
+        "LoRA": f"rank {config.lora.r}, alpha {config.lora.alpha:g}" if config.lora.enabled else "none",
         "Learning rate": f"{config.learning_rate:g}",
-        "Batch": f"{config.groups_per_batch} groups of {config.rollouts_per_example} rollouts",
+        "Batch": f"{config.batch_size} examples" if data else groups,
     } | {
         f"Eval reward on {public(row['env'])}, step {row['step']}": f"{row['reward']:.3f}"
         for row in scores
@@ -52,10 +54,12 @@ def model_card(run: RunFolder, config: Config, step: int, merged: bool) -> str:
     return CARD.format(
         library="transformers" if merged else "peft",
         base_field=f"base_model: {json.dumps(base)}\n" if "/" in base else "",
-        title=_cell(config.name or f"{base.rpartition('/')[2]}, trained on {settings['Environments']}"),
+        title=_cell(config.name or f"{base.rpartition('/')[2]}, trained on {settings['Trained on']}"),
         what="A fine-tune of" if merged else "A LoRA adapter for",
         base=base.replace("`", ""),
         step=step,
+        tag="sft" if data else "reinforcement-learning",
+        method="supervised fine-tuning" if data else "reinforcement learning",
         rows="\n".join(f"| {_cell(name)} | {_cell(value)} |" for name, value in settings.items()),
         loader="AutoModelForCausalLM" if merged else "AutoPeftModelForCausalLM",
     )

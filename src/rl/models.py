@@ -14,11 +14,13 @@ from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
+from rl_core.checkpoints import tensor_files
 from rl_core.errors import InputError
 
 FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 OTHER_FORMATS = ["*/*", "consolidated*"]
 EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+TRAINABLE_MIXTURES = ("qwen3_moe", "glm4_moe")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Model:
     intermediate_size: int = 0
     vocabulary: int = 0
     takes_trees: bool = True
+    experts: int = 0
+    routed_size: int = 0  # the inner sizes of the experts that one token goes through, together
+    experts_a_token: int = 0
+    tied: bool = True
 
 
 def billions_in_name(name: str) -> float:
@@ -47,6 +53,8 @@ def describe_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
     folder = fetch_folder(name, with_weights=False)
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise InputError(f'model "{name}" is an adapter. Name its base model, and this as start_from.')
+    if (folder / "run.json").exists():
+        raise InputError(f'model "{name}" is a run. Name its base model, and this as start_from.')
     if not (folder / "config.json").exists():
         raise InputError(f'model "{name}": {folder} must hold config.json and weights in .safetensors files.')
     try:
@@ -57,8 +65,11 @@ def describe_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
         model = _shape(folder, stored, text)
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f'model "{name}": config.json in {folder} is damaged: {error}') from None
-    if to_train and any((text.get(key) or 0) > 1 for key in EXPERT_KEYS):
-        raise InputError(f'model "{name}" is a mixture of experts. Only dense models are available yet.')
+    if to_train and model.experts > 1 and stored["model_type"] not in TRAINABLE_MIXTURES:
+        raise InputError(
+            f'model "{name}" is a mixture of experts of type {stored["model_type"]}. '
+            f"Only these types can be trained: {', '.join(TRAINABLE_MIXTURES)}."
+        )
     if to_train and "quantization_config" in stored:
         raise InputError(f'model "{name}" is quantised. Use the unquantised model.')
     if max_seq_len > (limit := text.get("max_position_embeddings") or text.get("n_positions") or math.inf):
@@ -75,7 +86,7 @@ def describe_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
 
 def fetch_model(name: str, max_seq_len: int, to_train: bool = True, with_code: bool = False) -> Model:
     model, folder = describe_model(name, max_seq_len, to_train), fetch_folder(name, with_code=with_code)
-    if not (weights := _weight_files(folder)):
+    if not (weights := tensor_files(folder)):
         raise InputError(f'model "{name}": {folder} must hold config.json and weights in .safetensors files.')
     try:
         parameters = sum(map(_count_parameters, weights))
@@ -83,14 +94,14 @@ def fetch_model(name: str, max_seq_len: int, to_train: bool = True, with_code: b
         raise InputError(f'model "{name}": a file in {folder} is damaged: {error}') from None
     if not [path for pattern in ("tokenizer.*", "vocab.*", "tekken.json") for path in folder.glob(pattern)]:
         raise InputError(f'model "{name}": {folder} has no tokenizer. Save it there: tokenizer.save_pretrained(...)')
-    # A model that trains keeps the count that its plan was made with. One that is evaluated may have experts.
+    # A model that trains keeps the count that its plan was made with. One that is evaluated may be of any shape.
     return replace(model, folder=folder, parameters=model.parameters if to_train else parameters)
 
 
 def fingerprint(folder: Path) -> str:
     """Tells models apart by the start of every tensor, wherever they lie and however they are split into files."""
     starts = {}
-    for path in _weight_files(folder):
+    for path in tensor_files(folder):
         with path.open("rb") as file:
             size = int.from_bytes(file.read(8), "little")
             for name, entry in json.loads(file.read(size)).items():
@@ -134,16 +145,22 @@ def _shape(folder: Path, stored: dict[str, Any], text: dict[str, Any]) -> Model:
     inner = first("intermediate_size", "n_inner", default=8 * hidden // 3)  # as many weights as two layers of 4 x
     vocabulary = first("vocab_size", default=2**18)
     tied = text.get("tie_word_embeddings", stored.get("tie_word_embeddings", True))
-    block = hidden * (2 * (heads + shared) * head_size + 3 * inner)
-    parameters = layers * block + (1 if tied else 2) * vocabulary * hidden
+    experts, active, sparse, size = first(*EXPERT_KEYS, default=0), first("num_experts_per_tok", default=0), 0, 0
+    beside = inner  # the inner size of a block's plain MLP, on average
+    if experts > 1:
+        dense, step = text.get("mlp_only_layers") or (), first("decoder_sparse_step", default=1)
+        sparse = sum(
+            at not in dense and not (at + 1) % step for at in range(first("first_k_dense_replace", default=0), layers)
+        )
+        size = first("moe_intermediate_size", default=inner)
+        beside = ((layers - sparse) * inner + sparse * size * first("n_shared_experts", default=0)) // layers
+    block = hidden * (2 * (heads + shared) * head_size + 3 * beside)
+    parameters = layers * block + sparse * experts * hidden * (3 * size + 1) + (1 if tied else 2) * vocabulary * hidden
     plain = set(text.get("layer_types") or ()) <= {"full_attention", "sliding_attention"}
     trees = plain and not text.get("attn_logit_softcapping")
     multimodal = "vision_config" in stored
-    return Model(folder, parameters, layers, hidden, heads, multimodal, shared, head_size, inner, vocabulary, trees)
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("*.safetensors") if not path.name.startswith("consolidated")]
+    sizes = shared, head_size, beside, vocabulary, trees, experts, active * size, active
+    return Model(folder, parameters, layers, hidden, heads, multimodal, *sizes, tied=bool(tied))
 
 
 def _count_parameters(path: Path) -> int:

@@ -1,11 +1,14 @@
 """Decides which service runs on which device, and with how much memory and how many threads."""
 
+import dataclasses
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec.structs import replace
 
 from rl.devices import Gpu, Machine
+from rl.layouts import Layout, Role, layouts, widths
 from rl.memory import GIB, Memory, Parts
 from rl.models import Model
 from rl.sizing import HEADROOM, size_inference, size_trainer
@@ -18,6 +21,8 @@ Dtype = Literal["bfloat16", "float32"]
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_CPU_BILLIONS = 1.0
+MACHINE_GPUS, MOST_RANKS = 8, 1024  # within which a layout that fits is looked for
+USEFUL_CACHE = 32  # rollouts of max_seq_len. With less, a replica is better spread over more GPUs
 TRAINER_SHARE = 0.5  # of the memory that is left on a shared device once both services have the least they need
 
 
@@ -34,6 +39,13 @@ class Placement:
     sizes: Sizes = field(default_factory=Sizes)
     needs: dict[str, Parts] = field(default_factory=dict)  # of the trainer and of inference, on each of their devices
     shortage: str = ""  # why it does not fit
+    gpus_needed: int | None = None  # of this size, if it does not fit and some number would do
+    replicas: int = 1
+    cached_rollouts: int = 0  # of max_seq_len, on each replica
+
+    @property
+    def tensor_parallel(self) -> int:
+        return max(1, len(self.inference_gpus) // max(self.replicas, 1))
 
     @property
     def inference_bytes(self) -> int:
@@ -49,7 +61,10 @@ class Placement:
                 return f"GPU {', '.join(str(gpu.index) for gpu in gpus)} ({gpus[0].name})"
             return f"{threads} CPU thread{'s' * (threads > 1)}"
 
-        inference = f"{self.backend} on {where(self.inference_gpus, self.inference_threads)}"
+        several = f", {self.replicas} replicas" * (self.replicas > 1)
+        width = f", {self.tensor_parallel} GPUs each" if several else ", tensor-parallel"
+        inference = f"{self.backend}{several}{width * (self.tensor_parallel > 1)}"
+        inference += f" on {where(self.inference_gpus, self.inference_threads * self.replicas)}"
         if self.backend == "attached":
             inference = "attached"
         elif self.inference_device == "mps":
@@ -58,8 +73,13 @@ class Placement:
             return f"inference: {inference}; {self.dtype}"
         trainer = where(self.trainer_gpus, self.trainer_threads * self.ranks)
         trainer = f"{self.ranks} rank{'s' * (self.ranks > 1)} on {trainer}"
+        if not self.replicas and self.backend != "attached":
+            return f"trainer: {trainer}; {self.dtype}"
         lending = "; either borrows the other's while it is idle" * bool(self.sizes.shared_cores)
         return f"trainer: {trainer}; inference: {inference}{lending}; {self.dtype}"
+
+
+NOWHERE = Placement("attached", "float32", 0, [], 0, "cpu", [], 0, replicas=0)
 
 
 def usable_gpus(config: Config, machine: Machine, billions: float) -> list[Gpu]:
@@ -75,35 +95,78 @@ def usable_gpus(config: Config, machine: Machine, billions: float) -> list[Gpu]:
     return [] if config.device == "cpu" else machine.gpus
 
 
-def place(config: Config, machine: Machine, model: Model) -> Placement:
-    gpus = usable_gpus(config, machine, model.parameters / 1e9)
-    placement = _on_gpus(config, gpus, machine.cores, model) if gpus else _on_cpus(config, machine)
-    return _fit(placement, config, machine, model)
+def place(config: Config, machine: Machine, model: Model, role: Role = "both") -> Placement:
+    """`role` is what this machine runs. An eval has only inference, and SFT only the trainer."""
+    gpus = usable_gpus(config, machine, 0 if role == "inference" else model.parameters / 1e9)
+    role = "trainer" if role == "both" and (config.is_sft or config.inference.url) else role
+    if not gpus:
+        return _fit(_on_cpus(config, machine, role), config, machine, model)
+    if not (placement := _best(config, machine, model, role)):
+        stated = {
+            "trainer.ranks": config.trainer.ranks,
+            "trainer.copies": config.trainer.copies > 1 and config.trainer.copies,
+        }
+        stated |= {f"inference.{key}": getattr(config.inference, key) for key in ("replicas", "tensor_parallel")}
+        settings = ", ".join(f"{key} = {value}" for key, value in stated.items() if value)
+        raise InputError(
+            f"{settings}: each rank and replica needs its GPUs, and copies equal ranks. There are {len(gpus)}."
+        )
+    if placement.shortage:
+        placement.gpus_needed, advice = _gpus_needed(config, machine, model, role)
+        placement.shortage = f"{advice}{placement.shortage}"
+    return placement
 
 
-def place_inference(config: Config, machine: Machine, model: Model) -> Placement:
-    """For an eval, which has no trainer."""
-    gpus = usable_gpus(config, machine, billions=0)
-    backend, dtype = _engine(config, gpus)
-    device = "cuda" if gpus else _without_cuda(config, machine, backend)
-    serving = gpus[: _parallel(backend, len(gpus), model)]
-    return _fit(Placement(backend, dtype, 0, [], 0, device, serving, machine.cores), config, machine, model)
+def _best(config: Config, machine: Machine, model: Model, role: Role) -> Placement | None:
+    """If none fits, the one that would be best."""
+    gpus, (backend, dtype), tried = machine.gpus, _engine(config, machine.gpus), []
+    for layout in layouts(config, len(gpus), model, backend, role):
+        tried.append(found := _fit(_on_gpus(layout, machine, backend, dtype), config, machine, model))
+        useful = backend != "vllm" or not layout.replicas or found.cached_rollouts >= USEFUL_CACHE
+        if not found.shortage and useful and not found.shares_a_gpu:
+            return found
+    return min(tried, key=lambda each: bool(each.shortage), default=None)
+
+
+def _gpus_needed(config: Config, machine: Machine, model: Model, role: Role) -> tuple[int | None, str]:
+    """Of this size, and empty."""
+    size = min(gpu.total_bytes for gpu in machine.gpus)
+    card = dataclasses.replace(machine.gpus[0], total_bytes=size, free_bytes=size)
+    needs = f"It needs at least {{}} GPUs of {size / GIB:.0f} GiB"
+    unstated = {"trainer": {"ranks": None, "machines": None}, "inference": {"replicas": None, "tensor_parallel": None}}
+    free = config.model_copy(update={key: getattr(config, key).model_copy(update=it) for key, it in unstated.items()})
+
+    def fits(count: int, role: Role) -> bool:
+        other = dataclasses.replace(machine, gpus=[dataclasses.replace(card, index=at) for at in range(count)])
+        return bool((found := _best(free, other, model, role)) and not found.shortage)
+
+    if count := next((count for count in range(1, MACHINE_GPUS + 1) if fits(count, role)), 0):
+        if count > len(machine.gpus):
+            return count, f"{needs.format(count)}. "
+        return None, "The GPUs would do if they were empty, and the split were left to the plan. "
+    backend, dtype = _engine(config, machine.gpus)
+    memory = Memory(config, model, "cuda", 2 if dtype == "bfloat16" else 4)
+
+    def trains(ranks: int) -> bool:
+        return sum(memory.trainer(size_trainer(memory, ranks, 0), ranks).values()) <= size
+
+    def serves(width: int) -> bool:
+        return (
+            sum(memory.inference(backend, size_inference(memory, backend, Sizes(), 0, width), width).values()) <= size
+        )
+
+    ranks = 0 if role == "inference" else bisect_left(range(1, MOST_RANKS + 1), True, key=trains) + 1
+    width = 0 if role == "trainer" else next(filter(serves, widths(model, backend)), None)
+    if ranks > MOST_RANKS or width is None:
+        return None, f"No number of GPUs of {size / GIB:.0f} GiB is enough: it needs larger ones. "
+    ranks *= config.trainer.copies
+    advice = f"{needs.format(ranks + width)}: {ranks} for the trainer and {width} for inference, on several machines"
+    beyond = ", and a replica over several is one that you start yourself, for inference.url" * (width > MACHINE_GPUS)
+    return ranks + width, f"{advice} (trainer.machines, inference.machines){beyond}. "
 
 
 def _without_cuda(config: Config, machine: Machine, backend: Backend) -> str:
     return "mps" if machine.apple_gpu and config.device == "auto" and backend == "embedded" else "cpu"
-
-
-def _parallel(backend: str, offered: int, model: Model) -> int:
-    """How many GPUs inference takes. Tensor parallelism must share out the attention heads evenly."""
-    if backend != "vllm":
-        return int(backend == "embedded")
-    even = [
-        n
-        for n in (1, 2, 4, 8)
-        if not model.heads % n and not max(n, model.key_value_heads) % min(n, model.key_value_heads)
-    ]
-    return max(n for n in even if n <= max(offered, 1))
 
 
 def _engine(config: Config, gpus: list[Gpu]) -> tuple[Backend, Dtype]:
@@ -122,51 +185,59 @@ def _engine(config: Config, gpus: list[Gpu]) -> tuple[Backend, Dtype]:
     return "vllm" if fits_vllm and inference.backend == "auto" else "embedded", dtype
 
 
-def _on_cpus(config: Config, machine: Machine) -> Placement:
-    (backend, dtype), ranks, cores = _engine(config, []), config.trainer.ranks or 1, machine.cores
+def _on_cpus(config: Config, machine: Machine, role: Role) -> Placement:
+    (backend, dtype), cores = _engine(config, []), machine.cores
+    ranks = 0 if role == "inference" else config.trainer.ranks or 1
+    replicas = 0 if role == "trainer" or backend == "attached" else config.inference.replicas or 1
+    if (world := ranks * (config.machines or (1, 0))[0]) % config.trainer.copies:
+        raise InputError(f"trainer.copies = {config.trainer.copies} must divide the ranks, which are {world}.")
+    if replicas and (config.inference.tensor_parallel or 1) > 1:
+        raise InputError("inference.tensor_parallel needs GPUs, and this run has none.")
     device = _without_cuda(config, machine, backend)
     # More busy threads than cores is many times slower. Without staleness the services take turns, so each gets all.
-    overlap = config.max_staleness > 0 and backend != "attached" and device == "cpu"
-    inference_threads = max(1, cores // 2) if overlap else cores
-    trainer_threads = max(1, (cores - inference_threads if overlap else cores) // ranks)
-    sizes = Sizes(shared_cores=cores if overlap and backend == "embedded" and cores > 1 else 0)
-    return Placement(backend, dtype, ranks, [], trainer_threads, device, [], inference_threads, sizes)
+    overlap = config.max_staleness > 0 and ranks and replicas and device == "cpu"
+    serving = max(1, cores // 2) if overlap else cores
+    trainer_threads = max(1, (cores - serving if overlap else cores) // max(ranks, 1))
+    sizes = Sizes(shared_cores=cores if overlap and backend == "embedded" and cores > 1 and replicas == 1 else 0)
+    threads = max(1, serving // max(replicas, 1))
+    return Placement(backend, dtype, ranks, [], trainer_threads, device, [], threads, sizes, replicas=replicas)
 
 
-def _on_gpus(config: Config, gpus: list[Gpu], cores: int, model: Model) -> Placement:
-    (backend, dtype), ranks = _engine(config, gpus), config.trainer.ranks
-    if ranks and ranks > len(gpus):
-        raise InputError(f"trainer.ranks = {ranks}, but each rank needs a GPU and there are {len(gpus)}.")
-    count = _parallel(backend, len(gpus) - ranks if ranks else len(gpus) // 2, model)
-    ranks = ranks or max(1, len(gpus) - count)
-    threads = max(1, cores // (ranks + count + 1))
-    return Placement(backend, dtype, ranks, gpus[-ranks:], threads, "cuda", gpus[:count], threads)
+def _on_gpus(layout: Layout, machine: Machine, backend: Backend, dtype: Dtype) -> Placement:
+    replicas = 0 if backend == "attached" else layout.replicas
+    training, serving = (
+        machine.gpus[len(machine.gpus) - layout.ranks :],
+        machine.gpus[: layout.serving * bool(replicas)],
+    )
+    threads = max(1, machine.cores // (layout.ranks + layout.serving + 1))
+    return Placement(backend, dtype, layout.ranks, training, threads, "cuda", serving, threads, replicas=replicas)
 
 
 def _fit(placement: Placement, config: Config, machine: Machine, model: Model) -> Placement:
     """Fills in the sizes, the needs and any shortage."""
-    backend, ranks, devices = placement.backend, placement.ranks, len(placement.inference_gpus) or 1
+    backend, devices = placement.backend, placement.tensor_parallel
+    ranks = placement.ranks * (config.machines or (1, 0))[0] // config.trainer.copies  # that share one copy
     gpus = dict.fromkeys(placement.inference_gpus + placement.trainer_gpus)
     memory = Memory(config, model, "cuda" if gpus else "cpu", 2 if placement.dtype == "bfloat16" else 4)
     # Each device's name, its free bytes, and how many processes of the trainer and of inference it holds.
     pools = [
-        (f"GPU {gpu.index}", gpu.free_bytes, int(gpu in placement.trainer_gpus), gpu in placement.inference_gpus)
+        (f"GPU {gpu.index}", gpu.free_bytes, int(gpu in placement.trainer_gpus), int(gpu in placement.inference_gpus))
         for gpu in gpus
-    ] or [("This machine", machine.free_bytes, ranks, backend != "attached")]
+    ] or [("This machine", machine.free_bytes, placement.ranks, placement.replicas)]
 
     def trainer(room: float) -> tuple[Sizes, Parts]:
         sizes = size_trainer(memory, ranks, int(room)) if ranks else Sizes()
         return sizes, memory.trainer(sizes, ranks) if ranks else {}
 
     def inference(sizes: Sizes, room: float) -> tuple[Sizes, Parts]:
-        if backend == "attached":
+        if not placement.replicas:
             return sizes, {}
         sizes = size_inference(memory, backend, sizes, int(room), devices)
         return sizes, memory.inference(backend, sizes, devices)
 
     least_trainer, least_inference = sum(trainer(0)[1].values()), sum(inference(Sizes(), 0)[1].values())
     rooms = [
-        least_trainer + (free - least_inference - least_trainer * count) * TRAINER_SHARE / count
+        least_trainer + (free - least_inference * both - least_trainer * count) * TRAINER_SHARE / count
         if both
         else free / count
         for _, free, count, both in pools
@@ -174,9 +245,10 @@ def _fit(placement: Placement, config: Config, machine: Machine, model: Model) -
     ]
     sizes, trainer_parts = trainer(min(rooms, default=0))
     trainer_bytes = sum(trainer_parts.values())
-    rooms = [free * HEADROOM - trainer_bytes * count for _, free, count, serves in pools if serves]
+    rooms = [(free * HEADROOM - trainer_bytes * count) / serves for _, free, count, serves in pools if serves]
     sizes, inference_parts = inference(sizes, min(rooms, default=0))
     placement.sizes = replace(sizes, shared_cores=placement.sizes.shared_cores)
+    placement.cached_rollouts = sizes.cache_bytes // max(memory.cache(config.max_seq_len, devices), 1)
     placement.needs = {"trainer": trainer_parts, "inference": inference_parts}
 
     for name, free, count, serves in pools:
@@ -184,6 +256,7 @@ def _fit(placement: Placement, config: Config, machine: Machine, model: Model) -
         if sum(needs.values()) > free and not placement.shortage:
             wanted = " and ".join(f"{who} needs about {size / GIB:.1f}" for who, size in needs.items() if size)
             other = "choose other GPUs with CUDA_VISIBLE_DEVICES" if gpus else "close other programs"
+            other += " or set trainer.cpu_offload" * bool(gpus and count and not config.trainer.cpu_offload)
             lower = "max_seq_len" + " and trainer.micro_batch_tokens" * bool(config.trainer.micro_batch_tokens)
             placement.shortage = (
                 f"{name} has {free / GIB:.1f} GiB free, but {wanted}. Lower {lower}, use a smaller model, or {other}."

@@ -22,7 +22,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Shows how a run would use the devices, the memory each service needs, and whether it fits.",
         allow_abbrev=False,
     )
-    parser.add_argument("--gpus", type=int, metavar="N", help="plan for another machine, with this many GPUs")
+    parser.add_argument("--gpus", type=int, metavar="N", help="plan for machines with this many GPUs each")
     parser.add_argument("--gpu-memory", type=float, metavar="GIB", help="the memory of each of them")
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     return parser
@@ -46,9 +46,8 @@ def plan_command(arguments: list[str]) -> None:
 
 def _plan(config: Config, count: int | None, gib: float | None) -> dict[str, Any]:
     from rl.devices import Gpu, find_machine  # late: the Hub's client must see env_file
-    from rl.memory import Memory
     from rl.models import describe_model
-    from rl.placement import place
+    from rl.placement import Placement, place
 
     if (count or gib) and config.device == "cpu":
         raise InputError('device = "cpu" would leave those GPUs unused. Add: --device auto')
@@ -61,26 +60,36 @@ def _plan(config: Config, count: int | None, gib: float | None) -> dict[str, Any
         gpus = [Gpu(index, "", f"{size / 2**30:.0f} GiB", size, size) for index in range(count)]
         machine = replace(machine, gpus=gpus)
     model = describe_model(config.model, config.max_seq_len)
-    placement = place(config, machine, model)
-    sizes = msgspec.structs.asdict(placement.sizes)
+    training = serving = place(config, machine, model, "trainer" if config.machines else "both")
+    (trainers, servers), devices = config.machines or (1, 1), training.describe()
+    if config.machines:
+        serving = place(config, machine, model, "inference") if servers else training
+        both = ((trainers, training), (servers, serving))
+        devices = "\n".join(f"{n} machine{'s' * (n > 1)} with {each.describe()}" for n, each in both if n)
+    short = training if training.shortage else serving
 
-    def service(name: str, gpus: list[Gpu], *keys: str) -> dict[str, Any]:
+    def service(name: str, placement: Placement, gpus: list[Gpu], *keys: str) -> dict[str, Any]:
+        sizes = msgspec.structs.asdict(placement.sizes)
         parts = placement.needs.get(name, {})
         memory = {"gpus": [gpu.index for gpu in gpus], "bytes": sum(parts.values()), "parts": parts}
         return memory | {key: sizes[key] for key in keys}
 
-    trainer = service("trainer", placement.trainer_gpus, "micro_batch_tokens", "recomputed_blocks", "shard_base")
-    inference = service("inference", placement.inference_gpus, "requests")
-    rollout = Memory(config, model, "cpu", 2 if placement.dtype == "bfloat16" else 4).cache(config.max_seq_len)
-    inference["cached_rollouts"] = round(sizes["cache_bytes"] * max(len(placement.inference_gpus), 1) / rollout)
+    trainer = service(
+        "trainer", training, training.trainer_gpus, "micro_batch_tokens", "recomputed_blocks", "shard_base"
+    )
+    inference = service("inference", serving, serving.inference_gpus, "requests")
+    inference |= {key: getattr(serving, key) for key in ("backend", "replicas", "tensor_parallel", "cached_rollouts")}
+    offloaded = model.parameters * (2 if config.lora.enabled else 16) * config.trainer.copies // trainers
     return {
         "model": {"name": config.model, "parameters": model.parameters, "blocks": model.layers},
-        "devices": placement.describe(),
-        "dtype": placement.dtype,
-        "trainer": {"ranks": placement.ranks} | trainer,
-        "inference": {"backend": placement.backend} | inference,
-        "fits": not placement.shortage,
-        "shortage": placement.shortage or None,
+        "devices": devices,
+        "dtype": training.dtype,
+        "trainer": {"machines": trainers, "ranks": training.ranks, "host_bytes": offloaded * config.trainer.cpu_offload}
+        | trainer,
+        "inference": {"machines": servers} | inference,
+        "fits": not short.shortage,
+        "shortage": short.shortage or None,
+        "gpus_needed": short.gpus_needed,
     }
 
 
@@ -97,12 +106,14 @@ def _text(plan: dict[str, Any]) -> str:
         "",
         f"trainer    {memory(trainer, ' a rank' * (trainer['ranks'] > 1))}",
         f"           micro-batches of {trainer['micro_batch_tokens']:,} tokens, {trainer['recomputed_blocks']} of "
-        f"{model['blocks']} blocks recomputed" + ", the base sharded over the ranks" * trainer["shard_base"],
+        f"{model['blocks']} blocks recomputed" + ", the model sharded over the ranks" * trainer["shard_base"],
     ]
+    if trainer["host_bytes"]:
+        lines.append(f"           and {trainer['host_bytes'] / 2**30:.0f} GiB of each machine's own memory")
     if inference["parts"]:
         lines.append(f"inference  {memory(inference, ' a GPU' * (len(inference['gpus']) > 1))}")
         lines.append(
-            f"           up to {inference['requests']} requests at once; the cache holds "
+            f"           up to {inference['requests']} requests at once; a replica's cache holds "
             f"{inference['cached_rollouts']:,} of max_seq_len that share nothing"
         )
     return "\n".join([*lines, "", "It fits." if plan["fits"] else f"It does not fit. {plan['shortage']}"])

@@ -24,9 +24,9 @@ def check_interpreters(config: Config) -> None:
 
 
 def check_inference(config: Config, placement: Placement) -> None:
-    if config.inference.url:
+    if config.inference.url and not config.is_sft:
         asyncio.run(_check_attached(config.inference.url, config.max_seq_len))
-    elif placement.backend == "vllm":
+    elif placement.backend == "vllm" and placement.replicas:
         _check_vllm(config.inference.python, on_gpu=bool(placement.inference_gpus))
 
 

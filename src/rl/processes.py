@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -15,7 +15,10 @@ from typing import Self
 import psutil
 
 from rl import reaper
+from rl.restarts import Failure
+from rl.services import Service
 from rl_core.secrets import start_logged
+from rl_core.service import describe_exit
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # The user's own variables win over these.
@@ -36,6 +39,17 @@ CACHE_BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}
 MAX_SOCKET_DIR = 64  # a Unix socket's path holds about 100 bytes, and vLLM's names take 37
 
 
+def moved_by(processes: Iterable[psutil.Process]) -> tuple[int, int]:
+    """The bytes that they have written and read. Only Linux counts them."""
+    written = read = 0
+    for process in processes:
+        with suppress(psutil.Error, AttributeError):
+            if not process.name().startswith("wandb"):
+                counters = process.io_counters()
+                written, read = written + counters.write_chars, read + counters.read_chars
+    return written, read
+
+
 class Processes:
     def __init__(self, lock: Path) -> None:
         """`lock` is held until every process has ended."""
@@ -44,24 +58,53 @@ class Processes:
             prefix="tercet-", dir=parent if len(parent) + 16 < MAX_SOCKET_DIR else "/tmp"
         )
         self.running: dict[str, subprocess.Popen[bytes]] = {}
-        self._lock = lock
+        self._lock, self.logs = lock, dict[str, Path]()
         self._start_reaper()
         # Each rollout in flight holds a connection.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 8192 if hard < 0 else min(hard, 8192)), hard))
 
-    def start(self, name: str, command: Sequence[str], variables: Mapping[str, str], log: Path) -> None:
+    def start(self, name: str, service: Service) -> None:
+        for path in service.leftovers:
+            path.unlink(missing_ok=True)
+        self.logs[name], marker = service.log, {reaper.MARKER: f"{self.socket_dir}/{name}/"}
         self.running[name] = start_logged(
-            command,
-            log,
-            env={**DEFAULTS, **os.environ, **CACHE_BYTECODE, **variables, reaper.MARKER: f"{self.socket_dir}/{name}"},
+            service.command,
+            service.log,
+            env={**DEFAULTS, **os.environ, **CACHE_BYTECODE, **service.variables, **marker},
             start_new_session=True,  # Ctrl-C reaches the launcher alone
         )
         self._tell_reaper()
 
     def members(self, name: str) -> list[psutil.Process]:
-        return reaper.members([self.running[name].pid], f"{self.socket_dir}/{name}")
+        return reaper.members([self.running[name].pid], f"{self.socket_dir}/{name}/")
+
+    def exits(self) -> dict[str, int | None]:
+        """Of each service that has been started. None while it runs."""
+        return {name: process.poll() for name, process in self.running.items()}
+
+    def describe_exit(self, name: str, status: int) -> str:
+        return describe_exit(status, self.logs[name])
+
+    def moved(self, skipped: Collection[str], with_environments: bool) -> tuple[int, int]:
+        return moved_by(
+            process
+            for name in self.running.keys() - skipped
+            for process in self.members(name)
+            if with_environments or name != "orchestrator" or process.pid == self.running[name].pid
+        )
+
+    # What `cluster/leader.py` adds for services on other machines.
+
+    def remote_servers(self) -> list[str]:
+        return []
+
+    def suspect(self, address: str) -> None:
+        """Asks a remote server's machine to restart it, if it is stuck."""
+
+    def trouble(self) -> Failure | None:
+        return None
 
     def end(self, name: str, grace: float = reaper.GRACE_SECONDS) -> None:
         """With all that it has started. Nothing is saved."""
@@ -98,7 +141,7 @@ class Processes:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """If this is interrupted too, the reaper finishes it."""
-        for name in ("trainer", "orchestrator", "inference"):
+        for name in dict.fromkeys(["trainer", "orchestrator", *self.running]):
             self.end(name, 0 if kind is KeyboardInterrupt else reaper.GRACE_SECONDS)
         self._reaper.kill()
         self._reaper.communicate()

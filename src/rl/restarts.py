@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rl.services import is_replica
 from rl_core.errors import RunError
 
 
@@ -18,20 +19,20 @@ class Failure:
 class Restarts:
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._streaks: dict[bool, tuple[int, int]] = {}  # for inference and for the rest: from where, and how often
-        self._causes: set[tuple[str, int]] = set()
+        self._streaks: dict[str, tuple[int, int]] = {}  # for each replica, and for the rest: from where, and how often
+        self._causes: set[tuple[str, str, int]] = set()
 
     def refusal(self, failure: Failure, step: int, saved: int) -> str | None:
         """None allows a restart, and counts it. Else a sentence, which is empty if the failure says it all."""
         if failure.final or not self._limit:
             return ""
-        if failure.cause and (failure.cause, step) in self._causes:
+        alone = failure.service if is_replica(failure.service) else ""
+        if failure.cause and (alone, failure.cause, step) in self._causes:
             return "The same happened at the same step before a restart, so the run ends."
-        alone = failure.service == "inference"
         reached = step if alone else saved  # what a restart does not lose
         mark, times = self._streaks.get(alone, (-1, 0))
         if reached <= mark and times >= self._limit:
             return f"The run got no further in {times} restarts (max_restarts), so it ends."
         self._streaks[alone] = (reached, 1) if reached > mark else (mark, times + 1)
-        self._causes.add((failure.cause, step))
+        self._causes.add((alone, failure.cause, step))
         return None

@@ -25,6 +25,8 @@ def with_run_config(arguments: list[str]) -> list[str]:
     given = {flag.replace("_", "-"): value for flag, value in pairwise(words)}
     beside = Path(given.get("@", "")).expanduser()
     stored = [beside.parent] if beside.name == "config.toml" and RunFolder(beside.parent).stamp.exists() else []
+    if named and Path(given.get("--output-dir", named[0])).resolve() != Path(named[0]).resolve():
+        raise InputError(f"a run resumes in its own folder. For a new one with its weights: --start-from {named[0]}")
     if not (run := next(iter([*named, *filter(None, [given.get("--output-dir")]), *stored]), None)):
         if "@" not in given:
             raise InputError("name the run to continue, as in: rl --resume outputs/RUN, or: rl @ FILE --resume")
@@ -58,6 +60,10 @@ def check_settings(checkpoint: Checkpoint, config: Config) -> list[str]:
     """Returns the changes that are allowed. The model's own files are compared once they are fetched."""
     changed = changes(checkpoint.config, config)
     lines = {key: f"{key}: {_shown(old)} -> {_shown(new)}" for key, (old, new) in changed.items()}
+    if checkpoint.config.is_sft != config.is_sft:
+        raise InputError(
+            f"SFT and RL cannot continue one another. Start a new run, with --start-from {checkpoint.path}"
+        )
     refused = [key for key in ADAPTER_SHAPE if key in changed]
     if "model" in changed and not Path(config.model).expanduser().is_dir():
         refused.append("model")
@@ -86,6 +92,8 @@ def _existing(path: Path) -> RunFolder:
     folder = RunFolder(path.absolute())
     if (path / "checkpoint.json").exists():
         raise InputError(f"{path} is a checkpoint. Resume its run, or start a new one with --start-from {path}")
+    if not folder.stamp.exists() and RunFolder(path.parent).stamp.exists():
+        raise InputError(f"{path} is a part of a run. Name its folder: --resume {path.parent}")
     if not folder.stamp.exists():
         raise InputError(f"nothing to resume: {path} holds no run.")
     folder.check_format()

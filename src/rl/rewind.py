@@ -3,12 +3,14 @@
 import asyncio
 import re
 import shutil
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import msgspec
 
 from rl_core import files
 from rl_core.client import InferenceClient, InferenceError
+from rl_core.errors import InputError
 from rl_core.run_folder import RunFolder
 
 UNLOAD_SECONDS = 3
@@ -39,13 +41,28 @@ def rewind(folder: RunFolder, step: int) -> None:
                 files.remove(path)
 
 
+@contextmanager
+def undone_if_fruitless(folder: RunFolder, step: int, config: bytes, was_complete: bool) -> Iterator[None]:
+    """A resume that fails before its first step gives the run its settings and its `final/` back."""
+    try:
+        yield
+    except BaseException as error:
+        with suppress(OSError):
+            if sum(1 for _ in files.read_rows(folder.metrics)) <= step:
+                if was_complete and not folder.final.exists():
+                    (folder.adapters / f"final-step_{step}").rename(folder.final)
+                if was_complete or isinstance(error, InputError):
+                    files.replace_file(folder.config, config)
+        raise
+
+
 def clear_unfinished(folder: RunFolder) -> None:
     for path in [*folder.path.glob(".*.partial"), *folder.path.glob("*/.*.partial")]:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def release_weights(folder: RunFolder, address: str | None) -> None:
-    """Deletes the published versions, after unloading them from a server that lives on."""
+def release_weights(folder: RunFolder, addresses: Iterable[str | None]) -> None:
+    """Deletes the published versions, after unloading them from the servers that live on."""
 
     async def unload(address: str) -> None:
         async with asyncio.timeout(UNLOAD_SECONDS), InferenceClient(address) as client:
@@ -54,7 +71,7 @@ def release_weights(folder: RunFolder, address: str | None) -> None:
                     await client.unload_adapter(model["id"])
 
     names = {path.name for path in folder.weights.glob("*")}
-    if names and address:
+    for address in filter(None, addresses if names else ()):
         with suppress(InferenceError, TimeoutError):
             asyncio.run(unload(address))
     shutil.rmtree(folder.weights, ignore_errors=True)

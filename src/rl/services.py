@@ -1,7 +1,6 @@
 """The command and the variables of each service."""
 
 import os
-import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,51 +25,61 @@ KEEP_MEMORY = ":".join(
 class Service:
     command: list[str]
     variables: dict[str, str]
+    log: Path
     leftovers: list[Path]  # of an earlier life, that would be in the way
 
 
+def replica_names(count: int) -> list[str]:
+    return [f"inference-{number}" if number else "inference" for number in range(count)]
+
+
+def is_replica(name: str) -> bool:
+    return name.startswith("inference")
+
+
 def services(config: Config, launch: Launch, placement: Placement, model: Model) -> dict[str, Service]:
+    """The trainer and the replicas that this machine runs."""
+
+    def log(name: str) -> Path:
+        role = name.partition("-")[0]
+        return launch.folder.log(name.replace(role, launch.machine or role))
+
+    found = {"trainer": _trainer(launch, placement, log("trainer"))} if placement.ranks else {}
+    for number, name in enumerate(replica_names(placement.replicas)):
+        gpus = placement.inference_gpus[number * placement.tensor_parallel :][: placement.tensor_parallel]
+        address, variables = launch.servers[name], _confine(gpus, placement.inference_threads)
+        if placement.backend == "embedded":
+            command = [*START, "inference", str(launch.file), name]
+            variables |= _allocator(gpus)
+        else:
+            share = placement.inference_bytes / gpus[0].total_bytes if gpus else 0
+            command = vllm.command(config, launch, address, len(gpus), share, model.multimodal, model.experts > 1)
+            variables |= vllm.variables(config, launch, len(gpus))
+        found[name] = Service(command, variables, log(name), [Path(launch.socket_dir, name)])
+    return found
+
+
+def orchestrator(module: str, launch: Launch) -> Service:
+    return Service([*START, module, str(launch.file)], {}, launch.folder.log("orchestrator"), [])
+
+
+def _trainer(launch: Launch, placement: Placement, log: Path) -> Service:
     torchrun = [
         *(*PYTHON, "torch.distributed.run", "--nproc-per-node", str(placement.ranks), "--local-addr", "127.0.0.1"),
         # Through files: torchrun's TCP store would listen on every interface.
-        *(
-            "--rdzv-backend",
-            "c10d",
-            "--rdzv-conf",
-            "store_type=file",
-            "--rdzv-endpoint",
-            f"{launch.socket_dir}/torchrun",
-        ),
+        *("--rdzv-backend", "c10d", "--rdzv-conf", "store_type=file"),
+        *("--rdzv-endpoint", f"{launch.socket_dir}/torchrun"),
         *("--log-dir", f"{launch.socket_dir}/torchrun-logs", "--no-python"),
     ]
-    found = {
-        "orchestrator": Service([*START, "orchestrator", str(launch.file)], {}, []),
-        "trainer": Service(
-            # A lone rank has no one to meet, and torchrun costs seconds and half a gigabyte.
-            [*torchrun * (placement.ranks > 1), *START, "trainer", str(launch.file)],
-            _confine(placement.trainer_gpus, placement.trainer_threads)
-            | _allocator(placement.trainer_gpus)
-            | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
-            [Path(launch.socket_dir, name) for name in ("torchrun", "ranks")],
-        ),
-    }
-    if not placement.ranks:
-        found = {"orchestrator": Service([*START, "orchestrator.evaluate", str(launch.file)], {}, [])}
-    gpus, socket = placement.inference_gpus, [Path(launch.inference_address)]
-    variables = _confine(gpus, placement.inference_threads)
-    if placement.backend == "embedded":
-        found["inference"] = Service([*START, "inference", str(launch.file)], variables | _allocator(gpus), socket)
-    elif placement.backend == "vllm":
-        share = placement.inference_bytes / gpus[0].total_bytes if gpus else 0
-        command = vllm.command(config, launch, len(gpus), share, model.multimodal)
-        defaults = {name: value for name, value in vllm.variables(len(gpus)).items() if name not in os.environ}
-        # vLLM runs tools, such as ninja, that are installed beside its interpreter.
-        tools = os.path.dirname(os.path.abspath(shutil.which(command[0]) or command[0]))
-        path = {"PATH": os.pathsep.join([tools, os.environ.get("PATH", os.defpath)])}
-        found["inference"] = Service(
-            command, defaults | variables | path | {"VLLM_RPC_BASE_PATH": launch.socket_dir}, socket
-        )
-    return found
+    return Service(
+        # A lone rank has no one to meet, and torchrun costs seconds and half a gigabyte.
+        [*torchrun * (placement.ranks > 1), *START, "trainer", str(launch.file)],
+        _confine(placement.trainer_gpus, placement.trainer_threads)
+        | _allocator(placement.trainer_gpus)
+        | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"},
+        log,
+        [Path(launch.socket_dir, name) for name in ("torchrun", "ranks")],
+    )
 
 
 def _allocator(gpus: list[Gpu]) -> dict[str, str]:

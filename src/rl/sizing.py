@@ -27,7 +27,8 @@ def _fastest_first(memory: Memory, ranks: int) -> Iterator[Sizes]:
     shared = int(config.rollouts_per_example * config.max_seq_len * SHARED_TOKEN_WEIGHT)
     best = config.trainer.micro_batch_tokens or max(config.max_seq_len, min(max(_group(config) + shared, low), high))
     least = config.trainer.micro_batch_tokens or max(config.max_seq_len, LEAST_BUDGET[memory.device])
-    for shard_base in (False, True) if ranks > 1 else (False,):
+    must_shard = not config.lora.enabled or config.trainer.cpu_offload or config.trainer.copies > 1
+    for shard_base in (True,) if must_shard else (False, True) if ranks > 1 else (False,):
         for tokens in range(best, least, -least // 4):
             yield Sizes(tokens, 0, shard_base)
         for blocks in range(memory.model.layers + 1):
@@ -50,7 +51,7 @@ def size_inference(memory: Memory, backend: str, sizes: Sizes, room: int, device
         # Padded rows share nothing, and exist twice while they are rearranged.
         wanted = groups * _group(config) if memory.model.takes_trees else 3 * requests * config.max_seq_len
         spare = min(spare, memory.cache(wanted))
-    return replace(sizes, cache_bytes=max(spare, memory.cache(config.max_seq_len) // devices))
+    return replace(sizes, cache_bytes=max(spare, memory.cache(config.max_seq_len, devices)))
 
 
 def _group(config: Config) -> int:

@@ -1,10 +1,11 @@
 """Keeps the services running until the orchestrator is done. What dies or stalls is started again.
 
-A new inference server gets its adapters back from the orchestrator, so no step is lost.
+A new inference server gets its weights back from the orchestrator, so no step is lost.
 The trainer and the orchestrator share a checkpoint, so when either fails, both go back to it.
 """
 
 import asyncio
+import secrets
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,11 +14,11 @@ from contextlib import contextmanager
 import msgspec
 
 from rl.console import View
-from rl.monitor import Monitor
+from rl.monitor import Monitor, title
 from rl.processes import Processes
 from rl.restarts import Failure, Restarts
 from rl.rewind import release_weights, rewind
-from rl.services import Service
+from rl.services import Service, is_replica
 from rl_core import checkpoints, files
 from rl_core.client import InferenceClient
 from rl_core.config import Config
@@ -45,10 +46,13 @@ class Supervisor:
         with self._catching_signals():
             self._launch.save()
             self._start("orchestrator")
-            self._start("inference")
+            for name in filter(is_replica, self._services):
+                self._start(name)
             if shares_a_gpu:  # vLLM measures the GPU's memory as it starts, and aborts if a neighbour's use changes
-                self._supervise(lambda: asyncio.run(_is_healthy(self._launch.inference_address)))
-            if "trainer" not in self._processes.running:
+                self._supervise(
+                    lambda: all(asyncio.run(_is_healthy(each)) for each in self._monitor.servers().values())
+                )
+            if "trainer" not in self._processes.exits():
                 self._start("trainer")
             self._supervise(lambda: False)
             if self._trains and not self._folder.final.exists():
@@ -67,26 +71,31 @@ class Supervisor:
         if not self._trains:
             raise Interrupted("stopped.")
         self._view.say("stopping: the step in training is finished and saved. Ctrl-C again exits at once.", "yellow")
-        self._save(self._config.stall_timeout)
+        self._save(None)
         if not self._folder.final.exists():
             raise Interrupted("stopped.")
 
     def _recover(self, failure: Failure) -> None:
         """Returns once what failed has been started again, or raises why it is not."""
-        alone = failure.service == "inference"
+        name, alone = failure.service, is_replica(failure.service)
         if failure.stalled and not alone:
             self._save(min(SAVE_SECONDS, self._config.stall_timeout))
         saved = max(files.by_step(self._folder.checkpoints), default=0)
         refusal = self._restarts.refusal(failure, self._monitor.step, saved)
+        if refusal is not None and alone and self._monitor.step and len(self._monitor.servers()) > 1:
+            self._view.note_restart(f"{failure.text}\nThe run goes on without it.")
+            self._processes.end(name)
+            self._monitor.give_up(name)
+            return
         if refusal is not None or not (alone or self._trains):
             if alone:
                 self._save(min(SAVE_SECONDS, self._config.stall_timeout))
             raise failure.kind(f"{failure.text}\n{refusal or ''}".strip())
         self._view.note_restart(failure.text)
         if alone:
-            self._processes.end("inference")
-            self._view.say("restarting the inference server. No step is lost.", "yellow")
-            self._start("inference")
+            self._processes.end(name)
+            self._view.say(f"restarting the {title(name)}. No step is lost.", "yellow")
+            self._start(name)
         elif not self._folder.final.exists():
             self._roll_back()
 
@@ -99,9 +108,9 @@ class Supervisor:
         except InputError as error:
             raise RunError(str(error)) from None
         step = checkpoint.step if checkpoint else 0
-        release_weights(self._folder, self._launch.inference_address)
+        release_weights(self._folder, self._monitor.servers().values())
         rewind(self._folder, step)
-        self._launch = msgspec.structs.replace(self._launch, step=step, restarted=True)
+        self._launch = msgspec.structs.replace(self._launch, step=step, restarted=True, generation=secrets.token_hex(8))
         self._launch.save()
         self._monitor.go_back(step)
         where = f"the checkpoint of step {step}" if step else "the start, since there is no checkpoint yet"
@@ -111,22 +120,23 @@ class Supervisor:
 
     def _start(self, name: str) -> None:
         if service := self._services.get(name):
-            for path in service.leftovers:
-                path.unlink(missing_ok=True)
             self._monitor.forget(name)
-            self._processes.start(name, service.command, service.variables, self._folder.log(name))
+            self._processes.start(name, service)
 
-    def _save(self, seconds: float) -> None:
-        """Asks for a checkpoint of the step that the trainer has reached. The orchestrator then ends."""
-        orchestrator, trainer = (self._processes.running.get(name) for name in ("orchestrator", "trainer"))
-        if not (self._trains and orchestrator and trainer):
+    def _save(self, seconds: float | None) -> None:
+        """Asks for a checkpoint of the step that the trainer has reached. The orchestrator then ends.
+
+        It gives up after so many seconds without progress, or without `seconds` when the watchdog does.
+        """
+        orchestrator = self._processes.running.get("orchestrator")
+        if not (self._trains and orchestrator and "trainer" in self._processes.exits()):
             return
         orchestrator.send_signal(signal.SIGTERM)
-        quiet = alone = 0.0
-        while orchestrator.poll() is None and quiet < seconds and alone < SEAL_SECONDS:
+        alone = 0.0
+        self._monitor.forget("trainer")
+        while orchestrator.poll() is None and alone < SEAL_SECONDS and self._monitor.may_wait(seconds):
             time.sleep(POLL_SECONDS)
-            quiet = 0 if self._monitor.catch_up() else quiet + POLL_SECONDS
-            alone += POLL_SECONDS * bool(trainer.poll())
+            alone += POLL_SECONDS * bool(self._processes.exits()["trainer"])
         self._monitor.catch_up()
 
     @contextmanager
@@ -138,6 +148,8 @@ class Supervisor:
 
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, stop)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup. It may come twice
+            signal.signal(signal.SIGHUP, lambda *_: None if self._told_to_stop else stop())
         try:
             yield
         finally:

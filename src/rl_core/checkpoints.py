@@ -21,6 +21,7 @@ from rl_core.run_folder import RunFolder
 
 FORMAT = 1
 MANIFEST, CONFIG = "checkpoint.json", "config.toml"
+STATE, OPTIMIZER = "orchestrator.json", "optimizer-"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
@@ -29,7 +30,7 @@ class Damaged(InputError):
 
 
 class Base(msgspec.Struct, frozen=True):
-    """The model under the adapter. A checkpoint does not store it, so it must be told from any other."""
+    """The model that training began with. An adapter's checkpoint lacks it, so it must be told from any other."""
 
     folder: str
     fingerprint: str
@@ -93,14 +94,26 @@ def newest(folder: RunFolder, warn: Callable[[str], None]) -> Checkpoint | None:
 
 
 def best_step(folder: RunFolder, config: Config) -> int | None:
-    """Of the checkpoints that every eval has scored, the first with the highest mean reward."""
+    """Of the checkpoints that every eval has scored, the first with the highest mean reward, or lowest loss."""
     envs, held = {env.label for env in config.eval_envs}, files.by_step(folder.checkpoints)
-    rewards: dict[int, list[float]] = defaultdict(list)
+    if config.is_sft:
+        rows = [row for row in files.read_rows(folder.metrics) if row["step"] in held and row["val/loss"] is not None]
+        return min(rows, key=lambda row: row["val/loss"])["step"] if rows else None
+    rewards: dict[int, dict[str, float]] = defaultdict(dict)
     for row in files.read_rows(folder.evals):
-        if row["step"] in held and row["env"] in envs and row["reward"] is not None and row["verdict"] != "broken":
-            rewards[row["step"]].append(row["reward"])
-    means = {step: fmean(own) for step, own in sorted(rewards.items()) if len(own) == len(envs)}
+        if row["step"] in held and row["reward"] is not None and row["verdict"] != "broken":
+            rewards[row["step"]][row["env"]] = row["reward"]
+    if not (envs and any(envs <= own.keys() for own in rewards.values())):  # a resume has changed the evals
+        envs = {*rewards[max(rewards)]} if rewards else envs
+    means = {step: fmean(own[env] for env in envs) for step, own in sorted(rewards.items()) if envs <= own.keys()}
     return max(means, key=means.__getitem__, default=None)
+
+
+def is_copy(folder: Path, checkpoint: Path) -> bool:
+    """Whether it has the checkpoint's weights, by the hashes that the checkpoint lists."""
+    listed = msgspec.json.decode((checkpoint / MANIFEST).read_bytes(), type=Manifest).sha256
+    wanted = {name: digest for name, digest in listed.items() if _is_of_weights(name)}
+    return all((folder / name).is_file() and _digest(folder / name) == digest for name, digest in wanted.items())
 
 
 def prune(folder: Path, keep_last: int, spared: Collection[int | None] = ()) -> None:
@@ -110,10 +123,21 @@ def prune(folder: Path, keep_last: int, spared: Collection[int | None] = ()) -> 
             files.remove(held[step])
 
 
-def copy_adapter(source: Path, target: Path) -> None:
+def copy_weights(source: Path, target: Path) -> None:
+    """An adapter or a whole model, without what else a checkpoint holds."""
     target.mkdir(parents=True, exist_ok=True)
-    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
-        shutil.copyfile(source / name, target / name)
+    for path in source.iterdir():
+        if path.is_file() and _is_of_weights(path.name):
+            shutil.copyfile(path, target / path.name)
+
+
+def tensor_files(model: Path) -> list[Path]:
+    """Mistral's folders hold the weights a second time, in another format."""
+    return sorted(path for path in model.glob("*.safetensors") if not path.name.startswith(("consolidated", OPTIMIZER)))
+
+
+def _is_of_weights(name: str) -> bool:
+    return name not in (MANIFEST, CONFIG, STATE) and not name.startswith(OPTIMIZER) and "/" not in name
 
 
 def _all_but_the_last(steps: Iterable[int], count: int) -> list[int]:

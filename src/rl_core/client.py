@@ -13,10 +13,12 @@ import msgspec
 
 from rl_core.config import Sampling
 from rl_core.errors import RunError
+from rl_core.keys import SERVER_KEY
 from rl_core.messages import Turn, Weights
 
 MAX_CONNECTIONS = 1024
 COHORT = "X-Tercet-Cohort"  # "NAME/SIZE": the embedded engine starts these requests together. vLLM ignores it
+LIFE = "X-Tercet-Life"  # differs with each start of a server that Tercet has started
 ADMIN_TIMEOUT = aiohttp.ClientTimeout(total=600)
 
 
@@ -25,18 +27,18 @@ class InferenceError(RunError):
 
 
 class ServerLost(InferenceError):
-    """The request was sound, but the server has died, or has restarted and forgotten its adapters."""
+    """The request was sound, but the server has died, or has restarted and forgotten its weights."""
 
 
 class InferenceClient:
     def __init__(self, address: str) -> None:
         """`address` is a URL, with or without /v1, or the path of a Unix socket."""
-        self.address = address
+        self.address, self._life = address, ""
         # vLLM closes a connection after 5 idle seconds, so we let go of it first.
         pool: dict[str, Any] = {"limit": MAX_CONNECTIONS, "keepalive_timeout": 2}
         local = address.startswith("/")
         self._root = "http://localhost" if local else address.rstrip("/").removesuffix("/v1")
-        key = os.environ.get("VLLM_API_KEY")
+        key = os.environ.get(SERVER_KEY)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.UnixConnector(address, **pool) if local else aiohttp.TCPConnector(**pool),
             headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
@@ -80,6 +82,13 @@ class InferenceClient:
     async def unload_adapter(self, name: str) -> None:
         await self._request("POST", "/v1/unload_lora_adapter", {"lora_name": name}, timeout=ADMIN_TIMEOUT)
 
+    async def replace_weights(self, path: Path) -> None:
+        """Requests in flight go on under the new weights, with the keys and values that they have."""
+        await self._request("POST", "/pause?mode=keep&clear_cache=false", timeout=ADMIN_TIMEOUT)
+        call = {"method": "reload_weights", "kwargs": {"weights_path": str(path)}}
+        await self._request("POST", "/collective_rpc", call)
+        await self._request("POST", "/resume", timeout=ADMIN_TIMEOUT)
+
     async def sample(
         self,
         weights: Weights,
@@ -89,9 +98,12 @@ class InferenceClient:
         stop_ids: Sequence[int] = (),
         ignore_eos: bool = False,
         cohort: str = "",
+        served_as: str = "",
     ) -> Turn:
+        """Whole weights are `served_as` the base model. Their own name then salts the prefix cache."""
         body = {
-            "model": weights.name,
+            "model": served_as or weights.name,
+            **({"cache_salt": weights.name} if served_as and weights.name else {}),
             "prompt": prompt_ids,
             "max_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
@@ -121,12 +133,15 @@ class InferenceClient:
         return Turn(prompt_ids, ids, logprobs, reason, weights.version)
 
     async def _request(self, method: str, route: str, body: Any = None, **options: Any) -> bytes:
-        data = None if body is None else msgspec.json.encode(body)
+        data, life = None if body is None else msgspec.json.encode(body), self._life
         try:
             async with self._session.request(method, self._root + route, data=data, **options) as response:
                 answer = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ServerLost(f"no answer from the inference server at {self.address}: {error!r}") from error
+        self._life = response.headers.get(LIFE, life)
+        if life and life != self._life:  # it would answer from the base model, without complaint
+            raise ServerLost(f"the inference server at {self.address} has restarted")
         if response.status != 200:
             detail = answer.decode(errors="replace")[:1000]
             kind = ServerLost if response.status >= 500 or response.status == 404 else InferenceError

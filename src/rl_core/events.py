@@ -13,9 +13,11 @@ from rl_core.secrets import redact
 
 # stage: a line to print. status: what the service is doing or waiting for now.
 # caveat: a warning that the summary repeats.
+# suspect: the address of a replica that seems stuck.
 # The rest are a service's last words. crash: a traceback, so a restart may help. The others are explained, and final.
-Kind = Literal["stage", "status", "warning", "caveat", "crash", "failure", "stopped", "bad_input"]
+Kind = Literal["stage", "status", "warning", "caveat", "suspect", "crash", "failure", "stopped", "bad_input"]
 LAST_WORDS = ("crash", "failure", "stopped", "bad_input")
+LOADING = "loading the environments"  # a status under which the watchdog lets them download
 
 
 class Event(msgspec.Struct):
@@ -70,9 +72,9 @@ class Reporter:
 class Tail:
     """Reads the whole lines that a file gains from now on."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, from_start: bool = False) -> None:
         self._path = path
-        self._offset = path.stat().st_size if path.exists() else 0
+        self._offset = path.stat().st_size if path.exists() and not from_start else 0
 
     def lines(self) -> list[bytes]:
         if not self._path.exists():

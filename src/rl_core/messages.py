@@ -3,6 +3,7 @@
 orchestrator -> trainer:         ProbeSamples,             Batch, ...                  Finish
 trainer -> orchestrator:  Ready,               ProbeScores,       StepDone, Saved, ...        Saved, Finish
 
+SFT has no proof: a Validation goes first, and Ready never comes.
 From the first StepDone on, the trainer answers on a second channel, from the thread that writes the weights.
 """
 
@@ -77,10 +78,17 @@ class Batch(Struct, tag=True):
     step: int
     groups: list[Group]
     checkpoint: bool = False  # whether one follows this step
+    validate: bool = False  # whether SFT's validation loss is taken after it
+
+
+class Validation(Struct, tag=True):
+    """SFT's held-out examples."""
+
+    groups: list[Group]
 
 
 class Weights(Struct, frozen=True):
-    """An adapter under `weights/`. vLLM keys its prefix cache by name, so a name never repeats."""
+    """A folder under `weights/`, or without a name the base model. Names key the prefix cache, so none repeats."""
 
     name: str
     version: int

@@ -35,6 +35,8 @@ class RunFolder:
         self.adapters = self.path / "adapters"
         self.tracking = self.path / "wandb.json"
         self.sources = self.path / "sources"
+        self.cluster = self.path / "cluster"
+        self.slurm = self.path / "slurm"
         self.final = self.path / "final"
         self.logs = self.path / "logs"
         self.events = self.logs / "events.jsonl"
@@ -45,6 +47,10 @@ class RunFolder:
 
     def log(self, name: str) -> Path:
         return self.logs / f"{name}.log"
+
+    def events_of(self, machine: str) -> Path:
+        """Machines cannot append to one file over NFS, so each has its own."""
+        return self.logs / f"events-{machine}.jsonl" if machine else self.events
 
     def read_config(self) -> Config:
         try:
@@ -142,7 +148,8 @@ def _unwritable(error: OSError, path: object) -> InputError:
 
 def run_name(config: Config) -> str:
     """What a default folder's name starts with."""
-    return re.sub(r"[^\w.]+", "-", config.name or Path(config.env[0].label).stem).strip("-.")[:60] or "run"
+    name = config.name or ("sft" if config.is_sft else Path(config.env[0].label).stem)
+    return re.sub(r"[^\w.]+", "-", name).strip("-.")[:60] or "run"
 
 
 def new_folder(config: Config, prefix: str = "") -> Path:

@@ -1,5 +1,6 @@
 """Keeps the values of `env_file` out of all that a run stores or shows. Each becomes its name: [OPENAI_API_KEY]."""
 
+import json
 import os
 import re
 import subprocess
@@ -58,9 +59,10 @@ def _copy(pipe: IO[bytes], log: Path) -> None:
 def _secrets(names: str) -> list[tuple[str, str]]:
     """Longest first, since one may contain another. Logs are cleaned by the line, so values are too."""
     found = [
-        (line, name)
+        (form, name)
         for name in names.split()
         for line in map(str.strip, os.environ.get(name, "").splitlines())
         if len(line) >= (MIN_NAMED_LENGTH if SECRET_NAME.search(name) else MIN_LENGTH)
+        for form in {line, repr(line)[1:-1], json.dumps(line)[1:-1]}
     ]
     return sorted(found, key=lambda pair: -len(pair[0]))

@@ -19,6 +19,7 @@ from rl_core.checkpoints import Base
 from rl_core.config import Config
 from rl_core.errors import InputError, RunError, Stopped
 from rl_core.events import Kind, Reporter
+from rl_core.roster import Board, Report
 from rl_core.run_folder import RunFolder
 
 # What the plan and the services must count alike.
@@ -48,16 +49,22 @@ class Launch(msgspec.Struct):
     run_dir: str
     model_dir: str
     socket_dir: str  # private to the user, and unique to this launch
-    inference_address: str  # a URL, or the path of a Unix socket
+    servers: dict[str, str]  # of each replica by name: a URL, or the path of a Unix socket
     inference_device: str
     trainer_device: str
     dtype: Literal["bfloat16", "float32"]
     sizes: Sizes
     dry_run: bool = False
-    start_from: str = ""  # the file of an adapter's weights
+    start_from: str = ""  # the folder of an adapter, or without LoRA of a model
     base: Base = Base("", "")
     step: int = 0  # of the checkpoint that the trainer and the orchestrator start from
     restarted: bool = False  # after a failure, and not by the user
+    # With several machines:
+    machine: str = ""  # this one's name; empty for the orchestrator's
+    generation: str = ""  # new whenever the trainer and the orchestrator start
+    channels: dict[str, str] = {}  # the orchestrator's TCP addresses
+    first_rank: int = 0  # of this machine
+    world_size: int = 0
     # For `rl eval`:
     adapter: str = ""  # a folder under weights/
     endpoint: str = ""  # an OpenAI-compatible URL, in place of the inference server
@@ -83,7 +90,24 @@ class Launch(msgspec.Struct):
 
     def address(self, peer: str) -> str:
         """Where the orchestrator listens for `peer`."""
-        return f"ipc://{self.socket_dir}/{peer}"
+        return self.channels.get(peer) or f"ipc://{self.socket_dir}/{peer}"
+
+    @property
+    def meeting_file(self) -> Path:
+        """Where the ranks find each other."""
+        return self.folder.cluster / f"ranks-{self.generation}" if self.channels else Path(self.socket_dir, "ranks")
+
+    def find_servers(self) -> Callable[[], list[str]]:
+        """A function that gives the replicas' addresses. Those on other machines may come and go."""
+        board = Board(self.folder.cluster, "inference-*", Report)
+
+        def find() -> list[str]:
+            if self.servers or not self.channels:
+                return list(self.servers.values())
+            board.read()
+            return [url for report in board.alive().values() for url in report.servers]
+
+        return find
 
 
 def run_service(name: str, main: Callable[[Config, Launch, Reporter], None]) -> None:
@@ -93,7 +117,7 @@ def run_service(name: str, main: Callable[[Config, Launch, Reporter], None]) -> 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     launch = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=Launch)
     config = launch.folder.read_config()
-    reporter = Reporter(launch.folder.events, name)
+    reporter = Reporter(launch.folder.events_of(launch.machine), name)
     try:
         main(config, launch, reporter)
     except Exception as caught:

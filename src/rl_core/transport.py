@@ -1,10 +1,19 @@
-"""Typed msgpack messages between two processes, over ZeroMQ."""
+"""Typed msgpack messages between two processes, over ZeroMQ.
 
+Over TCP they are encrypted, and each end proves that it has the run's key (CURVE). The proof covers a `generation`,
+so that a trainer which was given up cannot talk to its successor's orchestrator.
+"""
+
+from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 import zmq
 import zmq.asyncio
+from zmq.auth.thread import ThreadAuthenticator
+
+from rl_core.keys import curve_pair
 
 # With this many messages unread on each side, `send` waits.
 HIGH_WATER_MARK = 8
@@ -14,6 +23,13 @@ LINGER_MILLISECONDS = 5000
 def _configure(socket: zmq.Socket) -> None:
     socket.hwm = HIGH_WATER_MARK
     socket.linger = LINGER_MILLISECONDS
+
+
+@cache
+def _authenticator() -> ThreadAuthenticator:
+    authenticator = ThreadAuthenticator(zmq.Context.shadow(zmq.asyncio.Context.instance()))
+    authenticator.start()
+    return authenticator
 
 
 def encode(message: msgspec.Struct) -> bytes:
@@ -28,10 +44,13 @@ def decode(data: bytes, kind: Any) -> Any:
 class Channel:
     """The blocking end, which connects."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, generation: str = "") -> None:
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
         _configure(self._socket)
+        if address.startswith("tcp:"):
+            self._socket.curve_publickey, self._socket.curve_secretkey = curve_pair(f"trainer/{generation}")
+            self._socket.curve_serverkey = curve_pair(f"orchestrator/{generation}")[0]
         self._socket.connect(address)
 
     def send(self, message: msgspec.Struct) -> None:
@@ -52,9 +71,15 @@ class Channel:
 class AsyncChannel:
     """The orchestrator's end, which listens."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, generation: str = "") -> None:
         self._socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
         _configure(self._socket)
+        if address.startswith("tcp:"):
+            trainer = curve_pair(f"trainer/{generation}")[0]
+            gate = SimpleNamespace(callback=lambda domain, key: key == trainer)
+            _authenticator().configure_curve_callback(generation, gate)
+            self._socket.zap_domain, self._socket.curve_server = generation.encode(), True
+            self._socket.curve_secretkey = curve_pair(f"orchestrator/{generation}")[1]
         self._socket.bind(address)
 
     async def send(self, message: msgspec.Struct) -> None:

@@ -24,8 +24,8 @@ class Row:
     answer: str  # empty if the row has none
 
 
-def read_rows(file: str, prompt_column: str | None = None, answer_column: str | None = None) -> list[Row]:
-    path = Path(file).expanduser()
+def read_records(path: Path, prompts: Sequence[str]) -> Iterator[tuple[int, list[tuple[str, Any]]]]:
+    """Each record's line and cells. A CSV file's header is found by one of the names in `prompts`."""
     if path.suffix.lower() not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
         raise ValueError(f"{path}: only .jsonl, .csv and .tsv files are read. Save it as one of them.")
     try:
@@ -36,19 +36,27 @@ def read_rows(file: str, prompt_column: str | None = None, answer_column: str | 
         raise OSError(f"{path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise ValueError(f'{path}: this is not UTF-8 text. Save it as UTF-8, or as "CSV UTF-8".') from None
-    prompts = [_key(prompt_column)] if prompt_column else PROMPT_NAMES
-    answers = [_key(answer_column)] if answer_column else ANSWER_NAMES
+    return _json_records(path, text) if "json" in path.suffix.lower() else _csv_records(path, text, prompts)
+
+
+def read_rows(file: str, prompt_column: str | None = None, answer_column: str | None = None) -> list[Row]:
+    path = Path(file).expanduser()
+    prompts = [column_key(prompt_column)] if prompt_column else PROMPT_NAMES
+    answers = [column_key(answer_column)] if answer_column else ANSWER_NAMES
     rows = []
-    for line, cells in (
-        _json_records(path, text) if "json" in path.suffix.lower() else _csv_records(path, text, prompts)
-    ):
+    for line, cells in read_records(path, prompts):
         where = f"{path}, line {line}"
-        prompt, answer = _cell(cells, prompts, where, "prompt_column"), _cell(cells, answers, where, "answer_column")
+        prompt, answer = (
+            find_cell(cells, prompts, where, "prompt_column"),
+            find_cell(cells, answers, where, "answer_column"),
+        )
         if not prompt:
             raise ValueError(
                 f"{where}: no prompt. It is looked for under {', '.join(prompts)}; prompt_column names another."
             )
-        if not prompt_column and (extra := [name for name, value in cells if value and _key(name) in CONTEXT_NAMES]):
+        if not prompt_column and (
+            extra := [name for name, value in cells if value and column_key(name) in CONTEXT_NAMES]
+        ):
             raise ValueError(
                 f'{where}: the model would not see "{extra[0]}". Add it to the prompt, or set prompt_column.'
             )
@@ -62,12 +70,12 @@ def read_rows(file: str, prompt_column: str | None = None, answer_column: str | 
     return rows
 
 
-def _key(name: str) -> str:
+def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def _cell(cells: list[tuple[str, Any]], names: Sequence[str], where: str, setting: str) -> Any:
-    found = [(name, value) for name, value in cells if _key(name) in names]
+def find_cell(cells: list[tuple[str, Any]], names: Sequence[str], where: str, setting: str) -> Any:
+    found = [(name, value) for name, value in cells if column_key(name) in names]
     if len(found) > 1:
         raise ValueError(
             f'{where}: both "{found[0][0]}" and "{found[1][0]}" could be meant. Set {setting}, or rename one.'
@@ -102,7 +110,7 @@ def _csv_records(path: Path, text: str, prompts: Sequence[str]) -> Iterator[tupl
         for at, cells in enumerate(
             islice(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), HEADER_ROWS)
         )
-        if any(_key(cell) in prompts for cell in cells)
+        if any(column_key(cell) in prompts for cell in cells)
     ]
     if not headers:
         raise ValueError(f"{path}: no header row has a column {' or '.join(prompts)}. Add one, or set prompt_column.")

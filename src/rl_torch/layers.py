@@ -16,6 +16,11 @@ def blocks_of(model: Any) -> list[nn.Module]:
     raise InputError(f"model: cannot find the {count} layers of {type(model).__name__}.")
 
 
+def routers_of(model: Any) -> list[nn.Module]:
+    """Of a mixture of experts."""
+    return [module.gate for module in model.modules() if hasattr(module, "experts") and hasattr(module, "gate")]
+
+
 def takes_trees(model: Any) -> bool:
     """Whether attention is the only way that one position reaches another, and of a kind that we implement."""
     config = model.config.get_text_config()

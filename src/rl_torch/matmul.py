@@ -29,6 +29,16 @@ def prepack(layer: nn.Linear) -> None:
         layer.weight = nn.Parameter(torch.tensor(torch.nan).expand(layer.weight.shape), requires_grad=False)
 
 
+def set_weight(module: nn.Module, name: str, value: Tensor) -> None:
+    """Also of a layer that is prepacked."""
+    old = getattr(module, name)
+    if isinstance(module, nn.Linear) and name == "weight" and old.stride() == (0, 0):
+        module.weight = nn.Parameter(value.to(old.dtype), requires_grad=False)
+        prepack(module)
+    else:
+        old.copy_(value)
+
+
 def fp32_logits(hidden: Tensor, head: nn.Linear) -> Tensor:
     """In bf16, logits near 20 would be rounded to steps of 0.125."""
     if hidden.is_cuda and hidden.dtype != torch.float32:

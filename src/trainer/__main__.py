@@ -11,11 +11,10 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from rl_core.checkpoints import ADAPTER_WEIGHTS
-from rl_core.config import Config
+from rl_core.config import Config, Sampling
 from rl_core.errors import RunError
 from rl_core.events import Reporter
-from rl_core.messages import Batch, Finish, ProbeSamples, Ready
+from rl_core.messages import Batch, Finish, ProbeSamples, Ready, Validation
 from rl_core.service import Launch, run_service
 from rl_torch.cores import Cores
 from trainer import checkpoint, ranks
@@ -27,6 +26,8 @@ from trainer.optimizer import AdamW, learning_rate_at
 from trainer.policy import Policy
 from trainer.probe import Probe
 from trainer.publish import Publisher
+from trainer.sharding import Shards
+from trainer.supervised import Supervised
 from trainer.trial import try_the_worst
 from trainer.work import matmul_rate
 
@@ -40,19 +41,28 @@ LAYOUTS = {
 
 def main(config: Config, launch: Launch, reporter: Reporter) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler sends it to every process, and we must live to save
-    device = ranks.join(launch.trainer_device, f"{launch.socket_dir}/ranks")
+    device = ranks.join(launch.trainer_device, str(launch.meeting_file), launch.first_rank, launch.world_size)
     reporter = reporter if dist.get_rank() == 0 else reporter.silenced()
-    loss = LossSource(config, launch, reporter)
-    link = ranks.Link(launch.address("trainer"))
+    loss = Supervised() if config.is_sft else LossSource(config, launch, reporter)
+    sampling = Sampling() if config.is_sft else config.sampling
+    link = ranks.Link(launch.address("trainer"), launch.generation)
     cores = Cores(launch.socket_dir, "trainer", launch.sizes.shared_cores // dist.get_world_size())
     with cores.working():
         policy = load(config, launch, device, reporter)
         cores.follow(policy.blocks)
         peak_rate = matmul_rate(device, policy.dtype) * (1 if device.type == "cuda" else cores.most)
         publisher = Publisher(policy, config, launch)
-        prove(policy, publisher, link, launch.step, loss.objective.declared.advantage, reporter)
+        if isinstance(loss, Supervised):
+            reporter.status("waiting for the data")
+            loss.held_out = link.receive(Validation).groups
+            if loss.held_out and not launch.step:
+                before = loss.validate(policy, launch.sizes.micro_batch_tokens)
+                reporter.stage(f"validation loss before training: {before:.4f}")
+        else:
+            prove(policy, publisher, link, launch.step, loss.objective.declared.advantage, reporter)
+        policy.set_dropout(True)
         budget = try_the_worst(policy, loss.objective, config, launch.sizes.micro_batch_tokens, reporter)
-    optimizer = AdamW(policy.adapter().values(), config.optimizer)
+    optimizer = AdamW(policy.trained().values(), config.optimizer)
     if launch.step:
         checkpoint.restore(launch.folder.checkpoint(launch.step), policy, optimizer)
     step = saved = last_finite = launch.step
@@ -72,7 +82,7 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
         checkpoint.seed_step(config.seed, step)
         with cores.working():
             began = time.monotonic()
-            gradient = partial(accumulate_gradient, policy, batch, loss.for_step(step), config.sampling)
+            gradient = partial(accumulate_gradient, policy, batch, loss.for_step(step), sampling)
             learning_rate = learning_rate_at(step, config.learning_rate, config.max_steps, config.optimizer)
             tokens, norms, updating = None, [], 0.0
             for _ in range(config.optimizer.updates_per_step):
@@ -106,6 +116,9 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
                 "speed/mfu": tokens.flops / seconds / peak_rate / dist.get_world_size(),
                 "memory/trainer": ranks.largest(peak_bytes(device)) / 2**30,
             }
+            if isinstance(loss, Supervised) and batch.validate:
+                reporter.status(f"validating step {step}")
+                metrics["val/loss"] = loss.validate(policy, budget.tokens)
             publisher.publish_step(tokens, metrics)
         if batch.checkpoint:
             saved = save()
@@ -120,20 +133,19 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
 def load(config: Config, launch: Launch, device: torch.device, reporter: Reporter) -> Policy:
     reporter.status("loading the model")
     dtype, sizes = getattr(torch, launch.dtype), launch.sizes
-    policy = Policy(
-        launch.model_dir, config.lora, dtype, device, config.seed, sizes.shard_base, config.trust_remote_code
-    )
-    if launch.step:
-        policy.load_adapter(str(launch.folder.checkpoint(launch.step) / ADAPTER_WEIGHTS))
-    elif launch.start_from:
-        policy.load_adapter(launch.start_from)
+    shards = Shards(config.trainer.copies, config.trainer.cpu_offload) if sizes.shard_base else None
+    policy = Policy(launch.model_dir, config.lora, dtype, device, config.seed, shards, config.trust_remote_code)
+    if start := launch.folder.checkpoint(launch.step) if launch.step else launch.start_from:
+        policy.load(start)
     policy.share_prefixes = config.trainer.share_prefixes
     policy.recompute(sizes.recomputed_blocks)
     reporter.status("checking the fast paths" + " and compiling" * (device.type == "cuda"))
     for warning in enable_fast_paths(policy):
         reporter.warn(warning)
-    size = sum(parameter.numel() for parameter in policy.adapter().values())
-    reporter.stage(f"trainer ready: {size:,} adapter parameters, {LAYOUTS[policy.layout]}")
+    size = sum(parameter.numel() for parameter in policy.trained().values())
+    reporter.stage(
+        f"trainer ready: {size:,} {'trained' if policy.whole else 'adapter'} parameters, {LAYOUTS[policy.layout]}"
+    )
     return policy
 
 
@@ -145,9 +157,8 @@ def prove(
     with probe.applied():
         probe_weights = publisher.publish(version, "probe")
     link.send(Ready(publisher.publish(version), probe_weights, advantage))
-    reporter.status("waiting for the server's samples of the probe adapter")
+    reporter.status("waiting for the server's samples of the probe")
     link.send(probe.score(link.receive(ProbeSamples)))
-    policy.enable_dropout()
 
 
 if __name__ == "__main__":

@@ -13,13 +13,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from safetensors import safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from rl_core import files
+from rl_core.checkpoints import OPTIMIZER
+from rl_torch.saving import save_tensors
 from trainer.optimizer import AdamW
 from trainer.policy import Policy
-from trainer.ranks import own_rows
+from trainer.ranks import own_rows, shard_count
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -32,22 +33,24 @@ def seed_step(seed: int, step: int) -> None:
 
 
 def write(checkpoint: Path, policy: Policy, optimizer: AdamW) -> None:
-    states = zip(policy.adapter(), optimizer.state(), strict=True)
+    if dist.get_rank() >= shard_count(next(iter(policy.trained().values()))):
+        return
+    states = zip(policy.trained(), optimizer.state(), strict=True)
     tensors = {f"{name}.{key}": tensor.cpu() for name, state in states for key, tensor in state.items()}
     (made := files.partial(checkpoint)).mkdir(exist_ok=True)
-    (made / f"optimizer-{dist.get_rank():05}.safetensors").write_bytes(save(tensors))
+    save_tensors(tensors, made / f"{OPTIMIZER}{dist.get_rank():05}.safetensors")
 
 
 def restore(checkpoint: Path, policy: Policy, optimizer: AdamW) -> None:
     with ExitStack() as stack:
-        shards = [stack.enter_context(safe_open(path, "pt")) for path in sorted(checkpoint.glob("optimizer-*"))]
+        shards = [stack.enter_context(safe_open(path, "pt")) for path in sorted(checkpoint.glob(f"{OPTIMIZER}*"))]
         stored = set(shards[0].keys())
         states = [
             {"step": shards[0].get_tensor(f"{name}.step").clone()}
-            | {key: _read_rows(shards, f"{name}.{key}", own_rows(len(parameter))) for key in MOMENTS}
+            | {key: _read_rows(shards, f"{name}.{key}", own_rows(parameter)) for key in MOMENTS}
             if f"{name}.step" in stored
             else {}
-            for name, parameter in policy.adapter().items()
+            for name, parameter in policy.trained().items()
         ]
         optimizer.load(states)
 

@@ -11,7 +11,7 @@ from rl_core.config import Sampling
 from rl_torch.layers import takes_trees
 from trainer.packing import TokenSequence
 from trainer.policy import FastPath, Policy
-from trainer.ranks import largest
+from trainer.ranks import largest, local
 
 # What rounding explains: the mean difference of logprobs, and the relative error of the gradient.
 TOLERANCE = {torch.float32: (1e-3, 1e-2), torch.bfloat16: (0.2, 0.5)}
@@ -38,7 +38,7 @@ def enable_fast_paths(policy: Policy, wanted: list[FastPath] | None = None) -> l
             # In bf16 the tolerance could hide a leak, but then a changed neighbour would move the others.
             again = logprobs if policy.dtype == torch.float32 else _try(policy, [stranger, *sequences[1:]])[0]
             difference = (logprobs - plain_logprobs).abs().mean().item()
-            error, leak = (gradient - plain_gradient).norm().item(), (again - logprobs)[len(stranger.sampled) :]
+            error, leak = gradient.sub_(plain_gradient).norm().item(), (again - logprobs)[len(stranger.sampled) :]
             leaks = leak.abs().max().item() > 1e-4
         except Exception:
             if policy.sharding.in_lockstep:
@@ -63,7 +63,7 @@ def enable_fast_paths(policy: Policy, wanted: list[FastPath] | None = None) -> l
 
 
 def _candidates(policy: Policy) -> list[FastPath]:
-    paths: list[FastPath] = ["chunked head", "fused adapter"]
+    paths: list[FastPath] = ["chunked head"] if policy.whole else ["chunked head", "fused adapter"]
     if takes_trees(policy.model):
         paths.append("packing")
         if policy.device.type == "cuda" and policy.dtype == torch.bfloat16:
@@ -84,7 +84,9 @@ def _try(policy: Policy, sequences: list[TokenSequence]) -> tuple[Tensor, Tensor
             failure = error
         if largest(failure is not None):  # before the others wait for this rank's gradient
             raise failure or RuntimeError("the pass failed on another rank")
-    gradient = torch.cat([weight.grad.to_local().flatten() for weight in policy.adapter().values()])  # type: ignore[union-attr]
+    gradient = torch.cat(
+        [local(weight.grad).flatten() for weight in policy.trained().values() if weight.grad is not None]
+    )
     policy.zero_grad()
     return logprobs.detach(), gradient
 

@@ -20,6 +20,12 @@ from trainer.transfer import upload
 FILLER = TokenSequence([0, 0, 0], [2])  # for a rank with no work that must still join each pass
 
 
+def own_micro_batches(policy: Policy, sequences: dict[int, list[TokenSequence]], budget: int) -> list[list[int]]:
+    dealt = deal(sequences, dist.get_world_size(), budget, policy.layout, policy.work)
+    own = dealt[dist.get_rank()]
+    return own + [[]] * (max(map(len, dealt)) - len(own)) * policy.sharding.in_lockstep
+
+
 def accumulate_gradient(
     policy: Policy,
     batch: Batch,
@@ -39,10 +45,7 @@ def accumulate_gradient(
     }
     if not sequences:
         return tokens
-    dealt = deal(sequences, ranks, budget, policy.layout, policy.work)
-    micro_batches = dealt[dist.get_rank()]
-    if policy.sharding.in_lockstep:
-        micro_batches += [[]] * (max(map(len, dealt)) - len(micro_batches))
+    micro_batches = own_micro_batches(policy, sequences, budget)
 
     weights, spans, tallies = tokens.weights(objective), [], dict[str, Tensor]()
     with_reference = "ref_logprobs" in objective.needs and not earlier

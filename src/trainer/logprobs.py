@@ -1,6 +1,8 @@
 """From hidden states to the logprobs of sampled tokens, under the distribution that the sampler used."""
 
-from functools import cache
+from collections.abc import Iterator
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -32,14 +34,19 @@ def chunked_logprobs(
     compiled: bool = False,
     train_entropy: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`token_logprobs` from `hidden` [n, size] through a frozen head, a chunk of tokens at a time.
+    """`token_logprobs` from `hidden` [n, size] through the head, a chunk of tokens at a time.
 
-    A token's logprob depends on its own hidden state alone. So each chunk's derivative, which is as small as
-    `hidden`, is taken at once, and no logits are kept or computed again for the backward pass.
+    A token's logprob depends on its own hidden state alone. So with a frozen head each chunk's derivative,
+    which is as small as `hidden`, is taken at once, and no logits are kept or computed again for the backward pass.
     """
     chunks = -(-len(hidden) // max(1, CHUNK_LOGITS[hidden.device.type] // len(head.weight)))
     scale, cap = _after_the_head(model_config)
     score = _compiled_score() if compiled and not sampling.truncates else _score
+    if head.weight.requires_grad and torch.is_grad_enabled():
+        settings: dict[str, Any] = {"sampling": sampling, "scale": scale, "cap": cap, "dtype": hidden.dtype}
+        scorer = partial(score, **settings, train_entropy=train_entropy)
+        found = _TrainedHead.apply(hidden, head.weight, head.bias, tokens, chunks, scorer, scale / sampling.temperature)
+        return found[0], found[1] if train_entropy else found[1].detach()
     trained = hidden.requires_grad * (1 + train_entropy)  # how many of the two results get a gradient
     parts = []
     for states, targets in zip(hidden.detach().tensor_split(chunks), tokens.tensor_split(chunks), strict=True):
@@ -52,6 +59,47 @@ def chunked_logprobs(
     for at, slope in enumerate(results[2:]):  # adds 0, with that derivative
         results[at] = results[at] - ((hidden - hidden.detach()) * slope).sum(-1) * (scale / sampling.temperature)
     return results[0], results[1]
+
+
+class _TrainedHead(torch.autograd.Function):
+    """The head's gradient is a sum over tokens, weighted by the loss. So the backward pass needs the logits again."""
+
+    @staticmethod
+    def forward(
+        context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, *settings: Any
+    ) -> tuple[Tensor, ...]:
+        context.save_for_backward(hidden, weight, bias, tokens)
+        context.settings = settings
+        parts = [scores[:2] for _, scores in _TrainedHead._chunks(hidden, weight, bias, tokens, *settings[:2])]
+        return tuple(torch.cat(column) for column in zip(*parts, strict=True))
+
+    @staticmethod
+    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, weight, bias, tokens), (chunks, score, factor) = context.saved_tensors, context.settings
+        of_hidden, of_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
+        of_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        for rows, (_, _, *descents) in _TrainedHead._chunks(hidden, weight, bias, tokens, chunks, score):
+            of_logits, *more = (
+                descent.mul_(-factor * each[rows, None]) for descent, each in zip(descents, upstream, strict=False)
+            )
+            of_logits = sum(more, of_logits)
+            of_hidden[rows] = linear(of_logits, weight.T)
+            if weight.dtype == torch.float32:
+                of_weight.addmm_(of_logits.T, hidden[rows])
+            else:
+                of_weight += of_logits.T @ hidden[rows]
+            if of_bias is not None:
+                of_bias += of_logits.sum(0)
+        return of_hidden, of_weight, of_bias, None, None, None, None
+
+    @staticmethod
+    def _chunks(
+        hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, chunks: int, score: Any
+    ) -> Iterator[tuple[slice, list[Tensor]]]:
+        head: Any = SimpleNamespace(weight=weight, bias=bias)
+        size = -(-len(hidden) // chunks)
+        for rows in (slice(at, at + size) for at in range(0, len(hidden), size)):
+            yield rows, score(fp32_logits(hidden[rows].detach(), head), tokens[rows])
 
 
 def _score(

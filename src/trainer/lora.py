@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rl_core.config import Lora
 from rl_core.errors import InputError, suggest
-from rl_torch.layers import blocks_of
+from rl_torch.layers import blocks_of, routers_of
 from rl_torch.matmul import linear
 
 
@@ -24,7 +24,19 @@ def adapt(model: Any, lora: Lora) -> LoraConfig:
         lora_dropout=lora.dropout,
         target_modules=_targets(model, lora.target_modules),
     )
-    return get_peft_model(model, settings).peft_config["default"]
+    targets = set(settings.target_modules)
+    stored = get_peft_model(model, settings).peft_config["default"]
+    if routers_of(model):  # PEFT shortens the names, and on loading would take "down_proj" for the experts too
+        stored.target_modules = targets
+    return stored
+
+
+def draw_adapter(model: nn.Module) -> None:
+    """On an empty model PEFT drops the adapter that it drew. This draws the same from the same seed."""
+    for layer in (layer for layer in model.modules() if isinstance(layer, Linear)):
+        for part in (layer.lora_A, layer.lora_B):
+            part["default"].to_empty(device="cpu").float().reset_parameters()
+        layer.reset_lora_parameters("default", True)
 
 
 class _FusedLinear(Linear):

@@ -65,7 +65,7 @@ def failing_together(policy: Policy) -> Iterator[None]:
             raise
         if policy.sharding.in_lockstep:  # the others are waiting for this rank in the middle of a pass
             raise RunError(
-                "the trainer ran out of memory, and ranks that shard the base cannot try again. "
+                "the trainer ran out of memory, and ranks that shard the model cannot try again. "
                 "Lower trainer.micro_batch_tokens or max_seq_len, or give it more trainer.ranks."
             ) from error
         failed = True

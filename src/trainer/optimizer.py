@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rl_core.config import Optimizer
+from trainer.ranks import local, shard_count
 
 
 def learning_rate_at(step: int, peak: float, max_steps: int, settings: Optimizer) -> float:
@@ -23,7 +24,7 @@ class AdamW:
 
     def __init__(self, parameters: Iterable[nn.Parameter], settings: Optimizer) -> None:
         self._parameters, self._max_norm = list(parameters), settings.max_grad_norm
-        self._shards = [_local(parameter) for parameter in self._parameters]
+        self._shards = [local(parameter) for parameter in self._parameters]
         betas = settings.betas[0], settings.betas[1]
         self._adam = torch.optim.AdamW(self._shards, betas=betas, weight_decay=settings.weight_decay, fused=True)
 
@@ -33,11 +34,12 @@ class AdamW:
         No gradient, or one that is not finite, changes nothing: not even momentum or weight decay.
         """
         for parameter, shard in zip(self._parameters, self._shards, strict=True):
-            shard.data = _local(parameter)  # FSDP may move a shard, to pad it
-            shard.grad, parameter.grad = None if parameter.grad is None else _local(parameter.grad), None
+            shard.data = local(parameter)  # FSDP may move a shard, to pad it
+            shard.grad, parameter.grad = None if parameter.grad is None else local(parameter.grad), None
         gradients = [shard.grad for shard in self._shards if shard.grad is not None]
         dist.all_reduce(squares := nn.utils.get_total_norm(gradients, foreach=True).cpu().double() ** 2)
-        if 0 < (norm := squares.sqrt()) < math.inf:
+        copies = dist.get_world_size() // shard_count(self._parameters[0])
+        if 0 < (norm := (squares / copies).sqrt()) < math.inf:
             nn.utils.clip_grads_with_norm_(self._shards, self._max_norm, norm.float(), foreach=True)
             self._adam.param_groups[0]["lr"] = learning_rate
             self._adam.step()
@@ -51,8 +53,3 @@ class AdamW:
     def load(self, states: Sequence[dict[str, Tensor]]) -> None:
         stored = {index: state for index, state in enumerate(states) if state}
         self._adam.load_state_dict(self._adam.state_dict() | {"state": stored})
-
-
-@torch.no_grad()
-def _local(sharded: Tensor) -> Tensor:
-    return sharded.to_local().detach()  # type: ignore[attr-defined]

@@ -1,26 +1,24 @@
-"""The model with its adapter, as a function from token sequences to the logprobs of their sampled tokens."""
+"""The model, with any adapter, as a function from token sequences to the logprobs of their sampled tokens."""
 
 from collections.abc import Collection, Sequence
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from types import MethodType
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
-from torch.distributed.tensor import distribute_tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
 
 from rl_core.config import Lora, Sampling
-from rl_core.errors import InputError
-from rl_torch.layers import blocks_of
+from rl_torch.layers import blocks_of, routers_of
+from trainer import loading
 from trainer.attention import TREE, Tiles, Varlen
 from trainer.logprobs import chunked_logprobs, token_logprobs
-from trainer.lora import adapt, set_fused, switched_off
+from trainer.lora import adapt, draw_adapter, set_fused, switched_off
 from trainer.packing import Layout, TokenSequence
-from trainer.sharding import ShardedBase, WholeBase
+from trainer.sharding import ShardedBase, Shards, WholeBase
 from trainer.transfer import upload
 from trainer.tree import build_tree
 from trainer.work import Work
@@ -38,19 +36,34 @@ class Policy(nn.Module):
         dtype: torch.dtype,
         device: torch.device,
         seed: int,
-        shard_base: bool = False,
+        shards: Shards | None = None,
         trust_remote_code: bool = False,
+        frozen: bool = False,
     ) -> None:
+        """Without `shards`, every rank holds the whole base. Without LoRA there are always shards."""
         super().__init__()
-        model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=dtype, trust_remote_code=trust_remote_code)
-        if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-            model.set_attn_implementation("eager")  # SDPA would drop the cap
+        self.whole, shards = not lora.enabled, shards or (None if lora.enabled else Shards())
+        kept_as = torch.float32 if self.whole and not frozen else dtype
+        self.model = model = loading.build(model_dir, kept_as, bool(shards), trust_remote_code)
         self._plain_attention = model.config._attn_implementation
-        torch.manual_seed(seed)  # every rank must start from the same adapter
-        self.lora_config = adapt(model, lora)
-        self.model = model.eval()  # the sampler has no dropout, so the base must have none
+        if lora.enabled:
+            torch.manual_seed(seed)  # every rank must start from the same adapter
+            self.lora_config = adapt(model, lora)
+            if shards:
+                torch.manual_seed(seed)
+                draw_adapter(model)
+            model.eval()
+        for module in [model] if frozen else routers_of(model):
+            module.requires_grad_(False)
         self.device, self.dtype, self.blocks, self.work = device, dtype, blocks_of(model), Work.of(model)
-        self.sharding = ShardedBase(self, self.blocks, device, dtype) if shard_base else WholeBase(self, device)
+        if shards:
+            drawn = {} if self.whole else {name: each.detach() for name, each in self.trained().items()}
+            self.sharding: ShardedBase | WholeBase = ShardedBase(self, self.blocks, device, dtype, shards)
+            loading.fill_model(model, model_dir)
+            loading.fill(self.trained() if drawn else {}, drawn)
+        else:
+            self.sharding = WholeBase(self, device)
+        self._base = cache(partial(Policy, model_dir, lora, dtype, device, seed, shards, trust_remote_code, True))
         self.fast_paths: Collection[FastPath] = ()
         self.recomputed = 0
         self.share_prefixes = True
@@ -60,25 +73,21 @@ class Policy(nn.Module):
     def layout(self) -> Layout:
         return "padded" if "packing" not in self.fast_paths else "tree" if self.share_prefixes else "flat"
 
-    def adapter(self) -> dict[str, nn.Parameter]:
-        """The trained parameters, under PEFT's names for them on disk."""
+    def trained(self) -> dict[str, nn.Parameter]:
+        """An adapter's parameters go by PEFT's names for them on disk."""
+        prefix = "" if self.whole else "base_model.model."
         return {
-            "base_model." + name.replace(".default.", "."): parameter
-            for name, parameter in self.named_parameters()
+            prefix + name.replace(".default.", "."): parameter
+            for name, parameter in self.model.named_parameters()
             if parameter.requires_grad
         }
 
-    @torch.no_grad()
-    def load_adapter(self, file: str) -> None:
-        stored = {name.replace(".language_model.", "."): tensor for name, tensor in load_file(file).items()}
-        shards = self.adapter()
-        shapes = [{(name, tensor.shape) for name, tensor in each.items()} for each in (stored, shards)]
-        if odd := shapes[0] ^ shapes[1]:
-            raise InputError(
-                f"start_from: {file} is for another model or other lora.target_modules, as {min(odd)[0]} shows."
-            )
-        for name, shard in shards.items():
-            shard.copy_(distribute_tensor(stored[name], shard.device_mesh, shard.placements, src_data_rank=None))  # type: ignore[attr-defined]
+    def load(self, folder: str | Path) -> None:
+        """An adapter, or without LoRA a model."""
+        if self.whole:
+            loading.fill_model(self.model, folder)
+        else:
+            loading.fill(self.trained(), loading.read_adapter(folder, self.trained()))
 
     def use(self, fast_paths: Collection[FastPath]) -> None:
         self.fast_paths = fast_paths
@@ -96,14 +105,19 @@ class Policy(nn.Module):
             # transformers' own switch needs train mode, which would turn the base's dropout on.
             block.forward = partial(checkpoint, forward, use_reentrant=False) if number < blocks else forward
 
-    def enable_dropout(self) -> None:
+    def set_dropout(self, on: bool) -> None:
         for name, module in self.named_modules():
             if name.endswith("lora_dropout"):
-                module.train()
+                module.train(on)
 
     @torch.no_grad()
     def reference(self, sequences: Sequence[TokenSequence], sampling: Sampling) -> Tensor:
         """The base model's logprobs, under the same temperature, top_p and top_k."""
+        if self.whole:  # a second model, loaded only if a loss needs it
+            (base := self._base()).share_prefixes = self.share_prefixes
+            if base.fast_paths != self.fast_paths:
+                base.use(self.fast_paths)
+            return base(sequences, sampling)[0]
         with switched_off(self.model):
             return self(sequences, sampling)[0]
 

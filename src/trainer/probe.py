@@ -12,22 +12,19 @@ from rl_core.messages import ProbeSamples, ProbeScores
 from trainer.checks import random_ids
 from trainer.packing import TokenSequence, to_sequences
 from trainer.policy import Policy
-from trainer.ranks import largest
+from trainer.ranks import largest, local, shard_count
 
 PROBE_EFFECT = 1.0  # how far the probe should move a logprob: well above bf16's noise, well short of chaos
 
 
 class Probe:
-    """A random change to the adapter, large enough that a server which ignores any of it gives itself away."""
+    """A random change to what trains, large enough that a server which ignores any of it gives itself away."""
 
     @torch.no_grad()
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._shards = [weight.to_local() for name, weight in policy.adapter().items() if "lora_B" in name]  # type: ignore[attr-defined]
-        generator = torch.Generator().manual_seed(dist.get_rank())
-        self._noise = [torch.randn(shard.shape, generator=generator) for shard in self._shards]
-        config = policy.lora_config
-        self._scale = 0.005 * config.r**0.5 / config.lora_alpha
+        self._weights = [weight for name, weight in policy.trained().items() if policy.whole or "lora_B" in name]
+        self._scale = 0.02 if policy.whole else 0.005 * policy.lora_config.r**0.5 / policy.lora_config.lora_alpha
         sequences = [TokenSequence(random_ids(policy, 32, seed=0), list(range(1, 32)))]
         before = _score(policy, sequences)
         for _ in range(4):
@@ -39,13 +36,16 @@ class Probe:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        saved = [shard.clone() for shard in self._shards]
-        for shard, noise in zip(self._shards, self._noise, strict=True):
-            shard.add_(noise.to(shard.device), alpha=self._scale)
+        shards = [local(weight) for weight in self._weights]
+        saved = [shard.clone() for shard in shards]
+        generator = torch.Generator(shards[0].device).manual_seed(dist.get_rank() % shard_count(self._weights[0]))
+        for shard in shards:
+            noise = torch.randn(shard.shape, generator=generator, device=shard.device)
+            shard.add_(noise * shard if self._policy.whole else noise, alpha=self._scale)
         try:
             yield
         finally:
-            for shard, original in zip(self._shards, saved, strict=True):
+            for shard, original in zip(shards, saved, strict=True):
                 shard.copy_(original)
 
     @torch.no_grad()

@@ -17,8 +17,8 @@ from rl_core.transport import Channel, decode, encode
 PATIENCE = timedelta(days=7)
 
 
-def join(device_type: str, meeting_file: str) -> torch.device:
-    """Joins the other ranks that torchrun started, and returns this rank's device."""
+def join(device_type: str, meeting_file: str, first_rank: int = 0, world_size: int = 0) -> torch.device:
+    """Joins the ranks that torchrun started, here and on any other machines, and returns this rank's device."""
     device = torch.device("cpu")
     if device_type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
@@ -27,17 +27,28 @@ def join(device_type: str, meeting_file: str) -> torch.device:
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo",
         init_method=f"file://{meeting_file}",
-        rank=int(os.environ.get("RANK", 0)),
-        world_size=int(os.environ.get("WORLD_SIZE", 1)),
+        rank=first_rank + int(os.environ.get("RANK", 0)),
+        world_size=world_size or int(os.environ.get("WORLD_SIZE", 1)),
         timeout=PATIENCE,
     )
     return device
 
 
-def own_rows(rows: int) -> range:
+def shard_count(sharded: Any) -> int:
+    """Ranks from this number on hold copies of the earlier ones' shards."""
+    return sharded.device_mesh.shape[-1]
+
+
+def own_rows(sharded: Any) -> range:
     """This rank's part of a tensor that FSDP2 has sharded."""
-    size = -(-rows // dist.get_world_size())
-    return range(min(size * dist.get_rank(), rows), min(size * (dist.get_rank() + 1), rows))
+    rows, count = len(sharded), shard_count(sharded)
+    size, place = -(-rows // count), dist.get_rank() % count
+    return range(min(size * place, rows), min(size * (place + 1), rows))
+
+
+@torch.no_grad()
+def local(sharded: Any) -> torch.Tensor:
+    return sharded.to_local().detach()
 
 
 def largest(value: float) -> float:
@@ -59,8 +70,8 @@ def gather(value: Any) -> list[Any]:
 class Link:
     """The channel to the orchestrator. Rank 0 holds it, and every rank receives."""
 
-    def __init__(self, address: str) -> None:
-        self._channel = Channel(address) if dist.get_rank() == 0 else None
+    def __init__(self, address: str, generation: str) -> None:
+        self._channel = Channel(address, generation) if dist.get_rank() == 0 else None
         self._unread: deque[bytes] = deque()
 
     def send(self, message: msgspec.Struct) -> None:

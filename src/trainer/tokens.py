@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from rl_core.errors import InputError
 from rl_core.messages import Batch, Metrics
+from rl_torch.saving import save_tensors
 from trainer.losses import LossBatch
 from trainer.objective import Objective
 from trainer.transfer import upload
@@ -115,5 +115,5 @@ class Tokens:
 
     def save(self, folder: Path) -> None:
         tensors = self.per_token | self.per_rollout | {"lengths": self.lengths}
-        save_file(tensors, folder / f"step_{self.step}.safetensors", {"format": FORMAT, "step": str(self.step)})
+        save_tensors(tensors, folder / f"step_{self.step}.safetensors", {"format": FORMAT, "step": str(self.step)})
         (folder / f"step_{self.step - STEPS_KEPT}.safetensors").unlink(missing_ok=True)

@@ -23,7 +23,8 @@ def try_the_worst(policy: Policy, objective: Objective, config: Config, tokens: 
 
     def attempt(tokens: int) -> None:
         ranks = 1 if forward_only else dist.get_world_size()
-        batch = worst_batch(tokens, config.max_seq_len, config.sampling.max_tokens, ranks)
+        sampled = config.max_seq_len if config.is_sft else config.sampling.max_tokens
+        batch = worst_batch(tokens, config.max_seq_len, sampled, ranks)
         if forward_only:
             with policy.sharding.passes(), failing_together(policy):
                 policy([to_sequences(rollout.turns)[0] for rollout in batch.groups[0].rollouts], config.sampling)

@@ -22,15 +22,19 @@ class Work:
     @classmethod
     def of(cls, model: Any) -> Self:
         config, blocks = model.config.get_text_config(), blocks_of(model)
-        weights = [weight for block in blocks for weight in block.parameters() if weight.ndim == 2]
+        weights = [weight for block in blocks for weight in block.parameters() if weight.ndim > 1]
+        head, active = model.get_output_embeddings().weight, getattr(config, "num_experts_per_tok", 1)
         width = config.num_attention_heads * (getattr(config, "head_dim", 0) or 0) or config.hidden_size
         window = getattr(config, "sliding_window", None) or torch.inf
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * len(blocks)
         pairs = {torch.inf: 12.0 * width * kinds.count("full_attention")}
         pairs[window] = pairs.get(window, 0) + 12 * width * kinds.count("sliding_attention")
         return cls(
-            per_token=sum(weight.numel() * (6 if weight.requires_grad else 4) for weight in weights),
-            per_sampled_token=4 * model.get_output_embeddings().weight.numel(),
+            per_token=sum(
+                (weight[0].numel() * active if weight.ndim == 3 else weight.numel()) * (4 + 2 * weight.requires_grad)
+                for weight in weights
+            ),
+            per_sampled_token=(4 + 2 * head.requires_grad) * head.numel(),
             per_attended_pair=pairs,
         )
 

@@ -8,7 +8,7 @@ from support.batches import group_of
 
 
 def launch_in(folder):
-    return Launch(str(folder), "", "", "", "cpu", "cpu", "float32", Sizes())
+    return Launch(str(folder), "", "", {}, "cpu", "cpu", "float32", Sizes())
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,17 @@
 """Turns from each real engine, through the chat template and the length budget."""
 
+import asyncio
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
 
 from orchestrator.chat import Chat
+from orchestrator.replicas import Replicas
 from orchestrator.sampler import Sampler
-from orchestrator.versions import Versions
+from orchestrator.versions import BASE, Versions
 from orchestrator.worker.protocol import AskTurn
-from rl_core.client import InferenceClient
 from rl_core.config import Sampling
-from rl_core.messages import Weights
 
 OVERHEAD = len("^user\n$\n^assistant\n")  # ChatML's tokens around one message
 
@@ -18,19 +19,20 @@ OVERHEAD = len("^user\n$\n^assistant\n")  # ChatML's tokens around one message
 @pytest.fixture
 async def ask(server, tiny):
     """ask(letters) samples an answer to a prompt of so many letters, within 64 tokens."""
-    async with InferenceClient(server) as client:
-        weights = Weights(str(tiny()), 0)
-        warnings = []
-        reporter = SimpleNamespace(warn=warnings.append)
-        sampler = Sampler(
-            client, Versions(client, None), Chat(str(tiny())), reporter, Sampling(max_tokens=8), 64, 0, weights
-        )
+    warnings = []
+    reporter = SimpleNamespace(warn=warnings.append, write=print)
+    replicas = Replicas(Versions(None), reporter)
+    with suppress(asyncio.CancelledError):
+        finding = asyncio.create_task(replicas._find(lambda: [server]))
+        sampler = Sampler(replicas, Chat(str(tiny())), reporter, Sampling(max_tokens=8), 64, 0, BASE)
 
         async def ask(letters, rollout=0):
             return await sampler.answer(0, AskTurn(0, 0, rollout, [{"role": "user", "content": "a" * letters}]), [])
 
         ask.warnings = warnings
         yield ask
+        finding.cancel()
+        await finding
 
 
 async def test_a_turn_gets_only_the_room_that_is_left(ask):

@@ -5,7 +5,7 @@ import pytest
 
 from rl.devices import Gpu, Machine, find_machine, visible
 from rl.models import Model
-from rl.placement import GIB, place, place_inference
+from rl.placement import GIB, place
 from rl_core.config import Config
 from rl_core.config.load import load_config
 from rl_core.errors import InputError
@@ -117,7 +117,7 @@ def test_vllm_is_not_used_on_a_gpu_without_bf16():
 
 
 def test_an_eval_gives_inference_the_gpus():
-    found = place_inference(Config(model="m", env=[{"id": "e"}]), Machine(gpus(2), 8, 32 * GIB), QWEN)
+    found = place(Config(model="m", env=[{"id": "e"}]), Machine(gpus(2), 8, 32 * GIB), QWEN, "inference")
     assert (found.ranks, found.inference_gpus) == (0, gpus(2))
 
 

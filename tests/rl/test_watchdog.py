@@ -1,10 +1,10 @@
 import sys
 import time
-from types import SimpleNamespace
 
 import pytest
 
 from rl.processes import Processes
+from rl.services import Service
 from rl.watchdog import Watchdog
 from rl_core.run_folder import RunFolder
 
@@ -22,8 +22,8 @@ def test_a_download_is_progress_but_logging_or_spinning_is_not(work, tmp_path, m
     (folder := RunFolder(tmp_path)).logs.mkdir()
     with Processes(folder.reaper_lock) as processes:
         command = [sys.executable, "-c", f"import time\nwhile True: {WORK[work]}"]
-        processes.start("trainer", command, {}, folder.log("trainer"))
-        watchdog, alarms = Watchdog(2, SimpleNamespace(folder=folder, endpoint="none"), processes), []
+        processes.start("trainer", Service(command, {}, folder.log("trainer"), []))
+        watchdog, alarms = Watchdog(2, folder.logs, dict, processes), []
         for _ in range(50 if work == "downloading" else 600):
             time.sleep(0.1)
             alarms += filter(None, [watchdog.alarm()])

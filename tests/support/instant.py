@@ -63,17 +63,17 @@ async def orchestrate(
     async def manage(request):
         if request.method == "POST":
             (loaded.discard if "unload" in request.path else loaded.add)((await request.json())["lora_name"])
-        return web.Response()
+        return web.json_response({"data": [{"id": name} for name in ["base", *loaded]]})
 
     with tempfile.TemporaryDirectory() as sockets, _reopen(config, resume) if resume else claim(config) as run:
-        where = str(run.path), str(model), sockets, f"{sockets}/inference"
+        where = str(run.path), str(model), sockets, {"inference": f"{sockets}/inference"}
         launch = Launch(*where, "cpu", "cpu", "float32", Sizes(), dry_run, step=resume)
         launch.save()
         app = web.Application()
         app.add_routes([web.post("/v1/completions", complete), web.route("*", "/{other:.*}", manage)])
         runner = web.AppRunner(app, access_log=None)
         await runner.setup()
-        await web.UnixSite(runner, launch.inference_address, backlog=2048).start()
+        await web.UnixSite(runner, launch.servers["inference"], backlog=2048).start()
         with run.log("orchestrator").open("wb") as log:
             process = await asyncio.create_subprocess_exec(
                 sys.executable, "-m", "orchestrator", launch.file, stdout=log, stderr=subprocess.STDOUT
@@ -93,7 +93,7 @@ async def orchestrate(
 @contextmanager
 def _reopen(config, step):
     run = RunFolder(config.output_dir)
-    release_weights(run, None)
+    release_weights(run, [])
     rewind(run, step)
     run.lay_out(config)
     yield run

@@ -35,10 +35,13 @@ RECURRENT = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
 }
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2, "norm_topk_prob": True}
 KINDS = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {}),
     "qwen3.5": ("qwen3_5_text", RECURRENT),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"num_experts": 5}),
+    "glm4_moe": ("glm4_moe", EXPERTS | {"n_routed_experts": 8, "first_k_dense_replace": 1, "attention_bias": True}),
     "olmo3": ("olmo3", SLIDING),
     "gemma2": ("gemma2", SLIDING | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
 }
@@ -64,6 +67,9 @@ def build(kind, folder, dtype=torch.float32, **sizes):
     else:
         model_type, settings = KINDS[kind]
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | settings | sizes))
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(std=0.1)
     model.to(dtype).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return Path(folder)

@@ -24,7 +24,7 @@ MAX_SEQ_LEN = 256
 
 
 @contextmanager
-def serve(model_dir, folder, **inference):
+def serve(model_dir, folder, lora=True, **inference):
     """Yields the server's address."""
     config = Config(
         model=str(model_dir),
@@ -32,17 +32,18 @@ def serve(model_dir, folder, **inference):
         output_dir=str(folder),
         max_seq_len=MAX_SEQ_LEN,
         device="cpu",
+        lora={"enabled": lora},
         inference=inference,
     )
     model = fetch_model(config.model, config.max_seq_len)
     placement = place(config, find_machine(), model)
     with claim(config) as run, Processes(run.reaper_lock) as processes:
         address = os.path.join(processes.socket_dir, "inference")
-        where = str(run.path), str(model_dir), processes.socket_dir, address
+        where = str(run.path), str(model_dir), processes.socket_dir, {"inference": address}
         launch = Launch(*where, "cpu", "cpu", "float32", placement.sizes)
         launch.save()
         service = services(config, launch, placement, model)["inference"]
-        processes.start("inference", service.command, service.variables, run.log("inference"))
+        processes.start("inference", service)
 
         async def wait():
             async with InferenceClient(address) as client:

@@ -20,6 +20,7 @@ from trainer.losses.builtin import grpo
 from trainer.memory import Budget
 from trainer.objective import Objective
 from trainer.policy import Policy
+from trainer.sharding import Shards
 
 
 def objective(function=grpo, max_tokens=16, **settings):
@@ -30,9 +31,10 @@ GRPO = objective()
 
 
 def start_policy(model_dir, adapter=None, device="cpu", dtype=torch.float32, recompute=0, lora=None, shard_base=False):
-    policy = Policy(str(model_dir), lora or Lora(r=4, alpha=8), dtype, torch.device(device), 0, shard_base)
+    shards = Shards(**shard_base if isinstance(shard_base, dict) else {}) if shard_base else None
+    policy = Policy(str(model_dir), lora or Lora(r=4, alpha=8), dtype, torch.device(device), 0, shards)
     if adapter:
-        policy.load_adapter(f"{adapter}/adapter_model.safetensors")
+        policy.load(adapter)
     policy.recompute(recompute)
     assert enable_fast_paths(policy) == []
     return policy
@@ -45,7 +47,7 @@ def gradient(policy, batch, budget, loss=GRPO, **sampling):
 
 
 def gradient_of(policy):
-    return {name: parameter.grad.full_tensor().cpu() for name, parameter in policy.adapter().items()}
+    return {name: parameter.grad.full_tensor().cpu() for name, parameter in policy.trained().items()}
 
 
 def run_out_of_memory(policy, when):

@@ -37,14 +37,14 @@ def test_a_kernel_that_the_device_lacks_is_turned_off(one_rank, tiny):
 
 def test_the_probe_leaves_the_adapter_as_it_was(one_rank, tiny):
     policy = plain_policy(tiny())
-    ups = [each for name, each in policy.adapter().items() if "lora_B" in name]
+    ups = [each for name, each in policy.trained().items() if "lora_B" in name]
     with Probe(policy).applied():
         assert all(each.full_tensor().any() for each in ups)
     assert not any(each.full_tensor().any() for each in ups)
 
 
 def test_target_modules_choose_the_layers(one_rank, tiny):
-    adapted = plain_policy(tiny(), target_modules=["q_proj", "v_proj"]).adapter()
+    adapted = plain_policy(tiny(), target_modules=["q_proj", "v_proj"]).trained()
     assert {name.split(".")[-3] for name in adapted} == {"q_proj", "v_proj"}
     with pytest.raises(InputError, match=r'no linear layer "qproj"\. Did you mean "q_proj"'):
         plain_policy(tiny(), target_modules=["q_proj", "qproj"])

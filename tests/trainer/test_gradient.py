@@ -100,7 +100,7 @@ def test_recomputing_blocks_leaves_the_gradient_as_it_is(one_rank, tiny, adapter
 def test_bfloat16_keeps_the_adapter_and_logprobs_in_fp32_and_the_gradient_close(one_rank, tiny, adapter):
     policy, batch = start_policy(tiny(), adapter(), dtype=torch.bfloat16, recompute=1), random_batch(0)
     found, tokens = gradient(policy, batch, 60)
-    assert {each.dtype for each in [*found.values(), *policy.adapter().values()]} == {torch.float32}
+    assert {each.dtype for each in [*found.values(), *policy.trained().values()]} == {torch.float32}
     assert tokens.per_token["old_logprobs"].dtype == torch.float32
     assert reference.relative_error(found, reference.grpo_gradient(reference.load(tiny(), adapter()), batch)) < 0.2
 
@@ -109,7 +109,7 @@ def test_a_flat_group_is_not_computed(one_rank, tiny):
     policy, batch = start_policy(tiny()), random_batch(0)
     batch.groups = [batch.groups[1]]
     tokens = accumulate_gradient(policy, batch, GRPO, Sampling(), 60)
-    assert all(parameter.grad is None for parameter in policy.adapter().values())
+    assert all(parameter.grad is None for parameter in policy.trained().values())
     assert tokens.metrics() == dict.fromkeys(["entropy", "mismatch_kl", "mismatch_median"]) | {
         "loss": 0,
         "tokens/computed": 0,

@@ -22,13 +22,13 @@ def test_the_learning_rate_warms_up_then_decays(decay, expected):
 
 
 def weights_of(policy):
-    return {name: parameter.full_tensor().detach().clone() for name, parameter in policy.adapter().items()}
+    return {name: parameter.full_tensor().detach().clone() for name, parameter in policy.trained().items()}
 
 
 def test_three_updates_match_plain_clipping_and_adamw(one_rank, tiny, adapter):
     policy, plain = start_policy(tiny(), adapter()), reference.load(tiny(), adapter())
     trained = {name.replace(".default", ""): each for name, each in plain.named_parameters() if each.requires_grad}
-    ours = AdamW(policy.adapter().values(), Optimizer(weight_decay=0.1, max_grad_norm=0.01, betas=[0.8, 0.9]))
+    ours = AdamW(policy.trained().values(), Optimizer(weight_decay=0.1, max_grad_norm=0.01, betas=[0.8, 0.9]))
     theirs = torch.optim.AdamW(trained.values(), lr=1e-3, weight_decay=0.1, betas=(0.8, 0.9))
     for seed in range(3):
         gradient(policy, random_batch(seed), 60)
@@ -43,7 +43,7 @@ def test_three_updates_match_plain_clipping_and_adamw(one_rank, tiny, adapter):
 @pytest.mark.parametrize("fault", ["no gradient", "not finite"])
 def test_a_step_without_a_usable_gradient_changes_nothing(one_rank, tiny, adapter, fault):
     policy, batch = start_policy(tiny(), adapter()), random_batch(0)
-    optimizer = AdamW(policy.adapter().values(), Optimizer(weight_decay=0.1))
+    optimizer = AdamW(policy.trained().values(), Optimizer(weight_decay=0.1))
     gradient(policy, batch, 60)
     optimizer.update(1e-2)  # so that there is momentum
     before = weights_of(policy)

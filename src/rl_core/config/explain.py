@@ -64,6 +64,8 @@ def _sentence(detail: ErrorDetails) -> str:
         return f'"{key}" is missing. Add {EXAMPLES.get(key, "it")}.'
     if key == "wandb" and detail["input"] is False:
         return "to turn W&B off, remove [wandb] from the config, or set WANDB_MODE=disabled."
+    if key == "slurm.time":
+        return 'write slurm.time in quotes, as "MINUTES", "HOURS:MM:SS" or "DAYS-HH:MM:SS".'
     if kind == "model_type":
         return f'"{key}" must be a table, with keys from: {", ".join(fields_under(detail["loc"]))}.'
     if kind == "list_type" and fields_under(detail["loc"]):

@@ -59,7 +59,7 @@ class Sampling(Section):
 
 class Lora(Section):
     enabled: bool = True
-    """Train an adapter. Full fine-tuning (false) is not available yet."""
+    """Train an adapter. false: train the model's own weights, which takes 16 bytes of memory for each."""
     r: int = Field(32, ge=1, le=512)
     """The adapter's rank."""
     alpha: float = Field(32, gt=0)
@@ -67,7 +67,7 @@ class Lora(Section):
     dropout: float = Field(0.0, ge=0, lt=1)
     """Dropout on the adapter's input. The sampler has none, so it adds noise to the importance ratio."""
     target_modules: Annotated[Texts, Field(min_length=1)] | None = None
-    """The linear layers to adapt, such as ["q_proj", "v_proj"]. Unset: all but the head."""
+    """The linear layers to adapt, such as ["q_proj", "v_proj"]. Unset: all but the head, routers and routed experts."""
 
 
 class Env(Section):
@@ -139,7 +139,13 @@ class Optimizer(Section):
 
 class Trainer(Section):
     ranks: Count | None = None
-    """FSDP2 processes, one for each GPU. Unset: from the devices found."""
+    """FSDP2 processes on a machine, one for each GPU. Unset: as `rl plan` shows."""
+    machines: Count | None = None
+    """Machines of the trainer's own. Unset: it shares one with inference, or has one if inference.machines is set."""
+    copies: Count = 1
+    """Shard the model this many times, each over an equal share of the ranks. More memory, and less traffic."""
+    cpu_offload: bool = False
+    """Keep the weights' shards and the optimizer in host memory. It is slower."""
     micro_batch_tokens: Count | None = None
     """Tokens in one forward pass. It changes memory and speed, never the gradient. Unset: as `rl plan` shows."""
     share_prefixes: bool = True
@@ -149,6 +155,12 @@ class Trainer(Section):
 class Inference(Section):
     backend: Literal["auto", "vllm", "embedded"] = "auto"
     """One of "vllm", "embedded" and "auto": vLLM on CUDA in bf16 or if a key here asks for it, else embedded."""
+    replicas: int | None = Field(None, ge=1, le=64)
+    """Servers on a machine, each with the whole model. Unset: as `rl plan` shows."""
+    tensor_parallel: Count | None = None
+    """GPUs of each vLLM replica. Unset: the fewest that hold the model and a useful cache."""
+    machines: Count | None = None
+    """Machines of inference's own. Unset: it shares one with the trainer, or has one if trainer.machines is set."""
     python: Text | None = None
     """The interpreter that has vLLM. Unset: this one."""
     args: Texts = []
@@ -158,7 +170,10 @@ class Inference(Section):
 
     @model_validator(mode="after")
     def _one_server(self) -> Self:
-        for key in ("python", "args"):
+        for key in ("replicas", "machines"):
+            if getattr(self, key) and self.url:
+                raise conflict(f"inference.{key} is for starting servers, but inference.url starts none", key, "url")
+        for key in ("python", "args", "tensor_parallel"):
             if getattr(self, key) and (self.url or self.backend == "embedded"):
                 other = "url" if self.url else "backend"
                 reason = "inference.url starts no server" if self.url else 'inference.backend is "embedded"'
@@ -256,6 +271,51 @@ class Adapters(Section):
     """How many to keep. -1: all."""
 
 
+class Sft(Section):
+    data: Text
+    """What `rl sft` trains on: a .jsonl, .csv or .parquet file, a Hub dataset, or the folder of a run or an eval."""
+    subset: Text | None = None
+    """For a Hub dataset that has several."""
+    split: Text = "train"
+    """Of a Hub dataset."""
+    prompt_column: Text | None = None
+    """The column with the prompt, or with the whole chat. Unset: one with a usual name."""
+    completion_column: Text | None = None
+    """The column with the reply. Unset: one with a usual name."""
+    min_reward: float | None = None
+    """From a run, take rollouts with at least this reward. Unset: the best quarter."""
+    validation_examples: int = Field(200, ge=0, le=100_000)
+    """Examples held out for the validation loss, but a tenth of the data at most."""
+    validation_interval: Count = 25
+    """Steps between validations."""
+
+
+class Slurm(Section):
+    gpus: int = Field(1, ge=0)
+    """On each machine. The presence of [slurm] makes `rl` submit the run as a batch job."""
+    partition: Text | None = None
+    """Unset: the cluster's default."""
+    account: Text | None = None
+    """Unset: your default."""
+    time: Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$")] | None = None
+    """The job's time limit, such as "12:00:00". Shortly before it, the job saves and queues itself again."""
+    args: Texts = []
+    """Extra flags for sbatch, such as ["--mem=0"]. They win over ours."""
+
+
+class K8s(Section):
+    image: Text | None = None
+    """For `rl k8s`: an image built from Tercet's Dockerfile."""
+    gpus: int = Field(1, ge=0)
+    """Of each pod that trains or samples."""
+    claim: Text | None = None
+    """An existing PersistentVolumeClaim for runs and models. Unset: a new one."""
+    storage_gib: Count = 200
+    """The size of a new claim."""
+    storage_class: Text | None = None
+    """The class of a new claim. With several machines it must offer ReadWriteMany. Unset: the cluster's default."""
+
+
 class Config(BaseSettings):
     model_config = SettingsConfigDict(
         extra="forbid",
@@ -276,11 +336,11 @@ class Config(BaseSettings):
     max_steps: Count = 100
     """Steps to train. A step is one batch and one new version of the weights."""
     batch_size: int = Field(128, ge=1, le=2**20)
-    """Rollouts in a batch: a multiple of rollouts_per_example."""
+    """Rollouts in a batch: a multiple of rollouts_per_example. For `rl sft`, examples."""
     rollouts_per_example: int = 8
     """Rollouts in a group. Their rewards are compared with each other, so at least 2."""
     learning_rate: float = Field(1e-5, ge=0)
-    """AdamW's peak learning rate."""
+    """AdamW's peak learning rate. Without LoRA the default is a tenth of this, and for `rl sft` ten times as much."""
     max_seq_len: int = Field(4096, ge=64)
     """The length budget of a whole rollout, prompt included, in tokens."""
     max_staleness: int = Field(2, ge=0, le=64)
@@ -306,7 +366,7 @@ class Config(BaseSettings):
 
     sampling: Sampling = Sampling()
     lora: Lora = Lora()
-    env: list[Env] = Field(min_length=1)
+    env: list[Env]
     loss: Loss = Loss()
     advantage: Advantage = Advantage()
     optimizer: Optimizer = Optimizer()
@@ -317,6 +377,9 @@ class Config(BaseSettings):
     eval: Eval | None = None
     checkpoints: Checkpoints = Checkpoints()
     adapters: Adapters | None = None
+    sft: Sft | None = None
+    slurm: Slurm | None = None
+    k8s: K8s | None = None
 
     @classmethod
     def settings_customise_sources(
@@ -332,9 +395,18 @@ class Config(BaseSettings):
             raise ValueError("a rollout learns by comparison with the others of its group. Use 2 or more; 8 is usual")
         return size
 
+    @model_validator(mode="before")
+    @classmethod
+    def _sft_needs_no_env(cls, table: Any) -> Any:
+        return {"env": []} | table if isinstance(table, dict) and "sft" in table else table
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        size = self.rollouts_per_example
+        if not (self.env or self.sft):
+            raise conflict('nothing to train on. Add an [[env]] table, or for `rl sft`: [sft] data = "FILE"', "env")
+        if "learning_rate" not in self.model_fields_set:
+            self.learning_rate = (1e-6, 1e-5, 1e-4)[self.lora.enabled + self.is_sft]
+        size = 1 if self.is_sft else self.rollouts_per_example
         if extra := self.batch_size % size:
             nearest = " or ".join(str(n) for n in (self.batch_size - extra, self.batch_size - extra + size) if n)
             raise conflict(
@@ -352,7 +424,7 @@ class Config(BaseSettings):
     @property
     def eval_envs(self) -> list[EvalEnv]:
         """What [eval] evaluates, with its defaults filled in: its own entries, or else the training environments."""
-        if not self.eval:
+        if not self.eval or self.is_sft:
             return []
         defaults = self.eval.model_dump(include={"interval", "num_examples", "rollouts_per_example"})
         envs = [EvalEnv(**defaults | env.model_dump(exclude_none=True)) for env in self.eval.env or self.env]
@@ -362,6 +434,18 @@ class Config(BaseSettings):
     def eval_sampling(self) -> Sampling:
         own = self.eval.sampling.model_dump(exclude_none=True) if self.eval and self.eval.sampling else {}
         return self.sampling.model_copy(update=own)  # not validated again: an eval may be greedy
+
+    @property
+    def is_sft(self) -> bool:
+        """`rl sft` sets any [[env]] aside."""
+        return not self.env
+
+    @property
+    def machines(self) -> tuple[int, int] | None:
+        """The trainer's and inference's, or None if they share one."""
+        if not (self.trainer.machines or self.inference.machines):
+            return None
+        return self.trainer.machines or 1, 0 if self.is_sft or self.inference.url else self.inference.machines or 1
 
     @property
     def groups_per_batch(self) -> int:

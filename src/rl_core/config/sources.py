@@ -40,26 +40,26 @@ def read_sources(arguments: Sequence[str]) -> list[Source]:
         elif word.startswith("--") and word != "--":
             flag, equals, text = word.partition("=")
             key = flag[2:].replace("-", "_").split(".")
-            holds_flags = key == ["inference", "args"]
+            holds_flags = key in (["inference", "args"], ["slurm", "args"])
             if not equals:
                 has_value = rest and (holds_flags or not rest[0].startswith(("--", "@")))
                 text = rest.pop(0) if has_value else ""
             if holds_flags and text.startswith("-"):
-                text = json.dumps(_words(text))
+                text = json.dumps(_words(flag, text))
             if not text and (equals or takes_text(key)):
                 raise InputError(f"{flag} needs a value.")
-            flags.append(_override(flag, key, text or ("{}" if key == ["wandb"] else "true")))
+            flags.append(_override(flag, key, text or ("{}" if key in (["wandb"], ["slurm"]) else "true")))
         else:
             cure = f"Write: rl @ {word}" if word.endswith(".toml") else "See rl --help."
             raise InputError(f'unexpected argument "{word}". {cure}')
     return [*files, *_variables(EnvSettingsSource(Config)(), []), *flags]
 
 
-def _words(text: str) -> list[str]:
+def _words(flag: str, text: str) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError as error:
-        raise InputError(f"--inference.args: {error}.") from None
+        raise InputError(f"{flag}: {error}.") from None
 
 
 def unknown_variables() -> list[str]:

@@ -1,15 +1,13 @@
 """Valid settings that will not do what a reader expects. Each function maps a key to what the user is told."""
 
-from rl_core.config.schema import Buffer, Config
+from rl_core.config.schema import Buffer, Config, Lora
 from rl_core.errors import InputError
 from rl_core.functions import Source
 
 
 def unavailable(config: Config) -> dict[str, str]:
-    """Features not built yet that would change training, and functions that are not there. The run is refused."""
+    """Functions that are not there. The run is refused."""
     found = {}
-    if not config.lora.enabled:
-        found["lora.enabled"] = "lora.enabled = false: full fine-tuning is not available yet. Remove the key."
     for kind, name in (("loss", config.loss.name), ("advantage", config.advantage.name)):
         if name and (":" not in name or ".py:" in name):  # finding a module would run its package
             try:
@@ -25,7 +23,9 @@ def cautions(config: Config) -> dict[str, str]:
         found["buffer"] = "[buffer] has no effect without online_difficulty_filtering = true or a threshold."
     if any("\\n" in stop for stop in config.sampling.stop):
         found["sampling.stop"] = """sampling.stop holds a backslash and an n. For a new line, write '["\\n"]'."""
-    if config.lora.dropout:
+    if not config.lora.enabled and config.lora != Lora(enabled=False):
+        found["lora.enabled"] = "the other keys of [lora] have no effect with enabled = false."
+    elif config.lora.dropout and not config.is_sft:
         found["lora.dropout"] = (
             "lora.dropout applies in the trainer but not in the sampler, so it adds noise to the importance ratio "
             "and to mismatch_kl. 0 is usual in RL."

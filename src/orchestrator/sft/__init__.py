@@ -1,0 +1,1 @@
+"""The orchestrator of `rl sft`: examples to batches, with no sampling."""

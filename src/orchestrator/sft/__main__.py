@@ -1,0 +1,93 @@
+"""SFT's loop. It waits only for the trainer, and stays one batch ahead of it."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack, suppress
+
+import msgspec
+
+from orchestrator.chat import Chat, import_transformers_without_torch
+from orchestrator.checkpoints import Checkpoints
+from orchestrator.ledger import Ledger
+from orchestrator.schedule import BATCHES_AHEAD
+from orchestrator.sft.data import read_data
+from orchestrator.sft.supply import Supply
+from orchestrator.signals import Signals
+from orchestrator.tracking import Tracker
+from rl_core import files
+from rl_core.config import Config
+from rl_core.events import Reporter
+from rl_core.messages import Batch, Finish, Metrics, StepDone, Validation
+from rl_core.service import Launch, run_service
+from rl_core.transport import AsyncChannel
+
+ONLY_IN_RL = ("reward/mean", "groups/flat", "mismatch_kl", "mismatch_median", "staleness/max", "tokens/sampled")
+
+
+class Records:
+    def __init__(self, launch: Launch, tracker: Tracker | None) -> None:
+        self._path, self._tracker = launch.folder.metrics, tracker
+        last = [{"time/elapsed": 0.0, "examples/seen": 0}, *files.read_rows(self._path)][-1]
+        self.seen, self._elapsed, self._ticked = int(last["examples/seen"]), last["time/elapsed"], time.monotonic()
+        self.sent: dict[int, Metrics] = {}
+
+    async def step_done(self, done: StepDone) -> None:
+        step, seconds = done.weights.version, time.monotonic() - self._ticked
+        self._elapsed, self._ticked = self._elapsed + seconds, self._ticked + seconds
+        row: Metrics = {"step": step, "time/elapsed": self._elapsed, "time/step": seconds, "val/loss": None}
+        row |= self.sent.pop(step) | done.metrics | dict.fromkeys(ONLY_IN_RL)
+        with self._path.open("ab") as file:
+            file.write(msgspec.json.encode(row) + b"\n")
+        if self._tracker:
+            self._tracker.log(Batch(step, []), row)
+
+
+async def teach(config: Config, launch: Launch, reporter: Reporter) -> None:
+    assert config.sft
+    signals = Signals()
+    async with AsyncExitStack() as stack:
+        trainer, steps = (AsyncChannel(launch.address(name), launch.generation) for name in ("trainer", "steps"))
+        tracker = Tracker.started(config, launch, reporter, stack)
+        reporter.status("reading the data")
+        chat, records = Chat(launch.model_dir, config.trust_remote_code), Records(launch, tracker)
+        supply = Supply(config, read_data(config.sft, config.model), chat, reporter, records.seen)
+        held_out, size = supply.validation(), len(supply.training)
+        passes = config.max_steps * config.batch_size / size
+        reporter.stage(f"data ready: {size:,} examples for {passes:.2g} passes, and {len(held_out)} for validation")
+        reporter.status("waiting for the trainer")
+        await trainer.send(Validation(held_out))
+        if launch.dry_run:
+            supply.take(config.batch_size)
+            await trainer.send(Finish())
+            await steps.receive(Finish)
+            return
+
+        checkpoints = Checkpoints(config, launch)
+        ledger = Ledger(trainer, steps, checkpoints, records.step_done, None, reporter)
+        async with ledger.open(signals):
+            version = launch.step
+            for step in range(launch.step + 1, config.max_steps + 1):
+                groups = await asyncio.to_thread(supply.take, config.batch_size)
+                while step > version + BATCHES_AHEAD:
+                    version = (await ledger.published.get()).version
+                tokens = sum(group.rollouts[0].sampled_tokens for group in groups)
+                records.sent[step] = {
+                    "examples/seen": supply.seen,
+                    "passes": supply.seen / size,
+                    "tokens/assistant": tokens,
+                }
+                due = step % config.sft.validation_interval == 0 or step == config.max_steps
+                await ledger.send(Batch(step, groups, validate=due and bool(held_out)))
+            while version < config.max_steps:
+                version = (await ledger.published.get()).version
+        checkpoints.complete()
+
+
+def main(config: Config, launch: Launch, reporter: Reporter) -> None:
+    import_transformers_without_torch()
+    with suppress(asyncio.CancelledError):  # it was told to end
+        asyncio.run(teach(config, launch, reporter))
+
+
+if __name__ == "__main__":
+    run_service("orchestrator", main)

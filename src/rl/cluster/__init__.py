@@ -1,0 +1,1 @@
+"""A run over several machines: by hand, under Slurm, or under Kubernetes."""

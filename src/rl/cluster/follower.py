@@ -1,0 +1,148 @@
+"""A machine that runs the trainer or inference. It waits for orders, follows them, and ends when the run does."""
+
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+from filelock import FileLock, Timeout
+from msgspec.structs import replace
+
+from rl.cluster.network import take_key
+from rl.cluster.orders import BEAT_SECONDS, Orders, beating
+from rl.console import View
+from rl.devices import find_machine
+from rl.launcher import announce
+from rl.layouts import Role
+from rl.models import Model, describe_model, fetch_model, fingerprint
+from rl.placement import Placement, place
+from rl.preflight import check_inference
+from rl.processes import Processes, moved_by
+from rl_core.config import Config
+from rl_core.errors import InputError, Interrupted, RunError
+from rl_core.events import Reporter
+from rl_core.keys import RUN_KEY
+from rl_core.roster import Board, Report, post
+from rl_core.run_folder import RunFolder
+from rl_core.service import Launch
+
+COUNT_BEATS = 4  # between counts of the bytes moved
+
+
+class Duty(Protocol):
+    def tend(self, orders: Orders | None, leaving: bool) -> bool:
+        """Called twice a second; without orders if their machine is silent. Returns whether it may leave."""
+
+
+class Follower:
+    def __init__(self, config: Config, name: str, role: Role) -> None:
+        assert config.output_dir
+        self.folder, self.view, self.name = RunFolder(Path(config.output_dir).expanduser().absolute()), View(), name
+        self.config, self.report, self._role = config, Report(), role
+        self._board, self._leaving = Board(self.folder.cluster, "orders", Orders), False
+
+    def run(self, take_up: Callable[["Follower", Launch, Placement, Model, Processes], Duty]) -> None:
+        while orders := self._wait_for_orders():
+            if take_key(self.folder, make=False) != orders.key_digest:
+                raise InputError(f"{RUN_KEY} is not this run's key. Set it as on the orchestrator's machine.")
+            self.config, self.report = self.folder.read_config(), Report()
+            try:
+                with FileLock(self.folder.cluster / f".{self.name}.lock", timeout=0), beating(self._beat):
+                    outcome = self._serve(orders, take_up)
+            except Timeout:
+                raise InputError(f"{self.name} of this run is already running. Give each its own --machine.") from None
+            if outcome:
+                raise Interrupted("the run has ended unfinished. The orchestrator's machine says why.")
+            if outcome == 0:
+                break
+        self.view.say("the run is complete")
+
+    def _wait_for_orders(self) -> Orders | None:
+        """None if the run was complete already."""
+        self.view.say(f"waiting for `rl orchestrator` in {self.folder.path}")
+        deadline = time.monotonic() + self.config.stall_timeout
+        while time.monotonic() < deadline:
+            last, live = self._board.read().get("orders"), self._board.alive().get("orders")
+            if live and live.launch and live.outcome is None:
+                return live
+            if last and self.folder.final.exists() and self.config.max_steps <= self.folder.read_config().max_steps:
+                return None
+            time.sleep(BEAT_SECONDS)
+        raise RunError(
+            f"no orchestrator came in {self.config.stall_timeout:g} s. Is {self.folder.path} shared with it?"
+        )
+
+    def _serve(self, orders: Orders, take_up: Callable[..., Duty]) -> int | None:
+        """Returns the run's exit status, or None if its settings have changed."""
+        assert orders.launch
+        try:
+            model, placement = self._prepare(orders.launch)
+            with Processes(self.folder.logs / f".{self.name}.lock") as processes:
+                launch = replace(
+                    orders.launch,
+                    run_dir=str(self.folder.path),
+                    model_dir=str(model.folder),
+                    socket_dir=processes.socket_dir,
+                    machine=self.name,
+                    inference_device=placement.inference_device,
+                    trainer_device="cuda" if placement.trainer_gpus else "cpu",
+                    dtype=placement.dtype,
+                    sizes=placement.sizes,
+                )
+                return self._follow(orders, take_up(self, launch, placement, model, processes), processes)
+        except (InputError, RunError) as error:
+            if not isinstance(error, Interrupted):
+                self.report.generation = orders.launch.generation if self._role == "trainer" else orders.life
+                self.report.status, self.report.trouble = 1, f"cannot go on: {error}"
+                Reporter(self.folder.events_of(self.name), self.name).warn(f"{self.name} {self.report.trouble}")
+            raise
+        finally:
+            self.report.servers = []
+
+    def _prepare(self, launch: Launch) -> tuple[Model, Placement]:
+        config = self.config
+        if launch.run_dir != str(self.folder.path):
+            raise InputError(
+                f"the run folder must have one path on every machine, and the orchestrator's is {launch.run_dir}"
+            )
+        self.view.say(f"getting {config.model}")
+        name = launch.model_dir if Path(launch.model_dir).is_dir() else config.model
+        placement = place(config, find_machine(), describe_model(name, config.max_seq_len), self._role)
+        announce(placement, self.view)
+        model = fetch_model(name, config.max_seq_len, with_code=config.trust_remote_code)
+        if fingerprint(model.folder) != launch.base.fingerprint:
+            raise InputError(f"the model in {model.folder} has other weights than on the orchestrator's machine.")
+        if self._role == "inference":
+            check_inference(config, placement)
+        return model, placement
+
+    def _follow(self, first: Orders, duty: Duty, processes: Processes) -> int | None:
+        def leave(*_: object) -> None:
+            self._leaving = True
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, leave)
+        life, heard = first.life, time.monotonic()
+        while True:
+            processes.keep_reaper()
+            last, live = self._board.read().get("orders"), self._board.alive().get("orders")
+            if last and last.outcome is not None:
+                return last.outcome
+            if live and live.life != life and self.folder.read_config() != self.config:
+                return None
+            life, heard = (live.life, time.monotonic()) if live else (life, heard)
+            if duty.tend(live, self._leaving) and self._leaving:
+                raise Interrupted("stopped.")
+            if time.monotonic() - heard > self.config.stall_timeout:
+                raise RunError(f"the orchestrator's machine has been silent for {self.config.stall_timeout:g} s.")
+            time.sleep(BEAT_SECONDS)
+
+    def _beat(self) -> None:
+        if not self.report.beat % COUNT_BEATS and not self.report.servers:  # a server is judged by its tokens
+            with suppress(psutil.Error):  # before it has children, it may be downloading the model
+                self.report.moved = moved_by(psutil.Process().children(recursive=True) or [psutil.Process()])
+        post(self.folder.cluster / f"{self.name}.json", self.report)

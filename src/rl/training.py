@@ -1,0 +1,61 @@
+"""`rl @ FILE` and `rl sft @ FILE`: reads what is asked for, and runs it here or submits it to Slurm."""
+
+import os
+import sys
+from dataclasses import dataclass
+
+from rl.resume import with_run_config
+from rl_core.config import Config
+from rl_core.config.load import apply_env_files, load_config
+from rl_core.errors import InputError
+
+SWITCHES = ("--dry-run", "--resume-if-any")
+
+
+@dataclass
+class Request:
+    config: Config
+    dry_run: bool
+    resume: bool
+    if_any: bool  # resume if there is something to resume, and otherwise begin
+
+
+def read_request(arguments: list[str], sft: bool | None) -> Request:
+    """With `sft` None, a config without [[env]] is for SFT."""
+    arguments = [
+        part for word in arguments for part in (word.split("=", 1) if word.startswith("--resume=") else [word])
+    ]
+    resume, (dry_run, if_any) = "--resume" in arguments, (switch in arguments for switch in SWITCHES)
+    if (resume or if_any) and dry_run:
+        raise InputError("--dry-run trains nothing, so it has nothing to resume. Leave one of them out.")
+    words = [word for word in arguments if word not in SWITCHES]
+    words = with_run_config(words) if resume else words
+    loaded = load_config([*words, *["--env=[]"] * bool(sft)])
+    if loaded.blockers:
+        raise InputError("\n".join(loaded.blockers))
+    if loaded.config.is_sft and sft is False and not (resume or if_any):
+        raise InputError("this config has [sft] and no [[env]]. Write: rl sft @ FILE")
+    if if_any and not loaded.config.output_dir:
+        raise InputError("--resume-if-any needs a run folder. Add: --output-dir DIR")
+    for notice in loaded.notices:
+        print(f"warning: {notice}", file=sys.stderr)
+    return Request(loaded.config, dry_run, resume, if_any)
+
+
+def train_command(arguments: list[str], sft: bool) -> None:
+    request = read_request(arguments, sft)
+    config = request.config
+    if config.slurm and "SLURMD_NODENAME" not in os.environ:  # which is set within a job
+        from rl.cluster.slurm import submit
+
+        submit(config, request.dry_run, request.resume, request.if_any)
+        return
+    if config.machines:
+        raise InputError(
+            "this run spans machines (trainer.machines, inference.machines). Add [slurm], or use `rl k8s`, "
+            "or start `rl orchestrator`, `rl trainer` and `rl inference` yourself."
+        )
+    apply_env_files(config.env_file)
+    from rl.launcher import launch  # late: a bad config is refused at once, and the Hub's client sees env_file
+
+    launch(config, request.dry_run, request.resume, request.if_any)

@@ -1,0 +1,66 @@
+"""How the machines of a run find and watch each other: each keeps rewriting one small file in the shared folder.
+
+The orchestrator's machine writes the orders, and every other a report. No clocks are compared: a machine is alive
+while its beat changes.
+"""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+SILENT_SECONDS = 60  # after which a machine counts as lost
+
+
+class Note(msgspec.Struct, kw_only=True):
+    format: int = 1
+    beat: int = 0
+
+
+class Report(Note):
+    servers: list[str] = []  # the URLs of its replicas
+    generation: str = ""  # of the orders that it has carried out
+    status: int | None = None  # that its trainer exited with
+    trouble: str = ""  # why its trainer ended, or is about to
+    plan: dict[str, Any] = {}  # the first trainer machine's, which the others follow
+    moved: tuple[int, int] = (0, 0)  # bytes written and read, for the watchdog
+
+
+Kind = TypeVar("Kind", bound=Note)
+
+
+def post(path: Path, note: Note) -> None:
+    """In place: an NFS client checks a file that it opens, but may remember a folder's entries for a minute."""
+    note.beat += 1
+    with suppress(OSError):  # a full or missing disk is for the work itself to report
+        path.write_bytes(msgspec.json.encode(note))
+
+
+class Board(Generic[Kind]):
+    """The notes that match a pattern, as one reader has seen them."""
+
+    def __init__(self, folder: Path, pattern: str, kind: type[Kind]) -> None:
+        self._folder, self._pattern, self._kind = folder, pattern, kind
+        self._notes: dict[str, Kind] = {}
+        self._changed: dict[str, float] = {}
+        self._old: set[str] | None = None  # those of the first look, which may be left from long ago
+
+    def read(self) -> dict[str, Kind]:
+        """The latest of each machine that has one, dead or alive."""
+        paths = {path.stem: path for path in self._folder.glob(f"{self._pattern}.json")}
+        self._old = set(paths) if self._old is None else self._old
+        for name, path in paths.items():
+            with suppress(OSError, msgspec.DecodeError):  # it is being written
+                note = msgspec.json.decode(path.read_bytes(), type=self._kind)
+                if note != self._notes.get(name, note if name in self._old else None):
+                    self._changed[name] = time.monotonic()
+                self._notes[name] = note
+        self._notes = {name: note for name, note in self._notes.items() if name in paths}
+        return dict(self._notes)
+
+    def alive(self, within: float = SILENT_SECONDS) -> dict[str, Kind]:
+        """As of the last `read`."""
+        since = time.monotonic() - within
+        return {name: note for name, note in self._notes.items() if self._changed.get(name, since) > since}
