@@ -109,7 +109,7 @@ def _run(config: Config, adapter: Adapter | None, options: argparse.Namespace) -
     if not options.base_url:
         model = fetch_model(config.model, config.max_seq_len, to_train=False, with_code=config.trust_remote_code)
         placement, job = place(config, find_machine(), model, "inference"), {}
-        check_inference(config, placement)
+        check_inference(config, placement, model)
         announce(placement, view)
     if adapter:
         config = config.model_copy(update={"lora": config.lora.model_copy(update={"r": adapter.rank})})

@@ -76,9 +76,8 @@ def export_command(arguments: list[str]) -> None:
             made.replace(output)
     except OSError as error:
         raise RunError(f"cannot write {options.output}: {error.strerror}.") from None
-    print(
-        f"wrote the {'model' if not adapter else 'merged model' if options.merge else 'adapter'} of step {step} to {options.output}"
-    )
+    what = "model" if not adapter else "merged model" if options.merge else "adapter"
+    print(f"wrote the {what} of step {step} to {options.output}")
 
 
 def _locate(given: Path, step: str | None) -> tuple[RunFolder, Path]:

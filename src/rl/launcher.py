@@ -17,7 +17,7 @@ from rl.console import View
 from rl.devices import find_machine
 from rl.models import Model, billions_in_name, describe_model, fetch_model, fingerprint
 from rl.placement import NOWHERE, Placement, place, usable_gpus
-from rl.preflight import check_inference, check_interpreters
+from rl.preflight import check_inference, check_interpreters, freezes_experts
 from rl.processes import Processes
 from rl.rewind import clear_unfinished, release_weights, rewind, undone_if_fruitless
 from rl.services import Service, orchestrator, replica_names, services
@@ -107,7 +107,7 @@ def _prepare(config: Config, view: View) -> tuple[Model, Base, Placement]:
         check_interpreters(config)
         view.say(f"getting {config.model}")
         model = fetch_model(config.model, config.max_seq_len, with_code=config.trust_remote_code)
-        check_inference(config, NOWHERE)
+        check_inference(config, NOWHERE, model)
         return model, Base(str(model.folder), fingerprint(model.folder), model.multimodal), NOWHERE
     machine = find_machine()
     if machine.trouble and config.device != "cpu":
@@ -118,7 +118,9 @@ def _prepare(config: Config, view: View) -> tuple[Model, Base, Placement]:
     placement = place(config, machine, describe_model(config.model, config.max_seq_len))
     announce(placement, view)  # before a long download
     model = fetch_model(config.model, config.max_seq_len, with_code=config.trust_remote_code)
-    check_inference(config, placement)
+    check_inference(config, placement, model)
+    if freezes_experts(model, placement):
+        view.warn("without a GPU, vLLM cannot reload routed experts, so they are frozen. The embedded engine can.")
     return model, Base(str(model.folder), fingerprint(model.folder), model.multimodal), placement
 
 
@@ -178,6 +180,7 @@ def run_services(
                 trainer_device="cuda" if placement.trainer_gpus else "cpu",
                 dtype=placement.dtype,
                 sizes=placement.sizes,
+                frozen_experts=freezes_experts(model, placement),
                 generation=secrets.token_hex(8),
                 **job,
             )

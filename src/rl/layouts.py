@@ -1,5 +1,6 @@
 """The ways to share out a machine's GPUs, best first. Whether one fits is for `placement.py` to say."""
 
+from itertools import filterfalse
 from typing import Literal, NamedTuple
 
 from rl.models import Model
@@ -57,4 +58,13 @@ def layouts(config: Config, gpus: int, model: Model, backend: str, role: Role) -
             return 1, -layout.ranks, -layout.serving, layout.tensor_parallel
         return 0, spare, abs(layout.serving - gpus / 2 + 0.1), layout.tensor_parallel
 
-    return sorted(every, key=cost)
+    def could_grow(layout: Layout) -> bool:
+        """Whether it leaves GPUs unused for no reason."""
+        spare = gpus - layout.ranks - layout.serving
+        for_ranks, for_replicas = (gpus, gpus) if spare < 0 else (layout.ranks + spare, layout.serving + spare)
+        more = layout.replicas + 1, layout.tensor_parallel
+        return (role != "inference" and any(layout.ranks < ranks <= for_ranks for ranks in trainers)) or (
+            role != "trainer" and more in servers and more[0] * more[1] <= for_replicas
+        )
+
+    return sorted(filterfalse(could_grow, every), key=cost)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
+from rl.models import Model
 from rl.placement import Placement
 from rl_core.client import InferenceClient, InferenceError
 from rl_core.config import Config
@@ -23,7 +24,16 @@ def check_interpreters(config: Config) -> None:
             )
 
 
-def check_inference(config: Config, placement: Placement) -> None:
+def freezes_experts(model: Model, placement: Placement) -> bool:
+    """vLLM's CPU build packs the experts' weights as it starts, and fails to do so when it reloads them."""
+    return model.experts > 1 and placement.backend == "vllm" and placement.replicas > 0 and not placement.inference_gpus
+
+
+def check_inference(config: Config, placement: Placement, model: Model) -> None:
+    if config.lora.enabled and freezes_experts(model, placement):
+        raise InputError(
+            "without a GPU, vLLM cannot put adapters on a mixture of experts. Use --inference.backend embedded."
+        )
     if config.inference.url and not config.is_sft:
         asyncio.run(_check_attached(config.inference.url, config.max_seq_len))
     elif placement.backend == "vllm" and placement.replicas:

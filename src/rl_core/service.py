@@ -56,6 +56,7 @@ class Launch(msgspec.Struct):
     sizes: Sizes
     dry_run: bool = False
     start_from: str = ""  # the folder of an adapter, or without LoRA of a model
+    frozen_experts: bool = False  # they neither train nor travel
     base: Base = Base("", "")
     step: int = 0  # of the checkpoint that the trainer and the orchestrator start from
     restarted: bool = False  # after a failure, and not by the user

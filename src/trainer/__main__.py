@@ -7,6 +7,7 @@ import math
 import signal
 import time
 from functools import partial
+from typing import Final
 
 import torch
 import torch.distributed as dist
@@ -134,7 +135,8 @@ def load(config: Config, launch: Launch, device: torch.device, reporter: Reporte
     reporter.status("loading the model")
     dtype, sizes = getattr(torch, launch.dtype), launch.sizes
     shards = Shards(config.trainer.copies, config.trainer.cpu_offload) if sizes.shard_base else None
-    policy = Policy(launch.model_dir, config.lora, dtype, device, config.seed, shards, config.trust_remote_code)
+    frozen: Final = "experts" if launch.frozen_experts else "routers"
+    policy = Policy(launch.model_dir, config.lora, dtype, device, config.seed, shards, config.trust_remote_code, frozen)
     if start := launch.folder.checkpoint(launch.step) if launch.step else launch.start_from:
         policy.load(start)
     policy.share_prefixes = config.trainer.share_prefixes

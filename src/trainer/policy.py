@@ -38,12 +38,12 @@ class Policy(nn.Module):
         seed: int,
         shards: Shards | None = None,
         trust_remote_code: bool = False,
-        frozen: bool = False,
+        frozen: Literal["routers", "experts", "all"] = "routers",
     ) -> None:
         """Without `shards`, every rank holds the whole base. Without LoRA there are always shards."""
         super().__init__()
         self.whole, shards = not lora.enabled, shards or (None if lora.enabled else Shards())
-        kept_as = torch.float32 if self.whole and not frozen else dtype
+        kept_as = torch.float32 if self.whole and frozen != "all" else dtype
         self.model = model = loading.build(model_dir, kept_as, bool(shards), trust_remote_code)
         self._plain_attention = model.config._attn_implementation
         if lora.enabled:
@@ -53,7 +53,10 @@ class Policy(nn.Module):
                 torch.manual_seed(seed)
                 draw_adapter(model)
             model.eval()
-        for module in [model] if frozen else routers_of(model):
+        experts = [
+            module for name, module in model.named_modules() if name.endswith(".experts") and frozen == "experts"
+        ]
+        for module in [model] if frozen == "all" else routers_of(model) + experts:
             module.requires_grad_(False)
         self.device, self.dtype, self.blocks, self.work = device, dtype, blocks_of(model), Work.of(model)
         if shards:
@@ -63,7 +66,7 @@ class Policy(nn.Module):
             loading.fill(self.trained() if drawn else {}, drawn)
         else:
             self.sharding = WholeBase(self, device)
-        self._base = cache(partial(Policy, model_dir, lora, dtype, device, seed, shards, trust_remote_code, True))
+        self._base = cache(partial(Policy, model_dir, lora, dtype, device, seed, shards, trust_remote_code, "all"))
         self.fast_paths: Collection[FastPath] = ()
         self.recomputed = 0
         self.share_prefixes = True

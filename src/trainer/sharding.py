@@ -53,7 +53,7 @@ class _Adapter(nn.ModuleList):
 
 
 class ShardedBase:
-    """For a base that trains, or is too large for that. Each block is gathered in every pass, which all ranks must join."""
+    """For a base that trains, or is too large. Each block is gathered in every pass, which all ranks must join."""
 
     in_lockstep = True
 

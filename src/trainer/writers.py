@@ -85,7 +85,8 @@ class ModelWriter:
                 kept.clear()
 
         for name, tensor in own_tensors(model).items():
-            if self._stored.keys(name, model):
+            stays = served and ".experts." in name and not tensor.requires_grad
+            if self._stored.keys(name, model) and not stays:
                 whole = self._whole(tensor, self._policy.dtype if served else torch.float32)
                 loads[keeper := loads.index(min(loads))] += whole.nbytes
                 if keeper == dist.get_rank():

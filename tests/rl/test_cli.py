@@ -31,7 +31,7 @@ def test_rl_config_prints_json():
     [
         ("", "--model HuggingFaceTB/SmolLM2-135M-Instruct"),
         ("--sampling.temperature 0", "Use at least 0.01"),
-        ("--lora.enabled false", "not available yet"),
+        ("--trainer.machines 2", "spans machines"),
         ("--model ./nowhere", "no such folder"),
         ("--device cuda", "no GPU"),
     ],

@@ -1,10 +1,11 @@
+import json
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from rl.devices import Gpu, Machine, find_machine, visible
-from rl.models import Model
+from rl.models import Model, describe_model
 from rl.placement import GIB, place
 from rl_core.config import Config
 from rl_core.config.load import load_config
@@ -104,9 +105,60 @@ def test_a_busy_gpu_among_several_is_named(inference):
     assert "GPU 1 has 1.0 GiB free" in found.shortage
 
 
-@pytest.mark.parametrize(("key_value_heads", "serving"), [(10, 2), (2, 4), (8, 4)])
-def test_tensor_parallelism_shares_out_the_key_value_heads_too(key_value_heads, serving):
-    assert len(placed(gpus(8), replace(QWEN, heads=40, key_value_heads=key_value_heads)).inference_gpus) == serving
+def test_replicas_are_as_narrow_as_fits_unless_the_config_says_otherwise():
+    def split(*arguments, **settings):
+        found = placed(*arguments, **settings)
+        return found.ranks, found.replicas, found.tensor_parallel
+
+    assert split(gpus(8)) == (4, 4, 1)
+    assert split(gpus(8, 80), LARGE) == (4, 2, 2)
+    assert split(gpus(8), inference={"tensor_parallel": 2, "replicas": 3}) == (2, 3, 2)
+    with pytest.raises(InputError, match="Choose from: 1, 2"):
+        placed(gpus(8), replace(QWEN, heads=40, key_value_heads=10), inference={"tensor_parallel": 4})
+    with pytest.raises(InputError, match="replicas = 9"):
+        placed(gpus(8), inference={"replicas": 9})
+
+
+def shape(folder, hidden, layers, heads, shared, inner, **more):
+    """As the published config.json has it."""
+    stored = {"hidden_size": hidden, "num_hidden_layers": layers, "num_attention_heads": heads, "head_dim": 128}
+    stored |= {"num_key_value_heads": shared, "intermediate_size": inner, "vocab_size": 151936, "model_type": "qwen3"}
+    (folder / "config.json").write_text(json.dumps(stored | more))
+    return describe_model(str(folder), 4096)
+
+
+MOE = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "tie_word_embeddings": False}
+SHAPES = {
+    1.54: ([1536, 28, 12, 2, 8960], {}),
+    4.02: ([2560, 36, 32, 8, 9728], {}),
+    30.5: ([2048, 48, 32, 4, 6144], MOE | {"moe_intermediate_size": 768}),
+    235: ([4096, 94, 64, 4, 12288], MOE | {"moe_intermediate_size": 1536}),
+}
+
+
+@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("billions", SHAPES)
+def test_every_machine_gets_a_layout_that_fits_or_the_number_of_gpus_that_would(billions, lora, tmp_path):
+    model = shape(tmp_path, *SHAPES[billions][0], **SHAPES[billions][1])
+    assert model.parameters == pytest.approx(billions * 1e9, rel=0.01)
+    least = model.parameters * (2 + (2 if lora else 16))  # a copy to sample from, and one to train
+    for size in (24, 80):
+        found = {
+            count: placed(
+                [replace(gpu, free_bytes=gpu.total_bytes) for gpu in gpus(count, size)], model, lora={"enabled": lora}
+            )
+            for count in range(1, 9)
+        }
+        for count, each in found.items():
+            if not each.shortage:
+                assert count * size * GIB > least
+                assert max(sum(parts.values()) for parts in each.needs.values()) <= size * GIB
+            elif needed := each.gpus_needed:
+                assert f"needs at least {needed} GPUs" in each.shortage
+                assert least < needed * size * GIB < 3 * least + 2 * size * GIB
+                assert needed == min((count for count in found if not found[count].shortage), default=needed) > count
+            else:
+                assert (billions, size, "No number of GPUs" in each.shortage) == (235, 24, True)
 
 
 def test_vllm_is_not_used_on_a_gpu_without_bf16():

@@ -26,7 +26,7 @@ def test_a_plan_for_this_machine_names_the_memory_and_starts_nothing(config, tmp
 def test_a_plan_for_another_machine(config):
     plan = json.loads(rl("plan", *config, "--gpus", 4, "--gpu-memory", 80, "--json").stdout)
     assert (plan["inference"]["gpus"], plan["trainer"]["gpus"], plan["fits"]) == ([0, 1], [2, 3], True)
-    assert "It does not fit. GPU 0 has 2.0 GiB free" in rl("plan", *config, "--gpus", 1, "--gpu-memory", 2).stdout
+    assert "It does not fit. No number of GPUs of 2 GiB" in rl("plan", *config, "--gpus", 1, "--gpu-memory", 2).stdout
 
 
 @pytest.mark.parametrize("flags", [["--gpus", 2], ["--gpus", -1], ["--gpu-memory", "nan"], ["--gpu-memory", "80GB"]])
@@ -34,7 +34,7 @@ def test_an_unclear_machine_is_refused(config, flags):
     assert "--gpu-memory" in rl("plan", *config, *flags, status=2).stderr
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "olmo3"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "olmo3", "qwen3_moe", "glm4_moe"])
 def test_parameters_are_counted_from_the_config(tiny, kind):
     counted = reference.load(tiny(kind)).num_parameters()
     assert describe_model(str(tiny(kind)), 128).parameters == pytest.approx(counted, rel=0.01)

@@ -40,7 +40,9 @@ def grpo_gradient(model, batch, **sampling):
         terms.append(-weight * rollout.advantage * mine)
     model.zero_grad()
     torch.cat(terms).mean().backward()
-    return {name.replace(".default", ""): each.grad.cpu() for name, each in model.named_parameters() if "lora_" in name}
+    return {
+        name.replace(".default", ""): each.grad.cpu() for name, each in model.named_parameters() if each.requires_grad
+    }
 
 
 def relative_error(found, expected):

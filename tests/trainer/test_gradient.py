@@ -142,7 +142,7 @@ def test_lora_dropout_moves_the_ratio_off_one(one_rank, tiny, adapter):
         turn.logprobs = exact.tolist()
     policy = start_policy(tiny(), adapter(), lora=Lora(r=4, alpha=8, dropout=0.2))
     assert gradient(policy, batch, 60)[1].metrics()["mismatch_kl"] < 1e-8
-    policy.enable_dropout()
+    policy.set_dropout(True)
     assert gradient(policy, batch, 60)[1].metrics()["mismatch_kl"] > 1e-3
 
 

@@ -116,7 +116,7 @@ class Follower:
         if fingerprint(model.folder) != launch.base.fingerprint:
             raise InputError(f"the model in {model.folder} has other weights than on the orchestrator's machine.")
         if self._role == "inference":
-            check_inference(config, placement)
+            check_inference(config, placement, model)
         return model, placement
 
     def _follow(self, first: Orders, duty: Duty, processes: Processes) -> int | None:

@@ -96,7 +96,7 @@ def test_the_printed_config_loads_to_the_same():
 
 
 def test_a_feature_that_is_not_built_is_never_ignored_silently():
-    assert "full fine-tuning" in load("[lora]\nenabled = false").blockers[0]
+    assert load("[lora]\nenabled = false").config.learning_rate == 1e-6
     assert "[buffer] has no effect" in load("[buffer]\neasy_fraction = 0.5").notices[0]
 
 

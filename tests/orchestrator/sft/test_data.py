@@ -1,0 +1,94 @@
+import json
+
+import pytest
+from datasets import Dataset
+
+from orchestrator.chat import Chat
+from orchestrator.sft.data import read_data
+from orchestrator.sft.supply import Supply
+from rl_core.config import Config
+from rl_core.config.schema import Sft
+from rl_core.errors import InputError
+from rl_core.events import Reporter
+from support import models
+
+USER, REPLY = {"role": "user", "content": "Qué?"}, {"role": "assistant", "content": "4"}
+THINKER = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if loop.last and m.role == 'assistant' %}<think></think>"
+    "{% endif %}{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def write(path, *rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+def first(data, **settings):
+    return read_data(Sft(data=str(data), **settings), "m").example(0)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [USER, REPLY]},
+        {"messages": [USER, REPLY], "prompt": "Qué?"},
+        {"prompt": [USER], "completion": [REPLY]},
+        {"Question": " Qué? ", "answer": 4},
+        {"conversations": [{"from": "human", "value": "Qué?"}, {"from": "gpt", "value": "4"}]},
+    ],
+)
+def test_the_usual_layouts_give_one_chat(row, tmp_path):
+    assert first(write(tmp_path / "a.jsonl", row)).messages == [USER, REPLY]
+
+
+def test_csv_as_a_spreadsheet_saves_it_and_parquet_give_the_same(tmp_path):
+    (tmp_path / "a.csv").write_bytes("\ufeffPrompt;Completion\r\nQué?;4\r\n;\r\n".encode())
+    Dataset.from_list([{"messages": [USER, REPLY]}]).to_parquet(tmp_path / "a.parquet")
+    assert first(tmp_path / "a.csv").messages == first(tmp_path / "a.parquet").messages == [USER, REPLY]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"text": "a"}, "no prompt"),
+        ({"prompt": "a"}, "no reply"),
+        ({"messages": [USER]}, "no reply"),
+        ({"messages": [{"role": "bot", "content": "a"}]}, '"role"'),
+        ({"messages": [USER, {"role": "assistant"}]}, '"content"'),
+        ({"prompt": "a", "answer": "b", "response": "c"}, "sft.completion_column"),
+        ({"prompt": "a", "context": "b", "answer": "c"}, 'would not see "context"'),
+    ],
+)
+def test_a_bad_row_is_named(row, message, tmp_path):
+    with pytest.raises(InputError, match=f"line 2: .*{message}"):
+        first(write(tmp_path / "a.jsonl", {"messages": [USER, REPLY]}, row))
+
+
+def supply(tmp_path, rows, template=models.CHATML):
+    models.tokenizer(template).save_pretrained(tmp_path)
+    config = Config(model="m", max_seq_len=64, sft={"data": write(tmp_path / "a.jsonl", *rows)})
+    return Supply(config, read_data(config.sft, "m"), Chat(str(tmp_path)), Reporter(tmp_path / "said", "sft"), 0)
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "expected"),
+    [
+        (models.CHATML, {"prompt": [USER, REPLY, USER], "completion": "5"}, ["5<|im_end|>"]),
+        (THINKER, {"messages": [USER, REPLY] * 2}, ["<think></think>4<|im_end|>"] * 2),
+        (None, {"prompt": "2+2=", "completion": "4"}, ["4<|im_end|>"]),
+    ],
+)
+def test_only_the_replies_train_each_as_it_would_be_sampled(template, row, expected, tmp_path):
+    source = supply(tmp_path, [row], template)
+    source._config.max_seq_len = 128
+    turns = source.take(1)[0].rollouts[0].turns
+    assert [models.tokenizer().decode(turn.sampled_ids) for turn in turns] == expected
+
+
+def test_a_long_example_is_left_out_and_never_cut(tmp_path):
+    long = {"prompt": "a" * 64, "completion": "b"}
+    assert {group.example_id for group in supply(tmp_path, [long, {"prompt": "a", "completion": "b"}]).take(5)} == {1}
+    assert "is left out" in (tmp_path / "said").read_text()
+    with pytest.raises(InputError, match="Raise max_seq_len"):
+        supply(tmp_path, [long]).take(1)

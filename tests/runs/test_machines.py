@@ -1,0 +1,93 @@
+"""Each service alone, in a network namespace of its own."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from support.live import Live
+from support.network import Network
+from support.runs import COMMAND, rl, rows, write_config
+
+ROLES = {
+    "inference": ["inference"],
+    "second": ["trainer", "--machine", 1],
+    "orchestrator": ["orchestrator", "--resume-if-any"],
+    "first": ["trainer", "--machine", 0],
+}
+KNOCK = (
+    "import sys, urllib.request; urllib.request.build_opener(urllib.request.ProxyHandler({})).open(sys.argv[1], b'')"
+)
+
+
+def machines(stack, network, folder, config):
+    lives = {}
+    for name, role in ROLES.items():
+        arguments = [*role, *config, "--address", "eth0"]
+        lives[name] = stack.enter_context(Live(folder, arguments, folder / f"{name}.txt", prefix=network.add(name)))
+    return lives
+
+
+def assert_sound(run):
+    metrics = rows(run / "metrics.jsonl")
+    assert [row["step"] for row in metrics] == list(range(1, len(metrics) + 1))
+    assert all((row["mismatch_kl"] or 0) < 1e-4 and not row["rollouts/errors"] for row in metrics)
+    assert (run / "final").exists()
+
+
+def test_a_run_survives_a_partition_and_refuses_a_stranger(tiny, tmp_path):
+    config = write_config(tmp_path, tiny(), max_steps=60, learning_rate=1e-3, trainer={"machines": 2})
+    with Network() as network, ExitStack() as stack:
+        lives = {name: live.start() for name, live in machines(stack, network, tmp_path, config).items()}
+        (leader := lives["orchestrator"]).advance(2)
+        for name in ROLES:
+            network.connect(name, False)
+        time.sleep(2)
+        reached = leader.step
+        time.sleep(18)
+        assert leader.step == reached < 60
+
+        network.connect("inference", True)
+        stranger = network.add("stranger")
+        (url,) = json.loads(leader.until(lambda: next(leader.run.glob("cluster/inference-*.json")).read_bytes()))[
+            "servers"
+        ]
+        knock = subprocess.run([*stranger, sys.executable, "-c", KNOCK, f"{url}/pause"], capture_output=True, text=True)
+        assert "401" in knock.stderr
+        wrong = {"command": [*stranger, *COMMAND], "variables": {"TERCET_KEY": "a stranger's best guess"}}
+        assert "not this run's key" in rl("inference", *config, "--address", "eth0", **wrong, status=2).stderr
+
+        for name in ROLES:
+            network.connect(name, True)
+        assert [live.end() for live in lives.values()] == [0] * 4, leader.said
+    assert "restart" not in leader.said
+    assert_sound(leader.run)
+    assert (leader.run / "cluster/key").stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.slow
+def test_each_machine_may_be_lost_and_replaced(tiny, tmp_path):
+    settings = {"lora": {"enabled": False}, "learning_rate": 1e-5, "max_flat_steps": 0, "trainer": {"machines": 2}}
+    config = write_config(tmp_path, tiny(), max_steps=10**6, checkpoints={"interval": 5}, **settings)
+    with Network() as network, ExitStack() as stack:
+        lives = {name: live.start() for name, live in machines(stack, network, tmp_path, config).items()}
+        (leader := lives["orchestrator"]).advance(7)
+        for name, way in [("inference", "kill"), ("second", "terminate"), ("first", "kill"), ("orchestrator", "kill")]:
+            getattr(lives[name].launcher, way)()
+            lives[name].end()
+            lives[name].start()
+            time.sleep(2)
+            leader.advance(7)
+        leader.launcher.terminate()
+        assert [live.end() for live in lives.values()] == [1] * 4
+        assert leader.saved[-1] == leader.step
+
+        last = leader.step + 3
+        for live in lives.values():
+            live.start("--max-steps", last)
+        assert [live.end() for live in lives.values()] == [0] * 4, leader.said
+        assert lives["first"].start("--max-steps", last).end() == 0
+    assert_sound(leader.run)

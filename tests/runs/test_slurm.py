@@ -1,0 +1,107 @@
+"""A real Slurm of our own, with two nodes on this machine. It needs root, and Debian's slurm-wlm."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+
+import pytest
+
+from support.live import Live
+from support.runs import rl, rows, write_config
+
+SETTINGS = """
+ClusterName=tests
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+AuthInfo=socket={folder}/munge.socket,cred_expire=10
+SlurmUser=root
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/%n
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/%n.pid
+ProctrackType=proctrack/linuxproc
+SlurmdParameters=config_overrides
+MpiDefault=none
+NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2
+NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2
+PartitionName=main Nodes=one,two Default=YES
+"""
+
+
+def ask(*words):
+    return subprocess.run(list(map(str, words)), capture_output=True, text=True).stdout.strip()
+
+
+def until(condition, log=None):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline, log and log.read_text()
+        time.sleep(0.2)
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    if os.geteuid() or not shutil.which("slurmctld"):
+        pytest.skip("it needs root, and: apt-get install slurm-wlm")
+    folder, held = tmp_path_factory.mktemp("slurm"), [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
+    ports = [(each.getsockname()[1], each.close())[0] for each in held]
+    (folder / "slurm.conf").write_text(
+        SETTINGS.format(host=socket.gethostname().split(".")[0], ports=ports, folder=folder)
+    )
+    subprocess.run(["mungekey", "--keyfile", folder / "munge.key"], check=True)
+    munge = [
+        f"--{name}={folder}/munge.{name.partition('-')[0]}" for name in ("key-file", "socket", "pid-file", "seed-file")
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+        daemons = [subprocess.Popen(["munged", "--foreground", "--force", *munge])]
+        try:
+            until((folder / "munge.socket").exists)
+            daemons += [subprocess.Popen(each.split()) for each in ("slurmctld -D", "slurmd -DN one", "slurmd -DN two")]
+            until(lambda: ask("sinfo", "-ho", "%D %t") == "2 idle")
+            yield
+            ask("scancel", "--me")
+            until(lambda: not ask("squeue", "-h"))
+        finally:
+            for daemon in reversed(daemons):
+                daemon.terminate()
+                daemon.wait()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spread", [{}, {"trainer": {"machines": 1}}], ids=["one node", "two nodes"])
+def test_a_job_saves_and_resumes_when_it_is_requeued_or_runs_out_of_time(spread, slurm, tiny, tmp_path):
+    (folder := tmp_path / "it's 100% $odd").mkdir()
+    settings = {"slurm": {"gpus": 0}, "checkpoints": {"interval": 1000}, "learning_rate": 1e-4} | spread
+    config = write_config(folder, tiny(), {"seconds": 0.3}, max_steps=60, **settings)
+    assert "submitted Slurm job" in rl(*config, cwd=folder).stdout
+    job, live = json.loads((folder / "run/slurm/job.json").read_bytes())["id"], Live(folder, [])
+    log = live.run / "logs/slurm.log"
+    assert f"scancel {job}" in rl(*config, status=2).stderr
+
+    for interruption in (["scontrol", "requeue"], ["scancel", "--batch", "--signal", "USR1"]):
+        goal = live.step + 5
+        until(lambda goal=goal: live.step >= goal, log)
+        ask(*interruption, job)
+        until(lambda: ask("squeue", "-hj", job, "-o", "%T") == "PENDING", log)
+        assert goal <= live.step == live.saved[-1] < 60, log.read_text()
+        ask("scontrol", "update", f"JobId={job}", "StartTime=now")
+    until(lambda: not ask("squeue", "-hj", job), log)
+
+    assert "JobState=COMPLETED" in ask("scontrol", "show", "job", job), log.read_text()
+    assert log.read_text().count("] resuming ") == 2
+    assert [row["step"] for row in rows(live.run / "metrics.jsonl")] == list(range(1, 61))
+    assert (live.run / "final").exists()
+
+
+def test_a_dry_run_prints_a_script_that_bash_accepts_and_a_second_line_is_refused(tiny, tmp_path):
+    config = write_config(tmp_path, tiny(), slurm={"gpus": 8, "time": "1:00:00"}, inference={"machines": 3})
+    script = rl(*config, "--dry-run", "--slurm.args", "--mem=0").stdout
+    assert all(f"#SBATCH --{flag}\n" in script for flag in ("nodes=4", "gpus-per-node=8", "time=1:00:00", "mem=0"))
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+    assert "line break" in rl(*config, "--dry-run", "--slurm.partition", "a\nls", status=2).stderr
+    assert not (tmp_path / "run").exists()
