@@ -47,6 +47,10 @@ def command(
         # On a CPU, vLLM 0.29 crashes when it splits the prompt of a seeded request over two steps.
         switches += ["--enforce-eager", "--no-enable-chunked-prefill"]
         flags["--max-num-batched-tokens"] = max(config.max_seq_len, 2048)
+        if not config.lora.enabled:
+            # It would not pack a tied head again on a reload. Untied, the head is unset until the first one.
+            flags["--hf-overrides"] = '{"tie_word_embeddings": false}'
+            flags["--model-loader-extra-config"] = '{"enable_weights_track": false}'
     if multimodal:
         switches.append("--language-model-only")
     if config.trust_remote_code:

@@ -35,6 +35,11 @@ def launch(
 ) -> None:
     """With an `address`, the trainer and inference run on other machines."""
     interrupt_on_signals()
+    if config.machines and not address:
+        raise InputError(
+            "this run spans machines. Add [slurm], use `rl k8s`, or start `rl orchestrator`, `rl trainer` and "
+            "`rl inference` yourself. For this machine alone, add: --trainer.machines 0 --inference.machines 0"
+        )
     view = View(config.max_steps)
     folder = RunFolder(Path(config.output_dir or "").expanduser())
     if resume or (if_any and folder.stamp.exists() and folder.config.exists()):

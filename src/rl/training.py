@@ -50,11 +50,6 @@ def train_command(arguments: list[str], sft: bool) -> None:
 
         submit(config, request.dry_run, request.resume, request.if_any)
         return
-    if config.machines:
-        raise InputError(
-            "this run spans machines (trainer.machines, inference.machines). Add [slurm], or use `rl k8s`, "
-            "or start `rl orchestrator`, `rl trainer` and `rl inference` yourself."
-        )
     apply_env_files(config.env_file)
     from rl.launcher import launch  # late: a bad config is refused at once, and the Hub's client sees env_file
 

@@ -86,11 +86,12 @@ class ModelWriter:
 
         for name, tensor in own_tensors(model).items():
             stays = served and ".experts." in name and not tensor.requires_grad
-            if self._stored.keys(name, model) and not stays:
+            is_tied_head = not self._stored.keys(name, model)  # vLLM's CPU build needs a copy of it
+            if not stays and (served or not is_tied_head):
                 whole = self._whole(tensor, self._policy.dtype if served else torch.float32)
                 loads[keeper := loads.index(min(loads))] += whole.nbytes
                 if keeper == dist.get_rank():
-                    kept |= self._stored.pieces(name, model, whole.cpu())
+                    kept |= self._stored.pieces(name, model, whole.cpu()) or {name: whole.cpu()}
                 if max(loads) >= FILE_BYTES:
                     write_kept()
                     loads = [0] * len(loads)

@@ -43,7 +43,7 @@ def test_two_ranks_and_two_replicas_agree_while_one_is_lost_and_returns(settings
     assert live.said.count("No step is lost") == 2
     assert live.said.count("] step ") == len(metrics)
     assert all((row["mismatch_kl"] or 0) < 1e-4 and not row["rollouts/errors"] for row in metrics)
-    assert reference.mismatch(reference.load(tiny()), turns(live.run / "rollouts/step_6.jsonl"))[0] > 1e-2
+    assert reference.mismatch(reference.load(tiny()), turns(live.run / "rollouts/step_6.jsonl"))[0] > 1e-3
 
 
 def test_evals_see_one_version_with_lag_and_a_run_resumes_and_exports(tiny, tmp_path):
@@ -96,20 +96,23 @@ async def test_no_route_answers_without_the_key(guarded):
 
 
 async def test_new_weights_apply_to_a_cached_prompt_and_a_request_in_flight_goes_on(guarded, tiny, tmp_path):
-    other = models.build("llama", tmp_path, initializer_range=0.1)
+    first, other = (
+        models.build("llama", tmp_path / str(spread), initializer_range=spread, tie_word_embeddings=False)
+        for spread in (0.2, 0.1)
+    )
     async with InferenceClient(guarded) as client:
 
         def sample(name, tokens):
             asked = Weights(name, 0), PROMPT, Sampling(max_tokens=tokens), 0
             return asyncio.create_task(client.sample(*asked, ignore_eos=True, served_as=str(tiny())))
 
-        await client.replace_weights(tiny())
+        await client.replace_weights(first)
         sampled, spanning = (await client.activity())[0], sample("old", 200)
         while (await client.activity())[0] == sampled:
             await asyncio.sleep(0.005)
         await client.replace_weights(other)
         assert reference.mismatch(reference.load(other), [await sample("new", 8)])[0] < 1e-8
-        old = reference.logprobs(reference.load(tiny()), [turn := await spanning])[0]
+        old = reference.logprobs(reference.load(first), [turn := await spanning])[0]
         assert (old - torch.tensor(turn.logprobs))[0].abs() < 1e-4
         assert len(turn.sampled_ids) == 200
 

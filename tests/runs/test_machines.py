@@ -23,6 +23,12 @@ KNOCK = (
 )
 
 
+@pytest.fixture(autouse=True)
+def one_thread_each(monkeypatch):
+    """Each takes this machine's cores for its own."""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
 def machines(stack, network, folder, config):
     lives = {}
     for name, role in ROLES.items():
@@ -39,7 +45,7 @@ def assert_sound(run):
 
 
 def test_a_run_survives_a_partition_and_refuses_a_stranger(tiny, tmp_path):
-    config = write_config(tmp_path, tiny(), max_steps=60, learning_rate=1e-3, trainer={"machines": 2})
+    config = write_config(tmp_path, tiny(), max_steps=40, learning_rate=1e-3, trainer={"machines": 2})
     with Network() as network, ExitStack() as stack:
         lives = {name: live.start() for name, live in machines(stack, network, tmp_path, config).items()}
         (leader := lives["orchestrator"]).advance(2)
@@ -48,7 +54,7 @@ def test_a_run_survives_a_partition_and_refuses_a_stranger(tiny, tmp_path):
         time.sleep(2)
         reached = leader.step
         time.sleep(18)
-        assert leader.step == reached < 60
+        assert leader.step == reached < 40
 
         network.connect("inference", True)
         stranger = network.add("stranger")

@@ -71,7 +71,7 @@ def test_losses_are_those_of_plain_transformers_across_ranks_and_a_resume(tiny, 
 
 def test_rl_learns_after_sft_what_it_cannot_alone_and_its_rollouts_teach_again(tmp_path):
     """The reward needs the exact format, which a random model never writes. SFT shows it with random answers."""
-    model, rng = models.build("qwen3", tmp_path / "model", initializer_range=0.1), random.Random(0)
+    model, rng = models.build("qwen3", tmp_path / "model", initializer_range=0.3), random.Random(0)
     data = [{"prompt": f"Example {number}", "completion": f"<a>{rng.choice('wxyz')}</a>"} for number in range(200)]
     lora = {"r": 8}
     rl("sft", *sft_config(tmp_path, model, data, max_steps=80, batch_size=8, learning_rate=1e-2, lora=lora))

@@ -140,8 +140,8 @@ class Optimizer(Section):
 class Trainer(Section):
     ranks: Count | None = None
     """FSDP2 processes on a machine, one for each GPU. Unset: as `rl plan` shows."""
-    machines: Count | None = None
-    """Machines of the trainer's own. Unset: it shares one with inference, or has one if inference.machines is set."""
+    machines: int = Field(0, ge=0, le=1024)
+    """Machines of the trainer's own. 0: it shares one with inference, or has one if inference.machines is set."""
     copies: Count = 1
     """Shard the model this many times, each over an equal share of the ranks. More memory, and less traffic."""
     cpu_offload: bool = False
@@ -159,8 +159,8 @@ class Inference(Section):
     """Servers on a machine, each with the whole model. Unset: as `rl plan` shows."""
     tensor_parallel: Count | None = None
     """GPUs of each vLLM replica. Unset: the fewest that hold the model and a useful cache."""
-    machines: Count | None = None
-    """Machines of inference's own. Unset: it shares one with the trainer, or has one if trainer.machines is set."""
+    machines: int = Field(0, ge=0, le=1024)
+    """Machines of inference's own. 0: it shares one with the trainer, or has one if trainer.machines is set."""
     python: Text | None = None
     """The interpreter that has vLLM. Unset: this one."""
     args: Texts = []
