@@ -156,8 +156,8 @@ def announce(placement: Placement, view: View) -> None:
     if placement.shortage and (placement.trainer_gpus or placement.inference_gpus):
         raise InputError(placement.shortage)
     view.say(placement.describe())
-    if placement.shortage:
-        view.warn(placement.shortage)
+    if text := placement.shortage or placement.caution:
+        view.warn(text)
 
 
 def run_services(

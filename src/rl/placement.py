@@ -55,6 +55,12 @@ class Placement:
     def shares_a_gpu(self) -> bool:
         return any(gpu in self.trainer_gpus for gpu in self.inference_gpus)
 
+    @property
+    def caution(self) -> str:
+        cramped = self.backend == "vllm" and self.inference_gpus and self.cached_rollouts < USEFUL_CACHE // 4
+        text = f"a replica's cache holds only {self.cached_rollouts} of max_seq_len, so sampling will be slow."
+        return text if cramped and not self.shortage else ""
+
     def describe(self) -> str:
         def where(gpus: list[Gpu], threads: int) -> str:
             if gpus:
@@ -113,7 +119,9 @@ def place(config: Config, machine: Machine, model: Model, role: Role = "both") -
         )
     if placement.shortage:
         placement.gpus_needed, advice = _gpus_needed(config, machine, model, role)
-        placement.shortage = f"{advice}{placement.shortage}"
+        others = "Or lower max_seq_len, use a smaller model" + ", or set trainer.cpu_offload" * (role != "inference")
+        # With several GPUs too few, what one of them lacks says little.
+        placement.shortage = advice + (f"{others}." if placement.gpus_needed and len(gpus) > 1 else placement.shortage)
     return placement
 
 

@@ -89,6 +89,7 @@ def _plan(config: Config, count: int | None, gib: float | None) -> dict[str, Any
         "inference": {"machines": servers} | inference,
         "fits": not short.shortage,
         "shortage": short.shortage or None,
+        "caution": serving.caution or None,
         "gpus_needed": short.gpus_needed,
     }
 
@@ -116,4 +117,5 @@ def _text(plan: dict[str, Any]) -> str:
             f"           up to {inference['requests']} requests at once; a replica's cache holds "
             f"{inference['cached_rollouts']:,} of max_seq_len that share nothing"
         )
-    return "\n".join([*lines, "", "It fits." if plan["fits"] else f"It does not fit. {plan['shortage']}"])
+    fits = f"It fits, but {plan['caution']}" if plan["caution"] else "It fits."
+    return "\n".join([*lines, "", fits if plan["fits"] else f"It does not fit. {plan['shortage']}"])

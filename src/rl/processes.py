@@ -63,7 +63,7 @@ class Processes:
         # Each rollout in flight holds a connection.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 8192 if hard < 0 else min(hard, 8192)), hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 8192 if hard < 0 else min(hard, 2**18)), hard))
 
     def start(self, name: str, service: Service) -> None:
         for path in service.leftovers:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -39,9 +40,12 @@ class Probe:
         shards = [local(weight) for weight in self._weights]
         saved = [shard.clone() for shard in shards]
         generator = torch.Generator(shards[0].device).manual_seed(dist.get_rank() % shard_count(self._weights[0]))
+        draw = partial(torch.randn, generator=generator, device=shards[0].device)
         for shard in shards:
-            noise = torch.randn(shard.shape, generator=generator, device=shard.device)
-            shard.add_(noise * shard if self._policy.whole else noise, alpha=self._scale)
+            if self._policy.whole:  # a factor for each column: a draw for each weight would take too long
+                shard.mul_(1 + self._scale * draw(shard.shape[-1:]))
+            else:
+                shard.add_(draw(shard.shape), alpha=self._scale)
         try:
             yield
         finally:

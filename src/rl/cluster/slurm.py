@@ -37,12 +37,13 @@ until wait $leader; status=$?; ! kill -0 $leader 2> /dev/null; do :; done
 if [[ $out_of_time && $status != 0 && $(saved) != "$before" ]]; then
     scontrol requeue "$SLURM_JOB_ID"
 fi
+(( status )) || wait
 exit $status
 """
 ON_ONE = '"${rl[@]}" "${settings[@]}"'
 ON_SEVERAL = """\
 # One task on each machine. The first ones train, and the rest sample.
-srun --ntasks-per-node=1 --kill-on-bad-exit=0 --wait=0 --cpu-bind=none --label bash -c '
+srun --ntasks-per-node=1 --kill-on-bad-exit=0 --wait=0 --cpus-per-task=$SLURM_CPUS_PER_TASK --label bash -c '
     if (( SLURM_PROCID < {trainers} )); then role=(trainer --machine $SLURM_PROCID); else role=(inference); fi
     exec "${{@:2}}" "${{role[@]}}" @ "$1"' - "${{settings[1]}}" "${{rl[@]}}" &
 "${{rl[@]}}" orchestrator "${{settings[@]}}\""""

@@ -85,7 +85,9 @@ def _configs(base: list[str], varied: list[str], seeds: int) -> tuple[Path, dict
             print(f"warning: {notice}", file=sys.stderr)
         config = loaded.config
         if config.is_sft or config.slurm or config.machines:
-            raise InputError("rl compare trains by RL on this machine. Leave out [slurm] and machines, and add [[env]].")
+            raise InputError(
+                "rl compare trains by RL on this machine. Leave out [slurm] and machines, and add [[env]]."
+            )
         config.eval = config.eval or Eval(interval=-(-config.max_steps // 4))
         if not config.eval_envs:
             raise InputError("a comparison needs held-out reward, but eval.num_examples is 0.")
