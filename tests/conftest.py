@@ -8,7 +8,8 @@ import pytest
 
 
 @pytest.fixture(autouse=True, scope="session")
-def no_settings_from_the_shell():
+def no_settings_from_the_shell(tmp_path_factory):
+    os.environ["TERCET_HOME"] = str(tmp_path_factory.mktemp("home"))
     for name in [name for name in os.environ if name.startswith("RL_")]:
         del os.environ[name]
 

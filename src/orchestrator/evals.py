@@ -5,6 +5,8 @@ import math
 from contextlib import ExitStack
 from dataclasses import replace
 
+import msgspec
+
 from orchestrator.evaluation import Evaluator, Plan
 from orchestrator.sampler import Sampler
 from orchestrator.versions import Versions
@@ -67,7 +69,7 @@ class Evals:
             sampling = self._config.sampling if plan.split == "train" else self._config.eval_sampling
             sampler = self._sampler.fixed(self._versions.newest, sampling)
             await self._diagnose(
-                f"dry run ({plan.split})", replace(plan, examples=DRY_RUN_GROUPS), sampler, listed=False, limit=0.5
+                f"dry run ({plan.split})", replace(plan, examples=DRY_RUN_GROUPS), sampler, listed=True, limit=0.5
             )
 
     def due(self, step: int, last: bool = False) -> list[Plan]:
@@ -136,6 +138,8 @@ class Evals:
     async def _diagnose(self, title: str, plan: Plan, sampler: Sampler, listed: bool, limit: float) -> None:
         """Ends the run if the share of errors reaches `limit`."""
         report = await self._evaluator.run(plan, sampler.answer, 0, listed)
+        with self._evaluator.folder.baselines.open("ab") as file:
+            file.write(msgspec.json.encode(report) + b"\n")
         text = f'{title} of "{plan.label}": {report.figures()}\n{report.diagnosis()}'
         if report.errors >= limit:
             raise Stopped(text)

@@ -4,7 +4,8 @@ import errno
 import json
 import os
 import sys
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,17 +17,26 @@ from rl_core.errors import InputError, Interrupted, RunError
 
 
 def main() -> None:
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     pulse = os.environ.pop("TERCET_PULSE", None)  # a file for Kubernetes' probes
+    with exiting(), beating(Path(pulse).touch) if pulse else nullcontext():
+        run(sys.argv[1:])
+
+
+@contextmanager
+def exiting() -> Iterator[None]:
+    """Turns what we can explain into a message and an exit status."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        with beating(Path(pulse).touch) if pulse else nullcontext():
-            run(sys.argv[1:])
+        yield
     except Interrupted as error:
         print(error, file=sys.stderr)
         sys.exit(1)
     except (InputError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -64,6 +74,18 @@ def run(arguments: list[str]) -> None:
         from rl.cluster.command import service_command
 
         service_command(arguments[0], arguments[1:])
+    elif arguments[0] in ("submit", "list", "status", "logs", "stop", "download"):
+        from rl.jobs.commands import job_command
+
+        job_command(arguments[0], arguments[1:])
+    elif arguments[0] == "setup":
+        from rl.workspace import setup_command
+
+        setup_command(arguments[1:])
+    elif arguments[0] == "ui":
+        from rl.ui.server import ui_command
+
+        ui_command(arguments[1:])
     elif arguments[0] == "k8s":
         from rl.cluster.k8s import k8s_command
 

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,9 @@ from typing import Any
 from rl.adapters import Adapter, as_adapter, find_weights
 from rl.console import View
 from rl.devices import find_machine
-from rl.launcher import announce, run_services, shown
+from rl.ending import shown
+from rl.endpoints import Target, find_target
+from rl.launcher import announce, run_services
 from rl.models import Model, fetch_model
 from rl.placement import NOWHERE, place
 from rl.preflight import check_inference, check_interpreters
@@ -32,9 +33,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add(
-        "-m", "--model", action="append", help="a model, adapter, checkpoint or run; may repeat (default: the config's)"
-    )
+    add("-m", "--model", action="append", help="a model, adapter, run, or name in endpoints.toml; may repeat")
     add("-n", "--num-examples", type=int, default=32, metavar="N", help="examples; -1 for all (default: 32)")
     add("-r", "--rollouts-per-example", type=int, metavar="N", help="default: the config's, or 8")
     add("-b", "--base-url", metavar="URL", help="an OpenAI-compatible endpoint; -m then names its models")
@@ -47,15 +46,16 @@ def _parser() -> argparse.ArgumentParser:
 def evaluate(arguments: list[str]) -> None:
     options, config = _read(arguments)
     names = options.model or [config.model]
-    found = [None if options.base_url else find_weights(name) for name in names]  # all, before the first long run
+    targets = [find_target(name, options.base_url, options.api_key_var) for name in names]
+    found = [None if each.url else find_weights(each.model) for each in targets]  # all, before the first long run
     adapters = [as_adapter(folder) if folder else None for folder in found]
     root = Path(options.output_dir).expanduser() if options.output_dir else new_folder(config, "eval-")
     reports = []
-    for number, (name, weights, adapter) in enumerate(zip(names, found, adapters, strict=True), 1):
-        folder = root / str(number) if len(names) > 1 else root
-        whole = str(weights) if weights and RunFolder(Path(name).expanduser()).stamp.exists() else name
-        settings = {"model": adapter.base if adapter else whole, "output_dir": str(folder)}
-        reports += [{"model": name} | row for row in _run(config.model_copy(update=settings), adapter, options)]
+    for at, (name, target, weights, adapter) in enumerate(zip(names, targets, found, adapters, strict=True), 1):
+        whole = str(weights) if weights and RunFolder(Path(target.model).expanduser()).stamp.exists() else target.model
+        folder = root / str(at) if len(names) > 1 else root
+        own = config.model_copy(update={"model": adapter.base if adapter else whole, "output_dir": str(folder)})
+        reports += [{"model": name} | row for row in _run(own, adapter, target, options.json)]
     if options.json:
         print(json.dumps(reports, indent=2))
     elif len(reports) > 1:
@@ -85,10 +85,6 @@ def _read(arguments: list[str]) -> tuple[argparse.Namespace, Config]:
     rollouts = config.rollouts_per_example if options.rollouts_per_example is None else options.rollouts_per_example
     if options.num_examples < -1 or options.num_examples == 0 or not 1 <= rollouts <= 4096:
         raise InputError("-n must be 1 or more, or -1 for all, and -r from 1 to 4096.")
-    if options.base_url and not options.base_url.startswith(("http://", "https://")):
-        raise InputError(f'-b {options.base_url}: write a whole URL, such as "http://localhost:8000/v1".')
-    if options.api_key_var and not os.environ.get(options.api_key_var):
-        raise InputError("-k must name a variable that holds the key, and is set in your shell or in env_file.")
     envs = [EvalEnv(**env.model_dump()) for env in config.env]
     for held_out in config.eval_envs:
         if all(held_out.source != env.source for env in envs):
@@ -101,12 +97,12 @@ def _read(arguments: list[str]) -> tuple[argparse.Namespace, Config]:
     return options, config.model_copy(update={"eval": asked, "wandb": None, "lora": lora})
 
 
-def _run(config: Config, adapter: Adapter | None, options: argparse.Namespace) -> list[dict[str, Any]]:
-    view = View(stderr=options.json)
+def _run(config: Config, adapter: Adapter | None, target: Target, quiet: bool) -> list[dict[str, Any]]:
+    view = View(stderr=quiet)
     view.say(f"evaluating {adapter.folder if adapter else config.model}")
     job: dict[str, Any]
-    model, placement, job = NO_MODEL, NOWHERE, {"endpoint": options.base_url, "api_key_var": options.api_key_var}
-    if not options.base_url:
+    model, placement, job = NO_MODEL, NOWHERE, {"endpoint": target.url, "api_key_var": target.api_key_var}
+    if not target.url:
         model = fetch_model(config.model, config.max_seq_len, to_train=False, with_code=config.trust_remote_code)
         placement, job = place(config, find_machine(), model, "inference"), {}
         check_inference(config, placement, model)

@@ -14,6 +14,10 @@ Tercet trains language models with asynchronous reinforcement learning.
   rl @ FILE --resume | rl --resume RUN          continue from the newest checkpoint
   rl @ FILE --resume-if-any                     continue if output_dir holds a run, and otherwise begin
   rl sft @ FILE                                 fine-tune on the examples that [sft] names; takes the same flags
+  rl setup                                      write example configs and an environment here
+  rl submit @ FILE                              train in the background, when the devices are free
+  rl list | status ID | logs ID [-f] | stop ID  see or stop jobs; and: rl download ID --output DIR
+  rl ui                                         the web page: curves, rollouts, and new runs
   rl export RUN --output DIR [--merge]          write an adapter or a standalone model: rl export --help
   rl eval ENV -m MODEL                          measure a model, and say whether RL can learn: rl eval --help
   rl env init NAME | rl env install OWNER/NAME  write or install an environment

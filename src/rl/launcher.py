@@ -2,10 +2,8 @@
 
 import os
 import secrets
-import shlex
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ from rl.cluster.leader import Cluster
 from rl.cluster.network import Address
 from rl.console import View
 from rl.devices import find_machine
+from rl.ending import ending, shown
 from rl.models import Model, billions_in_name, describe_model, fetch_model, fingerprint
 from rl.placement import NOWHERE, Placement, place, usable_gpus
 from rl.preflight import check_inference, check_interpreters, freezes_experts
@@ -25,9 +24,11 @@ from rl.supervisor import Supervisor, interrupt_on_signals
 from rl_core import checkpoints, files
 from rl_core.checkpoints import Base
 from rl_core.config import Config
-from rl_core.errors import InputError, Interrupted, RunError
+from rl_core.errors import InputError
 from rl_core.run_folder import RunFolder, claim
-from rl_core.service import Launch, is_disk_full
+from rl_core.service import Launch
+
+DRY_RUN_DIR = "TERCET_DRY_RUN_DIR"  # for a caller that reads the result
 
 
 def launch(
@@ -58,11 +59,12 @@ def _begin(config: Config, view: View, dry_run: bool, address: Address | None) -
             view.warn(str(error))
     model, base, placement = _prepare(config, view)
     start_from = starting_weights(config)
-    with claim(
-        config.model_copy(update={"output_dir": tempfile.mkdtemp(prefix="tercet-dry-run-")}) if dry_run else config
-    ) as folder:
+    scratch = (
+        {"output_dir": os.environ.get(DRY_RUN_DIR) or tempfile.mkdtemp(prefix="tercet-dry-run-")} if dry_run else {}
+    )
+    with claim(config.model_copy(update=scratch)) as folder:
         view.say(f"run folder: {shown(folder.path)}")
-        with _ending(config, folder, view):
+        with ending(config, folder, view):
             run_services(
                 config, folder, model, placement, view, address, base=base, dry_run=dry_run, start_from=start_from
             )
@@ -103,7 +105,7 @@ def _resume(config: Config, view: View, if_any: bool, address: Address | None) -
             files.replace_file(folder.sources / f"config-until-{step}.toml", checkpoint.config.to_toml().encode())
         folder.lay_out(config)
         job = {"base": base, "step": step, "start_from": start_from}
-        with _ending(config, folder, view), undone_if_fruitless(folder, step, stored, was_complete and last == step):
+        with ending(config, folder, view), undone_if_fruitless(folder, step, stored, was_complete and last == step):
             run_services(config, folder, model, placement, view, address, "", **job)
 
 
@@ -127,28 +129,6 @@ def _prepare(config: Config, view: View) -> tuple[Model, Base, Placement]:
     if freezes_experts(model, placement):
         view.warn("without a GPU, vLLM cannot reload routed experts, so they are frozen. The embedded engine can.")
     return model, Base(str(model.folder), fingerprint(model.folder), model.multimodal), placement
-
-
-@contextmanager
-def _ending(config: Config, folder: RunFolder, view: View) -> Iterator[None]:
-    """Says how the run ended, and what it has left."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        raise Interrupted(f"interrupted. {_what_remains(folder)}".strip()) from None
-    except Interrupted as error:
-        raise Interrupted(f"{error} {_what_remains(folder) or 'No step was saved.'}") from None
-    except RunError as error:
-        raise type(error)(f"{error}\n{_what_remains(folder)}".strip()) from None
-    except OSError as error:
-        if not is_disk_full(error):
-            raise
-        raise RunError(f"the disk that holds {folder.path} is full. Make room.\n{_what_remains(folder)}") from None
-    view.summarise()
-    if folder.final.exists():
-        view.say(f"{'adapter' if config.lora.enabled else 'model'}: {shown(folder.final)}")
-    if best := checkpoints.best_step(folder, config):
-        view.say(f"best by {'validation' if config.is_sft else 'eval'}: {shown(folder.checkpoint(best))}")
 
 
 def announce(placement: Placement, view: View) -> None:
@@ -199,15 +179,3 @@ def run_services(
         with suppress(OSError):
             clear_unfinished(folder)
             release_weights(folder, [url])
-
-
-def _what_remains(folder: RunFolder) -> str:
-    if folder.final.exists():
-        return f"The result is in {shown(folder.final)}"
-    if step := max(files.by_step(folder.checkpoints), default=0):
-        return f"Step {step} is saved. Continue with: rl --resume {shlex.quote(str(shown(folder.path)))}"
-    return ""
-
-
-def shown(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -4,6 +4,7 @@ import os
 import sys
 from dataclasses import dataclass
 
+from rl.jobs.home import apply_secrets
 from rl.resume import with_run_config
 from rl_core.config import Config
 from rl_core.config.load import apply_env_files, load_config
@@ -46,10 +47,12 @@ def train_command(arguments: list[str], sft: bool) -> None:
     request = read_request(arguments, sft)
     config = request.config
     if config.slurm and "SLURMD_NODENAME" not in os.environ:  # which is set within a job
-        from rl.cluster.slurm import submit
+        from rl.cluster.slurm import submit_command
 
-        submit(config, request.dry_run, request.resume, request.if_any)
+        submit_command(request)
         return
+    if config.slurm:
+        apply_secrets()
     apply_env_files(config.env_file)
     from rl.launcher import launch  # late: a bad config is refused at once, and the Hub's client sees env_file
 

@@ -35,11 +35,17 @@ class RunFolder:
         self.adapters = self.path / "adapters"
         self.tracking = self.path / "wandb.json"
         self.sources = self.path / "sources"
+        self.state = self.path / "state.json"
+        self.job = self.path / "job.json"
+        self.submitted = self.path / "submitted.toml"
+        self.bundle = self.path / "bundle"
         self.cluster = self.path / "cluster"
         self.slurm = self.path / "slurm"
         self.final = self.path / "final"
         self.logs = self.path / "logs"
         self.events = self.logs / "events.jsonl"
+        self.baselines = self.logs / "baselines.jsonl"
+        self.job_lock = self.logs / ".job.lock"  # held by a background job, also while it is queued
         self.reaper_lock = self.logs / ".lock"  # held until the last process of a launch has ended
 
     def checkpoint(self, step: int) -> Path:

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -34,6 +34,12 @@ def redact(value: Value) -> Value:
         return each
 
     return clean(value) if secrets else value
+
+
+def hide(names: Iterable[str]) -> None:
+    """From now on, in this process and those that it starts."""
+    if known := " ".join([*os.environ.get(NAMES, "").split(), *names]):
+        os.environ[NAMES] = known
 
 
 def start_logged(command: Sequence[str], log: Path, **options: Any) -> subprocess.Popen[bytes]:

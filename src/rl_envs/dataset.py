@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 from typing import Annotated, Any
 
 import verifiers as vf
@@ -10,6 +11,7 @@ from pydantic import Field, ValidationError
 
 from rl_envs._common import checked, replies, tag_parser
 from rl_envs._rewards import REWARDS, Reward
+from rl_envs._search import EMBEDDING_MODEL, Mode, SearchEnv
 from rl_envs._tables import Row, read_rows
 
 
@@ -23,6 +25,10 @@ def load_environment(
     system_prompt: str = "",
     answer_tag: str = "",
     rewards: dict[str, Any] | None = None,
+    corpus_dir: str | None = None,
+    search_mode: Mode = "keyword",
+    embedding_model: str = EMBEDDING_MODEL,
+    max_turns: Annotated[int, Field(ge=1)] = 6,
 ) -> Any:
     chosen = {name: _reward(name, settings) for name, settings in (rewards or {"exact": 1}).items()}
     if not (total := sum(reward.weight for reward in chosen.values())):
@@ -39,7 +45,8 @@ def load_environment(
     train, held_out = (read(path), read(eval_path)) if eval_path else _split(read(path), eval_fraction)
     parser = tag_parser(answer_tag) if answer_tag else vf.Parser()
     functions = [_function(name, reward) for name, reward in chosen.items()]
-    environment = vf.SingleTurnEnv(
+    searching = partial(SearchEnv, corpus_dir or "", search_mode, embedding_model, max_turns, system_prompt=None)
+    environment = (searching if corpus_dir else vf.SingleTurnEnv)(
         dataset=Dataset.from_list(train),
         eval_dataset=Dataset.from_list(held_out) if held_out else None,
         parser=parser,

@@ -46,6 +46,7 @@ def test_the_best_has_the_highest_mean_over_all_evals(run):
     rows = [{"step": step, "env": env, "reward": reward, "verdict": None} for step, env, reward in scores]
     run.evals.write_text("".join(json.dumps(row) + "\n" for row in rows))
     assert checkpoints.best_step(run, run.read_config()) == 4
+    assert checkpoints.best_step(run, Config(model="m", env=[{"id": "renamed"}])) is not None
     checkpoints.prune(run.checkpoints, 1, [4])
     assert list(files.by_step(run.checkpoints)) == [4, 10]
 

@@ -1,11 +1,12 @@
 """However a run ends, the user learns why, and no process is left."""
 
+import os
 import signal
 import subprocess
 import sys
 
 from support.live import Live
-from support.runs import ROOT, env, rl, rows, write_config
+from support.runs import COMMAND, ROOT, WITHOUT_GPU, env, rl, rows, write_config
 
 
 def test_a_short_run_of_chaos_loses_nothing():
@@ -77,3 +78,14 @@ def test_real_vllm_is_restarted_without_a_lost_step_and_outlives_a_rollback(tiny
     metrics = rows(live.run / "metrics.jsonl")
     assert [row["step"] for row in metrics] == list(range(1, live.saved[-1] + 1))
     assert all(row["mismatch_kl"] < 1e-4 and row["grad_norm"] > 0 and not row["rollouts/errors"] for row in metrics)
+
+
+def test_ctrl_c_saves_even_when_it_has_ended_the_reader_of_the_output(tiny, tmp_path):
+    command = [*COMMAND, *write_config(tmp_path, tiny(), max_steps=10**6, checkpoints={"interval": 10**6})]
+    with subprocess.Popen(
+        command, env=os.environ | WITHOUT_GPU, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as run:
+        next(line for line in run.stdout if b"] step " in line)
+        run.stdout.close()
+        run.send_signal(signal.SIGINT)
+    assert (tmp_path / f"run/checkpoints/step_{len(rows(tmp_path / 'run/metrics.jsonl'))}").exists()

@@ -198,6 +198,14 @@ async def test_vllm_serves_the_merged_model(merged_server, tiny, exported):
     await sampled_by(merged_server, str(exported / "merged"), tiny, exported)
 
 
+def test_a_resume_that_fails_leaves_a_complete_run_complete_and_damage_is_not_exported(calm, tmp_path):
+    run = shutil.copytree(calm, tmp_path / "run")
+    rl("--resume", run, "--max-steps", 40, "--env.0.args.typo", 1, status=2)
+    assert (run / "config.toml").read_bytes() == (calm / "config.toml").read_bytes()
+    (weights := run / "final/adapter_model.safetensors").write_bytes(weights.read_bytes()[:-4] + b"\xff" * 4)
+    assert "checkpoints/step_30" in rl("export", run, "--output", tmp_path / "a", status=2).stderr
+
+
 def test_an_export_takes_the_final_weights_by_default_and_overwrites_nothing(calm, tmp_path):
     assert "step 30" in rl("export", calm, "--output", tmp_path).stdout
     assert (tmp_path / "adapter_model.safetensors").read_bytes() == (

@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from rl import Run
 from support.live import Live
 from support.runs import rl, rows, write_config
 
@@ -82,13 +83,16 @@ def test_a_job_saves_and_resumes_when_it_is_requeued_or_runs_out_of_time(spread,
     assert "submitted Slurm job" in rl(*config, cwd=folder).stdout
     job, live = json.loads((folder / "run/slurm/job.json").read_bytes())["id"], Live(folder, [])
     log = live.run / "logs/slurm.log"
-    assert f"scancel {job}" in rl(*config, status=2).stderr
+    assert "rl stop" in rl(*config, status=2).stderr
 
     for interruption in (["scontrol", "requeue"], ["scancel", "--batch", "--signal", "USR1"]):
         goal = live.step + 5
         until(lambda goal=goal: live.step >= goal, log)
         ask(*interruption, job)
         until(lambda: ask("squeue", "-hj", job, "-o", "%T") == "PENDING", log)
+        assert {each["path"]: each["state"] for each in json.loads(rl("list", "--json").stdout)}[
+            str(live.run)
+        ] == "queued"
         assert goal <= live.step == live.saved[-1] < 60, log.read_text()
         ask("scontrol", "update", f"JobId={job}", "StartTime=now")
     until(lambda: not ask("squeue", "-hj", job), log)
@@ -96,7 +100,7 @@ def test_a_job_saves_and_resumes_when_it_is_requeued_or_runs_out_of_time(spread,
     assert "JobState=COMPLETED" in ask("scontrol", "show", "job", job), log.read_text()
     assert log.read_text().count("] resuming ") == 2
     assert [row["step"] for row in rows(live.run / "metrics.jsonl")] == list(range(1, 61))
-    assert (live.run / "final").exists()
+    assert Run(live.run).status()["state"] == "completed"
 
 
 def test_a_dry_run_prints_a_script_that_bash_accepts_and_a_second_line_is_refused(tiny, tmp_path):

@@ -5,6 +5,7 @@ import os
 from functools import partial
 
 from rl.cluster.network import Address
+from rl.jobs.home import apply_secrets
 from rl.training import Request, read_request
 from rl_core.config import Config
 from rl_core.config.load import apply_env_files
@@ -33,6 +34,8 @@ def service_command(role: str, arguments: list[str]) -> None:
     options, rest = _parser(role).parse_known_args(arguments)
     request = read_request(rest, sft=None)
     config, address = _spread(request), Address.find(options.address)
+    if config.slurm:
+        apply_secrets()
     apply_env_files(config.env_file)
     from rl.cluster.duties import Serving, Training  # late: the Hub's client must see env_file
     from rl.cluster.follower import Follower

@@ -8,10 +8,10 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from rl_core import secrets as redaction
 from rl_core.errors import InputError
 from rl_core.keys import RUN_KEY, SERVER_KEY, derived
 from rl_core.run_folder import RunFolder
+from rl_core.secrets import hide
 
 MIN_KEY_LENGTH = 16
 
@@ -76,9 +76,10 @@ def take_key(folder: RunFolder, make: bool) -> str:
     os.environ[RUN_KEY] = os.environ[RUN_KEY].strip()
     if len(os.environ[RUN_KEY]) < MIN_KEY_LENGTH:
         raise InputError(f"{RUN_KEY} must have {MIN_KEY_LENGTH} characters or more. Try: openssl rand -hex 32")
-    os.environ[redaction.NAMES] = f"{os.environ.get(redaction.NAMES, '')} {RUN_KEY} {SERVER_KEY}"
+    hide([RUN_KEY])
     return derived("digest").hex()[:16]
 
 
 def guard_servers() -> None:
     os.environ[SERVER_KEY] = derived("inference").hex()
+    hide([SERVER_KEY])

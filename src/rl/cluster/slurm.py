@@ -7,14 +7,13 @@ import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import nullcontext
 from pathlib import Path
 
-from rl.resume import find_run
+from rl.training import Request
 from rl_core import files
 from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder, claim, run_name
+from rl_core.run_folder import RunFolder, run_name
 
 WARNING_SECONDS = 180  # before the time limit: enough to finish a step and save it
 CPUS_PER_GPU = 8
@@ -24,7 +23,7 @@ SCRIPT = """\
 
 rl=({rl})
 run={run}
-settings=(@ "$run/slurm/config.toml")
+settings=(@ "$run/submitted.toml")
 saved() {{ ls "$run/checkpoints"; }}
 before=$(saved)
 {start} --resume-if-any &
@@ -49,36 +48,47 @@ srun --ntasks-per-node=1 --kill-on-bad-exit=0 --wait=0 --cpus-per-task=$SLURM_CP
 "${{rl[@]}}" orchestrator "${{settings[@]}}\""""
 
 
-def submit(config: Config, dry_run: bool, resume: bool, if_any: bool) -> None:
+def submit_command(request: Request) -> None:
+    from rl.jobs.submit import submit
+
+    config = request.config
     stated = RunFolder(Path(config.output_dir or "outputs/RUN").expanduser().absolute())
-    if dry_run:
+    if request.dry_run:
         print(script(config, stated), end="")
         return
+    run = submit(config, resume=request.resume or (request.if_any and stated.stamp.exists()))
+    print(f"submitted Slurm job {job_id(RunFolder(run.path))}. Follow it with: rl logs {run.id} -f")
+
+
+def check(config: Config) -> None:
+    script(config, RunFolder("RUN"))
     if not shutil.which("sbatch"):
         raise InputError("[slurm] needs sbatch, which this machine lacks. Run this on a login node, or remove [slurm].")
-    continues = resume or (if_any and stated.stamp.exists())
-    with nullcontext(find_run(config)) if continues else claim(config) as folder:
-        if job := live_job(folder):
-            raise InputError(f"{folder.path} belongs to Slurm job {job}. Stop that with: scancel {job}")
-        folder.slurm.mkdir(exist_ok=True)
-        settings = config.model_copy(update={"output_dir": str(folder.path)})
-        files.replace_file(folder.slurm / "config.toml", settings.to_toml().encode())
-        files.replace_file(folder.slurm / "job.sh", script(config, folder).encode())
+
+
+def queue(config: Config, folder: RunFolder) -> None:
+    folder.slurm.mkdir(exist_ok=True)
+    files.replace_file(folder.slurm / "job.sh", script(config, folder).encode())
     variables = {name: value for name, value in os.environ.items() if not name.startswith("RL_")}  # all in the config
-    done = subprocess.run(
-        ["sbatch", "--parsable", folder.slurm / "job.sh"], env=variables, capture_output=True, text=True
+    command = ["sbatch", "--parsable", str(folder.slurm / "job.sh")]
+    if (done := subprocess.run(command, env=variables, capture_output=True, text=True)).returncode:
+        raise InputError(f"Slurm refused {command[-1]}:\n{done.stderr.strip()}")
+    files.replace_file(
+        folder.slurm / "job.json", json.dumps({"id": done.stdout.split()[-1].partition(";")[0]}).encode()
     )
-    if done.returncode:
-        raise InputError(f"Slurm refused {folder.slurm / 'job.sh'}:\n{done.stderr.strip()}")
-    job = done.stdout.split()[-1].partition(";")[0]
-    files.replace_file(folder.slurm / "job.json", json.dumps({"id": job}).encode())
-    print(f"submitted Slurm job {job}. Follow it with: tail -F {shlex.quote(str(folder.log('slurm')))}")
 
 
-def live_job(folder: RunFolder) -> str | None:
-    """The id of the run's job, while it is queued or running."""
-    job = next(files.read_rows(folder.slurm / "job.json"), {}).get("id")
-    return job if job and subprocess.run(["squeue", "--noheader", "--jobs", job], capture_output=True).stdout else None
+def job_id(folder: RunFolder) -> str | None:
+    return next(files.read_rows(folder.slurm / "job.json"), {}).get("id")
+
+
+def job_state(folder: RunFolder) -> tuple[str, str]:
+    """Slurm's state and reason, while the run's job is queued or running. Else empty."""
+    if not ((job := job_id(folder)) and shutil.which("squeue")):
+        return "", ""
+    said = subprocess.run(["squeue", "--noheader", "--jobs", job, "--format=%T %r"], capture_output=True, text=True)
+    state, _, reason = said.stdout.strip().partition(" ")
+    return state, reason
 
 
 def script(config: Config, folder: RunFolder) -> str:

@@ -30,7 +30,10 @@ class Loaded:
 
 def load_config(arguments: Sequence[str]) -> Loaded:
     """The config that command-line arguments describe, as in ["@", "a.toml", "--max-steps", "3"]."""
-    sources = read_sources(arguments)
+    return merge_sources(read_sources(arguments))
+
+
+def merge_sources(sources: Sequence[Source]) -> Loaded:
     notices = [f"the variable {name} names no setting, and is ignored." for name in unknown_variables()]
     merged: dict[str, Any] = {}
     for source in sources:
@@ -56,8 +59,7 @@ def apply_env_files(paths: Sequence[str]) -> None:
     variables = read_env_files(paths)
     for name, value in variables.items():
         os.environ.setdefault(name, value)
-    if variables:
-        os.environ[secrets.NAMES] = " ".join(variables)
+    secrets.hide(variables)
 
 
 def read_env_files(paths: Sequence[str]) -> dict[str, str]:

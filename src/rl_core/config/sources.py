@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import tomli_w
 from pydantic_settings import EnvSettingsSource
 
@@ -36,7 +37,7 @@ def read_sources(arguments: Sequence[str]) -> list[Source]:
         if word.startswith("@"):
             if word == "@" and not rest:
                 raise InputError("@ must be followed by a config file, as in: rl @ configs/quickstart.toml")
-            files.append(_file(Path(word[1:] or rest.pop(0)).expanduser()))
+            files.append(read_file(Path(word[1:] or rest.pop(0)).expanduser()))
         elif word.startswith("--") and word != "--":
             flag, equals, text = word.partition("=")
             key = flag[2:].replace("-", "_").split(".")
@@ -81,8 +82,13 @@ def read_text(path: Path) -> str:
     return text
 
 
-def _file(path: Path) -> Source:
+def read_file(path: Path) -> Source:
     text = read_text(path)
+    if path.suffix.lower() == ".json":
+        try:
+            return Source(str(path), msgspec.json.decode(text, type=dict[str, Any]), path.parent)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise InputError(f"{path}: not a JSON object: {error}") from None
     try:
         return Source(str(path), tomllib.loads(text), path.parent)
     except (tomllib.TOMLDecodeError, RecursionError) as error:

@@ -1,0 +1,57 @@
+"""The user's own modules: those that are not installed, and so must be copied into a run."""
+
+import importlib.util
+import os
+import sys
+import sysconfig
+from pathlib import Path
+from types import ModuleType
+
+from rl_core.errors import InputError
+
+Module = ModuleType | str | os.PathLike[str]
+MAX_BYTES = 100 * 2**20
+
+
+def local_home(name: str) -> Path | None:
+    """The file or folder of a module's top package, unless every process of this interpreter can import it."""
+    module = sys.modules.get(top := name.partition(".")[0])
+    place = next(iter(getattr(module, "__path__", ())), None) or getattr(module, "__file__", None)
+    if not place or top == "__main__":
+        return None
+    shared = [*(sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")), Path(__file__).parents[2]]
+    path = Path(place).resolve()
+    installed = any(path.is_relative_to(Path(str(each)).resolve()) for each in shared)
+    return None if installed or {"site-packages", "dist-packages"} & set(path.parts) else path
+
+
+def find(module: Module) -> Path:
+    """A module, its name, or its path."""
+    name = module.__name__ if isinstance(module, ModuleType) else os.fspath(module)
+    if not isinstance(module, ModuleType) and (path := Path(name).expanduser()).exists():
+        return path.resolve()
+    if (top := name.partition(".")[0]).isidentifier() and (spec := importlib.util.find_spec(top)):
+        return Path(next(iter(spec.submodule_search_locations or ()), None) or spec.origin or "")
+    raise InputError(f'local_modules: "{name}" is no module, file or folder.')
+
+
+def with_imports(names: set[str]) -> set[Path]:
+    """These local modules, and the local ones that they have imported from."""
+    seen, waiting = set[str](), list(names)
+    while waiting:
+        if (name := waiting.pop()) not in seen and local_home(name):
+            seen.add(name)
+            for value in vars(sys.modules.get(name, sys)).values():
+                used = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+                waiting += [used] if isinstance(used, str) else []
+    return {path for name in seen if (path := local_home(name))}
+
+
+def read(path: Path) -> dict[str, bytes]:
+    """Its files, by their paths in the bundle. Hidden files and env files may hold secrets, and are left out."""
+    found = [path] if path.is_file() else [each for each in path.rglob("*") if each.is_file()]
+    named = {each.relative_to(path.parent): each for each in found if each.suffix not in (".pyc", ".env")}
+    named = {name: each for name, each in named.items() if not any(part.startswith(".") for part in name.parts)}
+    if sum(each.stat().st_size for each in named.values()) > MAX_BYTES:
+        raise InputError(f"the module {path} is larger than the limit of 100 MiB. Move its data out, or install it.")
+    return {str(name): each.read_bytes() for name, each in named.items()}

@@ -1,0 +1,59 @@
+"""What the user is told when a run ends, however it does."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rl import state
+from rl.console import View
+from rl_core import checkpoints, files
+from rl_core.config import Config
+from rl_core.errors import Interrupted, RunError
+from rl_core.run_folder import RunFolder
+from rl_core.service import is_disk_full
+
+
+@contextmanager
+def ending(config: Config, folder: RunFolder, view: View) -> Iterator[None]:
+    """Says how the run ended, and what it has left."""
+    state.say(folder, "running")
+    with state.reported(folder), _explained(folder):
+        yield
+    _summarise(config, folder, view)
+
+
+@contextmanager
+def _explained(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Interrupted(f"interrupted. {_what_remains(folder)}".strip()) from None
+    except Interrupted as error:
+        raise Interrupted(f"{error} {_what_remains(folder) or 'No step was saved.'}") from None
+    except RunError as error:
+        raise type(error)(f"{error}\n{_what_remains(folder)}".strip()) from None
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        raise RunError(f"the disk that holds {folder.path} is full. Make room.\n{_what_remains(folder)}") from None
+
+
+def _summarise(config: Config, folder: RunFolder, view: View) -> None:
+    view.summarise()
+    if folder.final.exists():
+        view.say(f"{'adapter' if config.lora.enabled else 'model'}: {shown(folder.final)}")
+    if best := checkpoints.best_step(folder, config):
+        view.say(f"best by {'validation' if config.is_sft else 'eval'}: {shown(folder.checkpoint(best))}")
+
+
+def _what_remains(folder: RunFolder) -> str:
+    if folder.final.exists():
+        return f"The result is in {shown(folder.final)}"
+    if step := max(files.by_step(folder.checkpoints), default=0):
+        return f"Step {step} is saved. Continue with: rl --resume {shlex.quote(str(shown(folder.path)))}"
+    return ""
+
+
+def shown(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

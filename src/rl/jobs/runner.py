@@ -1,0 +1,62 @@
+"""A job's process. It waits until the devices are free, and is then the run's launcher."""
+
+import signal
+import sys
+import time
+import tomllib
+from dataclasses import replace
+
+from rl import state
+from rl.cli import exiting
+from rl.devices import find_machine
+from rl.jobs import home
+from rl.jobs.status import is_held, job_of
+from rl_core.config import Config
+from rl_core.config.load import apply_env_files
+from rl_core.run_folder import RunFolder
+
+LOOK_SECONDS, GPU_LOOK_SECONDS = 0.5, 10
+
+
+def main(folder: RunFolder, dry_run: bool) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with exiting(), state.reported(folder):
+        config = Config.model_validate(tomllib.loads(folder.submitted.read_text(encoding="utf-8")))
+        home.apply_secrets()
+        apply_env_files(config.env_file)
+        from rl.launcher import launch  # late: the Hub's client must see the variables
+
+        said = ""
+        while not dry_run and (obstacle := earlier_job(folder) or busy_gpus(config)):
+            if obstacle != said:
+                state.say(folder, "queued", said := obstacle)
+                print(f"queued: waiting for {obstacle}")
+            time.sleep(LOOK_SECONDS if obstacle.startswith("job") else GPU_LOOK_SECONDS)
+        state.say(folder, "running", "the model's files")
+        launch(config, dry_run=dry_run, if_any=not dry_run)
+
+
+def earlier_job(folder: RunFolder) -> str:
+    """First come, first served, among the jobs that share a device."""
+    own = job_of(folder)
+    others = [job_of(each) for each in home.registered().values() if is_held(each.job_lock)]
+    ahead = [job for job in others if job["submitted"] < own["submitted"] and set(job["devices"]) & set(own["devices"])]
+    return f"job {max(ahead, key=lambda job: job['submitted'])['id']} to end" if ahead else ""
+
+
+def busy_gpus(config: Config) -> str:
+    """Only if the run would fit once they are free."""
+    from rl.models import describe_model
+    from rl.placement import place
+
+    if not (machine := find_machine()).gpus or config.device == "cpu":
+        return ""
+    model = describe_model(config.model, config.max_seq_len)
+    empty = replace(machine, gpus=[replace(gpu, free_bytes=gpu.total_bytes * 97 // 100) for gpu in machine.gpus])
+    taken = place(config, machine, model).shortage and not place(config, empty, model).shortage
+    return "other programs to free the GPUs" if taken else ""
+
+
+if __name__ == "__main__":
+    main(RunFolder(sys.argv[1]), "--dry-run" in sys.argv[2:])

@@ -1,0 +1,115 @@
+"""A run's state, from its folder and from whether its locks are held. So it is true after a crash or a reboot."""
+
+import fcntl
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean
+from typing import Any, TypedDict
+
+import msgspec
+
+from rl.cluster import slurm
+from rl.state import State, last_word
+from rl_core import files
+from rl_core.errors import InputError
+from rl_core.run_folder import RunFolder, run_name
+
+TAIL_BYTES, RECENT_STEPS = 2**16, 10
+LIVE = ("queued", "running")
+
+
+class Status(TypedDict):
+    id: str
+    name: str
+    model: str
+    state: State
+    step: int
+    max_steps: int
+    reward: float | None  # of the last step
+    loss: float | None
+    seconds_left: float | None
+    waiting_for: list[str]  # a line for each service
+    error: str | None  # why it failed
+    path: str
+    created: float  # Unix time
+
+
+def is_held(lock: Path) -> bool:
+    try:
+        with lock.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def job_of(folder: RunFolder) -> dict[str, Any]:
+    return next(files.read_rows(folder.job), {})
+
+
+def state_of(folder: RunFolder) -> tuple[State, str]:
+    """With what a queued run waits for, or why the run ended."""
+    alive, (in_slurm, reason) = is_held(folder.job_lock), slurm.job_state(folder)
+    alive, word = alive or is_held(folder.reaper_lock), last_word(folder)  # in this order: it speaks before it ends
+    if in_slurm:
+        return ("queued", f"Slurm: {reason}") if in_slurm == "PENDING" else ("running", "")
+    if alive:
+        return ("queued", word.text) if word and word.state == "queued" else ("running", "")
+    if word and word.state not in LIVE:
+        return word.state, word.text
+    if folder.final.exists():
+        return "completed", ""
+    name = job_of(folder).get("id", folder.path)
+    return "failed", f"it ended without a word, as after a kill or a reboot. Continue with: rl submit --resume {name}"
+
+
+def status_of(folder: RunFolder) -> Status:
+    (state, text), job, recent = state_of(folder), job_of(folder), last_rows(folder.metrics)[-RECENT_STEPS:]
+    last = recent[-1] if recent else {}
+    try:
+        config = folder.read_config()
+        name, model, max_steps = config.name or run_name(config), config.model, config.max_steps
+    except InputError:
+        name, model, max_steps = folder.path.name, "", 0
+    left = fmean(row["time/step"] for row in recent) * max(max_steps - last["step"], 0) if recent else None
+    return Status(
+        id=job.get("id", folder.path.name),
+        name=name,
+        model=model,
+        state=state,
+        step=last.get("step", 0),
+        max_steps=max_steps,
+        reward=last.get("reward/unfiltered", last.get("reward/mean")),
+        loss=last.get("loss"),
+        seconds_left=left if state == "running" else None,
+        waiting_for=[text] if state == "queued" else _waits(folder) if state == "running" else [],
+        error=text if state == "failed" else None,
+        path=str(folder.path),
+        created=folder.stamp.stat().st_mtime,
+    )
+
+
+def last_rows(path: Path) -> list[dict[str, Any]]:
+    rows = []
+    for line in tail(path).splitlines():
+        with suppress(ValueError):  # the first and the last may be torn
+            rows.append(msgspec.json.decode(line, type=dict[str, Any]))
+    return rows
+
+
+def tail(path: Path, size: int = TAIL_BYTES) -> bytes:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+        return file.read()
+    return b""
+
+
+def _waits(folder: RunFolder) -> list[str]:
+    word = last_word(folder)
+    events = [event for path in folder.logs.glob("events*.jsonl") for event in last_rows(path)]
+    statuses = [each for each in events if each["kind"] == "status" and word and each["time"] >= word.time]
+    latest = {each["service"]: each for each in sorted(statuses, key=lambda each: each["time"])}
+    lines = [f"{name}: {each['text']} ({time.time() - each['time']:.0f} s)" for name, each in sorted(latest.items())]
+    return lines or [word.text if word and word.text else "the services to start"]

@@ -1,0 +1,93 @@
+// A step's groups, one group's completions side by side, and one example through training.
+
+import { colour, draw } from "./charts.js";
+import { fill, get, h, link, number, table } from "./dom.js";
+
+const mean = (values) => values.reduce((sum, each) => sum + each, 0) / values.length;
+const spread = (rewards) => {
+  const [low, high] = [Math.min(...rewards), Math.max(...rewards)];
+  return low === high ? `all ${number(low, 2)}` : `${number(low, 2)} to ${number(high, 2)}`;
+};
+
+export async function rollouts(body, id, lastStep, step = Math.max(lastStep, 1), group = null) {
+  const go = (to) => link("run", id, "rollouts", to);
+  const input = h("input", { type: "number", min: 1, value: step, onchange: () => (location.hash = go(input.value || 1)) });
+  const earlier = step > 1 && h("a", { href: go(step - 1) }, "← earlier");
+  const later = step < lastStep && h("a", { href: go(Number(step) + 1) }, "later →");
+  fill(body, h("div.row", {}, h("label", {}, "Step ", input), earlier, later, group && h("a", { href: go(step) }, "all groups")));
+  if (group) return body.append(...completions(id, await get("group", { id, step, number: group })));
+  const groups = await get("groups", { id, step });
+  const cells = (each) => [
+    h("a", { href: link("run", id, "rollouts", step, each.group) }, `Group ${each.group}`),
+    each.env,
+    number(mean(each.rewards)),
+    spread(each.rewards),
+    each.prompt,
+    each.best,
+  ];
+  const list = table(["", "Environment", "Mean", "Rewards", "Prompt", "Best completion"], groups.map(cells));
+  body.append(h("div.card", {}, groups.length ? list : "This step has no rollouts."));
+}
+
+function completions(id, rows) {
+  if (!rows.length) return [h("p", {}, "This step has no such group.")];
+  const [{ env, example_id, prompt }] = rows;
+  const follow = h("a", { href: link("run", id, "example", env, example_id) }, "Follow this example through training");
+  const heading = h("div.row", {}, h("h2.grow", {}, `${env}, example ${example_id}`), follow);
+  const key = h("p.soft", {}, "Best first. The darker a token, the less likely it was; hover for its probability.");
+  const cards = rows.toSorted((one, other) => other.reward - one.reward).map(completion);
+  return [h("div.card", {}, heading, prompt.map(message)), key, h("div.grid", {}, cards)];
+}
+
+function completion({ reward, advantage, reward_parts, truncated, turns, completion }) {
+  const parts = Object.entries(reward_parts).map(([name, value]) => `${name} ${number(value, 2)}`);
+  const aligned = completion.filter(({ role }) => role === "assistant").length === turns.length;
+  let turn = 0;
+  const messages = completion.map((each) =>
+    aligned && each.role === "assistant" ? [tokens(turns[turn], ++turn), calls(each)] : message(each),
+  );
+  return h(
+    "div.card.completion",
+    {},
+    h("h2", {}, `Reward ${number(reward)} `, h("span.soft", {}, `advantage ${number(advantage, 2)}${truncated ? ", cut off" : ""}`)),
+    h("p.soft", {}, parts.join(" · ")),
+    messages,
+    !aligned && turns.map((each, at) => tokens(each, at + 1)),
+  );
+}
+
+function tokens({ tokens, logprobs, version }, turn) {
+  const shaded = tokens.map((text, at) => {
+    const style = `background: rgba(232, 120, 20, ${Math.min(-logprobs[at] / 8, 0.7)})`;
+    return h("span", { style, title: `p = ${Math.exp(logprobs[at]).toPrecision(2)}` }, text);
+  });
+  return [h("div.soft", {}, `assistant, turn ${turn}, version ${version}`), h("div.text", {}, shaded)];
+}
+
+function message(each) {
+  const { role, content } = each;
+  return [h("div.soft", {}, role), h("div.text", {}, typeof content === "string" ? content : content && JSON.stringify(content)), calls(each)];
+}
+
+function calls({ tool_calls }) {
+  return (tool_calls ?? []).map((call) => [
+    h("div.soft", {}, "tool call"),
+    h("div.text", {}, `${call.function.name}(${call.function.arguments})`),
+  ]);
+}
+
+export async function example(body, id, env, example) {
+  fill(body, h("p.soft", {}, "Searching the run's rollouts…"));
+  const found = await get("history", { id, env, example });
+  const cells = (each) => [
+    h("a", { href: link("run", id, "rollouts", each.step, each.group) }, `Step ${each.step}`),
+    number(mean(each.rewards)),
+    spread(each.rewards),
+    each.best,
+  ];
+  const chart = h("div.chart", { hidden: found.length < 2 });
+  const heading = h("h2", {}, `${env}, example ${example} `, h("span.soft", {}, found[0]?.prompt));
+  fill(body, h("div.card", {}, heading, chart, table(["", "Mean", "Rewards", "Best completion"], found.map(cells))));
+  const points = found.map((each) => [each.step, mean(each.rewards)]);
+  if (points.length > 1) draw(chart, [{ name: "reward", points, color: colour(0) }]);
+}

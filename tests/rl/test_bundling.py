@@ -1,0 +1,45 @@
+"""What a script defines must give the same value when it is rebuilt from the bundle, in a process that never ran it."""
+
+import subprocess
+import sys
+
+import pytest
+
+CASES = {
+    "a cycle through a subclass": "class A:\n def f(self): return B().g\nclass B(A):\n g = 3\ndef probe(): return A().f()",
+    "decorators and dataclasses": "import functools\nfrom dataclasses import dataclass, field\nN = 2\n"
+    "@dataclass\nclass P:\n xs: list = field(default_factory=lambda: [N])\n"
+    "def twice(f):\n @functools.wraps(f)\n def g(): return f() * N\n return g\n"
+    "@twice\ndef one(): return P().xs\n@functools.cache\ndef probe(): return one()",
+    "a closure": "def make(k):\n def probe(): return k + 1\n return probe\nprobe = make(4)",
+    "values and aliases": "import os.path, xml.dom\nfrom math import floor as down\nfrom typing import Any, Optional\n"
+    "def a(): return 1\nT = {'f': a, 's': {1}, 't': (float('inf'),)}\nb = a\n"
+    "def probe(x: Optional[Any] = 2.5): return T['f'](), T['s'], T['t'], b(), down(x), xml.dom.XML_NAMESPACE",
+    "a later definition": "def v(): return 1\nclass K:\n x = 1\ndef v(): return 2\nclass K:\n x = 2\ndef probe(): return v(), K.x",
+    "postponed annotations": "from __future__ import annotations\ndef probe(x: Nowhere = 1): return x",
+    "a method of a module's object": "from random import choice\ndef probe(): return choice([1])",
+    "an enum": "import enum\nclass C(enum.Enum):\n R = 1\ndef probe(): return C.R.value",
+}
+WRITE = """
+from rl.bundling.source import SourceWriter
+_writer = SourceWriter()
+_name = _writer.expression(probe, "probe")
+open("rebuilt.py", "x").write(_writer.text() + f"print({_name}())")
+print(probe())
+"""
+
+
+def run(folder, name):
+    return subprocess.run([sys.executable, name], cwd=folder, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_is_rebuilt(case, tmp_path):
+    (tmp_path / "script.py").write_text(CASES[case] + WRITE)
+    original, rebuilt = run(tmp_path, "script.py"), run(tmp_path, "rebuilt.py")
+    assert (original.stderr, rebuilt.stderr, rebuilt.stdout) == ("", "", original.stdout)
+
+
+def test_an_object_that_is_not_plain_is_named_with_its_user(tmp_path):
+    (tmp_path / "script.py").write_text("thing = object()\ndef probe(): return thing" + WRITE)
+    assert '"thing", which probe uses, is of type object' in run(tmp_path, "script.py").stderr

@@ -1,0 +1,183 @@
+"""The web page, in a real browser."""
+
+import http.client
+import json
+import os
+import re
+import subprocess
+import sys
+import tomllib
+import zipfile
+from urllib.parse import urlsplit
+
+import msgspec
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from playwright.sync_api import expect
+
+from rl import Run
+from support import models, reference
+from support.page import CHROMIUM, browsing, served
+from support.runs import rl, rows
+
+HTML = "<img src=x onerror=document.title='run'><b>bold</b>"
+PROMPT = f'It\'s """ \\ {{x}}\n{HTML}'
+POINTS = "document.querySelector('[aria-label=Reward]').data?.[0].x.length ?? 0"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("page")
+
+
+@pytest.fixture(scope="module")
+def link(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TERCET_HOME", str(folder / "home"))
+        with served(folder) as link:
+            yield link
+
+
+def ask(link, method, path, token=True, body=None, **headers):
+    parts = urlsplit(link)
+    headers |= {"Authorization": f"Bearer {parts.query.removeprefix('token=')}"} if token else {}
+    connection = http.client.HTTPConnection(parts.netloc, timeout=30)
+    connection.request(
+        method, path, body and json.dumps(body), {key.replace("_", "-"): it for key, it in headers.items()}
+    )
+    with connection.getresponse() as response:
+        return response.status, response.read().decode()
+
+
+def test_a_request_without_the_token_from_elsewhere_or_too_large_is_refused(link):
+    assert ask(link, "GET", "/api/runs")[0] == 200
+    for path in ("/", "/?token=wrong", "/api/runs", "/static/app.js"):
+        assert ask(link, "GET", path, token=False)[0] == 401
+    secret = {"name": "A", "value": "b"}
+    for header in (
+        {"Origin": "http://127.0.0.1:1"},
+        {"Origin": "null"},
+        {"Host": "a.example"},
+        {"Sec_Fetch_Site": "same-site"},
+    ):
+        assert ask(link, "POST", "/api/secret", body=secret, **header)[0] == 403
+    assert ask(link, "GET", "/api/secrets") == (200, "[]")
+    assert ask(link, "POST", "/api/upload?kind=dataset&name=a.csv", Content_Length=str(2**30))[0] == 413
+    assert ask(link, "GET", "/api/preview?upload=../ui-token")[0] == 400
+
+
+@pytest.fixture(scope="module")
+def launched(link, folder, tiny):
+    if not CHROMIUM:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the page is tested in Chromium")
+    lines = ["Question;Answer", f"{HTML};é", *(f"Example {number};a" for number in range(29))]
+    (folder / "my data.csv").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    with browsing(link) as page:
+        page.goto(link)
+        assert "token" not in page.url
+
+        page.get_by_role("link", name="Secrets").click()
+        page.get_by_label("Name").fill("MY_KEY")
+        page.get_by_label("Value").fill("hunter2hunter2")
+        page.get_by_role("button", name="Set").click()
+        expect(page.get_by_role("cell", name="MY_KEY")).to_be_visible()
+
+        def step(name):
+            page.get_by_role("link", name=re.compile(rf"\d. {name}")).click()
+
+        page.get_by_role("link", name="New run").click()
+        page.get_by_label("System prompt").fill(PROMPT)
+        page.get_by_role("button", name="Next").click()
+        page.get_by_label("File").set_input_files(folder / "my data.csv")
+        expect(page.get_by_text("27 train and 3 are held out")).to_be_visible()
+        expect(page.get_by_role("cell", name=HTML)).to_be_visible()
+        step("Rewards")
+        page.get_by_label("Weight of regex").fill("0.5")
+        page.get_by_label("Pattern").fill("[a-e]")
+        step("Model")
+        settings = {"Model": tiny(), "Steps": 2, "Examples a step": 2, "Tokens a reply": 12, "Tokens a rollout": 256}
+        for label, value in settings.items():
+            page.get_by_label(re.compile(f"^{label}")).fill(str(value))
+        page.reload()
+        step("Task")
+        expect(page.get_by_label("System prompt")).to_have_value(PROMPT)
+        step("Launch")
+        for kind in ("toml", "json", "py", "ipynb"):
+            with page.expect_download() as download:
+                page.get_by_role("button", name=f".{kind}").click()
+            zipfile.ZipFile(download.value.path()).extractall(folder / kind)
+        step("Model")
+        page.get_by_label("Steps").fill("100000")
+        step("Launch")
+        page.get_by_role("button", name="Launch").click()
+
+        page.wait_for_url(re.compile("#/run/"))
+        run = Run(page.url.rpartition("/")[2])
+        try:
+            drawn = 0
+            for _ in range(2):
+                while (now := page.evaluate(POINTS)) <= drawn:
+                    assert run.status()["state"] in ("queued", "running"), run.status()
+                    page.wait_for_timeout(500)
+                drawn = now
+            expect(page.get_by_text("dataset, before training")).to_be_visible()
+            expect(page.get_by_text(re.compile("CPU .* busy"))).to_be_visible()
+            page.get_by_role("button", name="Stop").click()
+            expect(page.get_by_role("button", name="Resume")).to_be_visible(timeout=60_000)
+        finally:
+            run.stop()
+
+        first = rows(run.path / "rollouts/step_1.jsonl")
+        encode = models.tokenizer().encode
+        first[0]["completion"][0]["content"] = HTML
+        first[0]["turns"][0] |= {"sampled_ids": encode(HTML), "logprobs": [-1.0] * len(HTML)}
+        (run.path / "rollouts/step_1.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(first))
+        page.get_by_role("link", name="Rollouts").click()
+        page.get_by_label("Step").fill("1")
+        page.keyboard.press("Enter")
+        page.wait_for_url(re.compile("/rollouts/1$"))
+        page.get_by_role("link", name="Group 0").click()
+        expect(page.locator(".completion")).to_have_count(8)
+        expect(page.locator(".completion .text", has_text=HTML)).to_be_visible()
+        assert (page.locator("main img, main .text b").count(), page.title()) == (0, "Tercet")
+        page.get_by_role("link", name="Follow this example").click()
+        expect(page.get_by_role("link", name="Step 1", exact=True)).to_be_visible()
+
+        with page.expect_download() as download:
+            page.get_by_role("button", name="Download").click()
+        zipfile.ZipFile(download.value.path()).extractall(folder / "adapter")
+    return run
+
+
+def test_a_run_that_was_launched_watched_and_stopped_there_is_downloaded(launched, folder, tiny):
+    assert launched.status()["state"] == "stopped"
+    assert reference.load(tiny(), folder / "adapter").peft_config["default"].r == 32
+    assert not [path for path in launched.path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+def test_each_exported_format_gives_the_same_config_and_trains(launched, folder):
+    for kind in ("toml", "json"):
+        rl("@", f"train-dataset.{kind}", cwd=folder / kind)
+    subprocess.run([sys.executable, "train-dataset.py"], cwd=folder / "py", check=True)
+    nbformat.validate(notebook := nbformat.read(folder / "ipynb/train-dataset.ipynb", as_version=4))
+    NotebookClient(notebook, resources={"metadata": {"path": folder / "ipynb"}}).execute()
+
+    runs = [next(folder.glob(f"{kind}/outputs/*")) for kind in ("toml", "json", "py", "ipynb")]
+    assert [len(Run(run).metrics()) for run in runs] == [2] * 4
+    (text,) = {(run / "config.toml").read_text() for run in runs}
+    exported, original = tomllib.loads(text), tomllib.loads((launched.path / "config.toml").read_text())
+    assert exported["env"][0]["args"]["system_prompt"] == PROMPT
+    original["env"][0]["args"]["path"] = "data/my data.csv"
+    assert original | {"max_steps": 2, "eval": exported["eval"]} == exported
+
+
+def test_a_secret_wins_over_env_file_in_a_job(link, folder):
+    ask(link, "POST", "/api/secret", body={"name": "MY_KEY", "value": "from the page"})
+    (folder / "a.env").write_text("MY_KEY=from the file\n")
+    code = "from rl.jobs.home import *; from rl_core.config.load import *; apply_secrets(); apply_env_files(['a.env'])"
+    said = subprocess.check_output(
+        [sys.executable, "-c", f"{code}; print(os.environ['MY_KEY'])"], cwd=folder, text=True
+    )
+    assert said == "from the page\n"
+    assert "from the page" not in ask(link, "GET", "/api/secrets")[1]

@@ -1,0 +1,112 @@
+"""`rl.train` from a script and from a real notebook."""
+
+import json
+import subprocess
+import sys
+
+import nbformat
+import pytest
+import verifiers as vf
+from nbclient import NotebookClient
+
+import rl
+from support.runs import rows
+
+DEFINITIONS = """
+import re
+import verifiers as vf
+from scoring import share
+
+WANTED = re.compile("[a-z]", re.I)
+
+class Letters(vf.SingleTurnEnv):
+    def __init__(self, bonus, **settings):
+        super().__init__(rubric=vf.Rubric(funcs=[self.letters]), **settings)
+        self.bonus = bonus
+
+    def letters(self, completion):
+        return share(count(completion[-1]["content"])) + self.bonus
+
+def count(text):
+    return len(WANTED.findall(text))
+
+def my_loss(batch):
+    return -batch.advantages * batch.logprobs, {"mine": 7}
+"""
+CALL = """
+import json, rl
+from datasets import Dataset
+run = rl.train(
+    model=MODEL, name="letters", env_class=Letters, env_args={"bonus": 100}, loss=my_loss,
+    train_dataset=[{"question": f"Example {n}"} for n in range(20)],
+    eval_dataset=Dataset.from_list([{"question": "Held out"}]),
+    max_steps=2, batch_size=8, max_seq_len=128, sampling={"max_tokens": 12}, device="cpu",
+)
+status = run.wait()
+result = {"status": status, "metrics": run.metrics(), "url": run.url, "to": str(run.download("adapter"))}
+open("result.json", "x").write(json.dumps(result))
+"""
+SMALL = {"batch_size": 8, "max_seq_len": 128, "sampling": {"max_tokens": 12}, "device": "cpu"}
+
+
+@pytest.mark.parametrize("place", ["script", "notebook"])
+def test_a_class_defined_there_trains(place, tiny, tmp_path):
+    (tmp_path / "scoring.py").write_text("def share(count):\n    return count / 12\n")
+    cells = [f"MODEL = {str(tiny())!r}", DEFINITIONS, CALL]
+    if place == "script":
+        (tmp_path / "main.py").write_text("\n".join(cells))
+        subprocess.run([sys.executable, "main.py"], cwd=tmp_path, check=True)
+    else:
+        cells[1] = "%pwd\n" + cells[1]
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+        NotebookClient(notebook, kernel_name="python3", resources={"metadata": {"path": tmp_path}}).execute()
+    result = json.loads((tmp_path / "result.json").read_bytes())
+    assert (result["status"]["state"], result["url"].endswith(result["status"]["id"])) == ("completed", True)
+    assert [(row["reward/mean"] // 2, row["loss/mine"], row["grad_norm"] > 0) for row in result["metrics"]] == [
+        (50, 7, True)
+    ] * 2
+    run = rl.Run(result["status"]["id"]).path
+    assert rows(run / "evals/Letters-eval-step_2.jsonl")[0]["prompt"][0]["content"] == "Held out"
+    assert (tmp_path / "adapter/adapter_model.safetensors").exists()
+
+
+def test_a_dry_run_reports_a_broken_reward_and_starts_no_job(tiny, tmp_path, monkeypatch):
+    def build(dataset):
+        def grade(completion):
+            return {}["no such grade"]
+
+        return vf.SingleTurnEnv(dataset=dataset, rubric=vf.Rubric(funcs=[grade]))
+
+    monkeypatch.chdir(tmp_path)
+    found = rl.train(model=tiny(), env_class=build, train_dataset=[{"question": "Hi"}], dry_run=True, **SMALL)
+    assert (found["ok"], found["reports"][0]["verdict"], found["config"]["batch_size"]) == (False, "broken", 8)
+    assert "\"grade\" raised KeyError: 'no such grade'" in found["error"]
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.slow
+def test_evaluate_runs_a_search_environment(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    task = {
+        "env_args": {"corpus": rl.Corpus(["Rome is old."])},
+        "train_dataset": [{"question": "Old?", "answer": "Rome"}],
+    }
+    (report,) = rl.evaluate(model=tiny(), env_class=rl.SearchEnv, **task, **SMALL | {"max_seq_len": 2048})
+    assert (report["env"], report["reward"], report["errors"], report["rollouts"]) == ("SearchEnv", 0, 0, 8)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"env_args": {"rubric": vf.Rubric()}}, r"env_args\['rubric'\] is of type Rubric"),
+        ({"train_dataset": {"question": ["a"]}}, "list of dicts"),
+        ({"env_class": lambda: None}, "source of .* cannot be found"),
+        ({"local_modules": ["no_such_module"]}, "is no module"),
+        ({"max_step": 3}, 'Did you mean "max_steps"'),
+    ],
+)
+def test_what_cannot_work_is_refused_before_a_folder_is_made(keywords, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(rl.InputError, match=message):
+        rl.train(**{"model": "m", "env_class": vf.SingleTurnEnv} | keywords)
+    assert not [*tmp_path.iterdir()]

@@ -1,0 +1,37 @@
+"""`rl ui` as a process, and Debian's Chromium on it."""
+
+import os
+import shutil
+import subprocess
+from contextlib import contextmanager
+
+from playwright.sync_api import sync_playwright
+
+from support.runs import COMMAND, WITHOUT_GPU
+
+CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
+
+
+@contextmanager
+def served(folder):
+    """Yields the link that it prints."""
+    variables = os.environ | WITHOUT_GPU
+    with subprocess.Popen(
+        [*COMMAND, "ui", "--port", "0"], cwd=folder, env=variables, stdout=subprocess.PIPE, text=True
+    ) as ui:
+        try:
+            yield ui.stdout.readline().split()[1]
+        finally:
+            ui.terminate()
+
+
+@contextmanager
+def browsing(link):
+    """Fails on any error in a script, and on any request that leaves the server."""
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM) as browser:
+        page, faults = browser.new_page(viewport={"width": 1320, "height": 900}), []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("request", lambda each: faults.extend([each.url] * (link.partition("/?")[0] not in each.url)))
+        page.set_default_timeout(60_000)
+        yield page
+        assert not faults
