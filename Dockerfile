@@ -10,11 +10,13 @@ RUN apt-get update \
     && useradd --uid 1000 --create-home tercet
 
 WORKDIR /app
-ENV UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 PATH=/app/.venv/bin:$PATH
+ENV UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1 PATH=/app/.venv/bin:/usr/local/nvidia/bin:$PATH
+# Where some clusters mount the driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY pyproject.toml README.md LICENSE ./
 RUN uv sync --no-dev --no-install-project
 COPY . .
-RUN uv sync --no-dev
+RUN uv sync --no-dev && install -d -o tercet outputs
 
 USER 1000
 ENTRYPOINT ["tini", "--", "rl"]

@@ -2,10 +2,10 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -57,11 +57,20 @@ class Chat:
             prompt, text = ("".join(_as_text(each["content"]) for each in part) for part in (before, [reply]))
             return self.text_ids(prompt), [*self._tokenizer.encode(text, add_special_tokens=False), *self._eos]
         prompt, whole = self._render(before, tools, thinking), self._render([*before, reply], tools, thinking, False)
-        # A template may open a reply in a way that it then drops.
-        shared = sum(1 for _ in takewhile(bool, map(str.__eq__, prompt, whole)))
-        prompt_ids, ids = (
-            self._tokenizer.encode(text, add_special_tokens=False) for text in (whole[:shared], whole[shared:])
-        )
+        content, reasoning = _as_text(reply.get("content")), reply.get("reasoning_content") or ""
+        if ending := set(self._tokenizer.encode(content + reasoning, add_special_tokens=False)) & {*self.stop_ids}:
+            raise InputError(f"a reply holds {self._tokenizer.decode(min(ending))}, which would end the turn")
+        text, parts = whole.removeprefix(prompt), [reasoning, *re.split("</?think>", content)]
+        if not (whole.startswith(prompt) and all(part.strip() in text for part in parts)):
+            # The template writes a past reply otherwise than it was sampled, as by dropping its reasoning.
+            if reply.get("tool_calls"):
+                raise InputError("the template rewrites past replies, so the text of a tool call is unknown")
+            text = f"<think>\n{reasoning}\n</think>\n\n{content}" if reasoning else content
+            if prompt.rstrip().endswith("<think>"):
+                text = text.lstrip().removeprefix("<think>").lstrip() if "</think>" in text else f"</think>\n\n{text}"
+            marked = self._render([*before, {"role": "assistant", "content": MARK}], tools, thinking, False)
+            text += marked.partition(MARK)[2]
+        prompt_ids, ids = (self._tokenizer.encode(each, add_special_tokens=False) for each in (prompt, text))
         ends = [at for at, token in enumerate(ids) if token in self.stop_ids]
         return prompt_ids, ids[: ends[0] + 1] if ends else ids + self._eos
 

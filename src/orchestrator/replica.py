@@ -61,8 +61,9 @@ class Replica:
                     async with asyncio.timeout(SILENT_SECONDS / 3):
                         tokens, answered = (await self.client.activity())[0], now
             answered = answered if watched else now
-            moved = moved if watched and self.sampling and tokens == before else now
-            if now - answered > SILENT_SECONDS or now - moved > STUCK_SECONDS:
+            reloading = self._versions.whole and not self.held
+            moved = moved if watched and self.sampling and not reloading and tokens == before else now
+            if (now - answered > SILENT_SECONDS or now - moved > STUCK_SECONDS) and has_stand_in():
                 self.abandon("it has stopped sampling")
                 suspect()
 

@@ -51,7 +51,8 @@ def _what_remains(folder: RunFolder) -> str:
     if folder.final.exists():
         return f"The result is in {shown(folder.final)}"
     if step := max(files.by_step(folder.checkpoints), default=0):
-        return f"Step {step} is saved. Continue with: rl --resume {shlex.quote(str(shown(folder.path)))}"
+        command = "rl submit" if folder.job.exists() else "rl orchestrator" if folder.cluster.exists() else "rl"
+        return f"Step {step} is saved. Continue with: {command} --resume {shlex.quote(str(shown(folder.path)))}"
     return ""
 
 

@@ -115,7 +115,7 @@ def place(config: Config, machine: Machine, model: Model, role: Role = "both") -
         stated |= {f"inference.{key}": getattr(config.inference, key) for key in ("replicas", "tensor_parallel")}
         settings = ", ".join(f"{key} = {value}" for key, value in stated.items() if value)
         raise InputError(
-            f"{settings}: each rank and replica needs its GPUs, and copies equal ranks. There are {len(gpus)}."
+            f"{settings}: there is no such split of {len(gpus)} GPU{'s' * (len(gpus) > 1)}. Leave it to the plan."
         )
     if placement.shortage:
         placement.gpus_needed, advice = _gpus_needed(config, machine, model, role)
@@ -141,7 +141,7 @@ def _gpus_needed(config: Config, machine: Machine, model: Model, role: Role) -> 
     size = min(gpu.total_bytes for gpu in machine.gpus)
     card = dataclasses.replace(machine.gpus[0], total_bytes=size, free_bytes=size)
     needs = f"It needs at least {{}} GPUs of {size / GIB:.0f} GiB"
-    unstated = {"trainer": {"ranks": None, "machines": None}, "inference": {"replicas": None, "tensor_parallel": None}}
+    unstated = {"trainer": {"ranks": None, "machines": 0}, "inference": {"replicas": None, "tensor_parallel": None}}
     free = config.model_copy(update={key: getattr(config, key).model_copy(update=it) for key, it in unstated.items()})
 
     def fits(count: int, role: Role) -> bool:
@@ -168,7 +168,11 @@ def _gpus_needed(config: Config, machine: Machine, model: Model, role: Role) -> 
     if ranks > MOST_RANKS or width is None:
         return None, f"No number of GPUs of {size / GIB:.0f} GiB is enough: it needs larger ones. "
     ranks *= config.trainer.copies
-    advice = f"{needs.format(ranks + width)}: {ranks} for the trainer and {width} for inference, on several machines"
+    if role == "trainer" and config.machines:
+        machines = -(-ranks // len(machine.gpus))
+        return ranks, f"{needs.format(ranks)} for the trainer: set trainer.machines = {machines}. "
+    parts = [f"{count} for {name}" for name, count in (("the trainer", ranks), ("inference", width)) if count]
+    advice = f"{needs.format(ranks + width)}: {' and '.join(parts)}, on several machines"
     beyond = ", and a replica over several is one that you start yourself, for inference.url" * (width > MACHINE_GPUS)
     return ranks + width, f"{advice} (trainer.machines, inference.machines){beyond}. "
 

@@ -43,6 +43,13 @@ def read_request(arguments: list[str], sft: bool | None) -> Request:
     return Request(loaded.config, dry_run, resume, if_any)
 
 
+def check_gpus(config: Config, gpus: int, key: str) -> None:
+    """Before a scheduler is asked for too few."""
+    serving = (config.inference.replicas or 1) * (config.inference.tensor_parallel or 1)
+    if 0 < gpus < (needed := max(config.trainer.ranks or 1, serving)):
+        raise InputError(f"{key} = {gpus}, but the ranks or replicas that this config states need {needed} or more.")
+
+
 def train_command(arguments: list[str], sft: bool) -> None:
     request = read_request(arguments, sft)
     config = request.config

@@ -37,8 +37,8 @@ class Stored(ExitStack):
         if model.get_submodule(owner) is model.get_output_embeddings() and model.config.tie_word_embeddings:
             return []
         raise InputError(
-            f"{self._folder} has no tensor {name}. A model that transformers renames as it loads can be trained "
-            "only with LoRA, and only where one GPU holds it."
+            f"{self._folder} has no tensor {name}. Either it is another model than this run's, or transformers "
+            "renames its tensors as it loads them, and then it cannot be sharded or fully fine-tuned."
         )
 
     def read(self, name: str, model: Any, rows: range | None = None) -> Tensor:

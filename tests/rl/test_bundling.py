@@ -6,7 +6,8 @@ import sys
 import pytest
 
 CASES = {
-    "a cycle through a subclass": "class A:\n def f(self): return B().g\nclass B(A):\n g = 3\ndef probe(): return A().f()",
+    "a cycle through a subclass": "class A:\n def f(self): return B().g\nclass B(A):\n g = 3\n"
+    "def probe(): return A().f()",
     "decorators and dataclasses": "import functools\nfrom dataclasses import dataclass, field\nN = 2\n"
     "@dataclass\nclass P:\n xs: list = field(default_factory=lambda: [N])\n"
     "def twice(f):\n @functools.wraps(f)\n def g(): return f() * N\n return g\n"
@@ -15,7 +16,8 @@ CASES = {
     "values and aliases": "import os.path, xml.dom\nfrom math import floor as down\nfrom typing import Any, Optional\n"
     "def a(): return 1\nT = {'f': a, 's': {1}, 't': (float('inf'),)}\nb = a\n"
     "def probe(x: Optional[Any] = 2.5): return T['f'](), T['s'], T['t'], b(), down(x), xml.dom.XML_NAMESPACE",
-    "a later definition": "def v(): return 1\nclass K:\n x = 1\ndef v(): return 2\nclass K:\n x = 2\ndef probe(): return v(), K.x",
+    "a later definition": "def v(): return 1\nclass K:\n x = 1\ndef v(): return 2\nclass K:\n x = 2\n"
+    "def probe(): return v(), K.x",
     "postponed annotations": "from __future__ import annotations\ndef probe(x: Nowhere = 1): return x",
     "a method of a module's object": "from random import choice\ndef probe(): return choice([1])",
     "an enum": "import enum\nclass C(enum.Enum):\n R = 1\ndef probe(): return C.R.value",

@@ -95,5 +95,5 @@ def test_each_machine_may_be_lost_and_replaced(tiny, tmp_path):
         for live in lives.values():
             live.start("--max-steps", last)
         assert [live.end() for live in lives.values()] == [0] * 4, leader.said
-        assert lives["first"].start("--max-steps", last).end() == 0
+        assert lives["first"].start("--max-steps", last, "--stall-timeout", 4).end() == 0
     assert_sound(leader.run)

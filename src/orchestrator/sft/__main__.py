@@ -29,6 +29,7 @@ class Records:
         self._path, self._tracker = launch.folder.metrics, tracker
         last = [{"time/elapsed": 0.0, "examples/seen": 0}, *files.read_rows(self._path)][-1]
         self.seen, self._elapsed, self._ticked = int(last["examples/seen"]), last["time/elapsed"], time.monotonic()
+        self.size = round(self.seen / last["passes"]) if self.seen else None  # of the training set
         self.sent: dict[int, Metrics] = {}
 
     async def step_done(self, done: StepDone) -> None:
@@ -52,6 +53,12 @@ async def teach(config: Config, launch: Launch, reporter: Reporter) -> None:
         chat, records = Chat(launch.model_dir, config.trust_remote_code), Records(launch, tracker)
         supply = Supply(config, read_data(config.sft, config.model), chat, reporter, records.seen)
         held_out, size = supply.validation(), len(supply.training)
+        if records.size not in (None, size):
+            reporter.write(
+                "caveat",
+                f"there were {records.size:,} training examples, and now are {size:,}. Their order and the validation "
+                "set are drawn anew, so trained examples may be validated on, and losses are not comparable.",
+            )
         passes = config.max_steps * config.batch_size / size
         reporter.stage(f"data ready: {size:,} examples for {passes:.2g} passes, and {len(held_out)} for validation")
         reporter.status("waiting for the trainer")

@@ -1,7 +1,9 @@
 """Reads SFT's examples as chats: from a file, a Hub dataset, or the best rollouts of a run."""
 
 import json
+import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,12 @@ from rl_core.run_folder import RunFolder
 from rl_envs._tables import ANSWER_NAMES, CONTEXT_NAMES, PROMPT_NAMES, column_key, find_cell, read_records
 
 PROMPTS, COMPLETIONS = (*PROMPT_NAMES, "conversations"), ("completion", "response", *ANSWER_NAMES)
-ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"human": "user", "gpt": "assistant"}
+ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
+    "human": "user",
+    "gpt": "assistant",
+    "developer": "system",
+    "observation": "tool",
+}
 BEST_SHARE = 0.25
 
 Cells = list[tuple[str, Any]]
@@ -29,6 +36,13 @@ class Example:
     first_trained: int = 0  # the assistant's messages before this one belong to the prompt
     tools: list[Any] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)  # if this very model sampled it
+
+    @property
+    def replies(self) -> list[int]:
+        """The places of the messages that train. In OpenAI's format, a weight of 0 leaves one out."""
+        later = list(enumerate(self.messages))[max(self.first_trained, 1) :]
+        own = [(at, each) for at, each in later if each["role"] == "assistant" and each.get("weight") != 0]
+        return [at for at, each in own if each.get("content") or each.get("tool_calls")]
 
 
 @dataclass
@@ -46,6 +60,8 @@ def read_data(settings: Sft, model: str) -> Data:
             return _dataset(settings, path)
         else:
             records = read_records(path, _names(settings.prompt_column, PROMPTS))
+            if "sv" in path.suffix.lower():  # a spreadsheet's stray spaces mean nothing
+                records = ((line, [(name, text.strip()) for name, text in cells]) for line, cells in records)
             examples = [_example(cells, f"{path}, line {line}", settings) for line, cells in records]
     except (OSError, ValueError) as error:
         raise InputError(f"sft.data: {error}") from None
@@ -76,7 +92,7 @@ def _dataset(settings: Sft, path: Path) -> Data:
         try:
             return _example(list(rows[number].items()), f"{settings.data}, row {number}", settings)
         except ValueError as error:
-            raise InputError(f"sft.data: {error}") from None
+            raise InputError(str(error)) from None
 
     return Data(len(rows), example)
 
@@ -87,24 +103,32 @@ def _names(chosen: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:
 
 def _example(cells: Cells, where: str, settings: Sft) -> Example:
     named = {column_key(name): value for name, value in cells}
-    prompts = _names(settings.prompt_column, ("messages",) if named.get("messages") else PROMPTS)
-    completions = _names(settings.completion_column, COMPLETIONS)
-    if not (prompt := find_cell(cells, prompts, where, "sft.prompt_column")):
+
+    def cell(names: tuple[str, ...], setting: str) -> Any:
+        """With its spaces, which matter in code and without a chat template."""
+        found = find_cell(cells, names, where, f"sft.{setting}")
+        return next(named[name] for name in names if name in named) if found and isinstance(found, str) else found
+
+    is_alpaca = {"instruction", "input"} <= named.keys() and settings.prompt_column in (None, "instruction")
+    usual = next(
+        ((name,) for name in ("messages", "conversations", *["instruction"] * is_alpaca) if named.get(name)), PROMPTS
+    )
+    prompts, completions = _names(settings.prompt_column, usual), _names(settings.completion_column, COMPLETIONS)
+    if not (prompt := cell(prompts, "prompt_column")):
         raise ValueError(f"{where}: no prompt under {', '.join(prompts)}. sft.prompt_column names another column.")
-    messages, first_trained = _messages(prompt, "user", where), 0
-    if not settings.prompt_column and not isinstance(prompt, list):
-        extra = [name for name in CONTEXT_NAMES if named.get(name)]
-        if extra and extra[0].startswith("system"):
-            messages = _messages(named[extra.pop(0)], "system", where) + messages
-        if extra:
-            raise ValueError(f'{where}: the model would not see "{extra[0]}". Add it, or set sft.prompt_column.')
-    if settings.completion_column or messages[-1]["role"] != "assistant":
-        first_trained = len(messages)
-        if (completion := find_cell(cells, completions, where, "sft.completion_column")) != "":
-            messages += _messages(completion, "assistant", where)
-        elif isinstance(prompt, list) and not settings.completion_column:
-            first_trained = 0
-    if not any(message["role"] == "assistant" for message in messages[max(first_trained, 1) :]):
+    messages = _messages(f"{prompt}\n\n{named['input']}" if is_alpaca and named["input"] else prompt, "user", where)
+    if (system := named.get("system") or named.get("system_prompt")) and messages[0]["role"] != "system":
+        messages = _messages(system, "system", where) + messages
+    unseen = [name for name in (*CONTEXT_NAMES, "history") if named.get(name) and not name.startswith("system")]
+    if unseen and not settings.prompt_column and not isinstance(prompt, list):
+        raise ValueError(f'{where}: the model would not see "{unseen[0]}". Add it, or set sft.prompt_column.')
+    first_trained, has_replied = 0, messages[-1]["role"] == "assistant"
+    if settings.completion_column or named.get("completion") or not has_replied:
+        if (completion := cell(completions, "completion_column")) != "":
+            first_trained, messages = len(messages), messages + _messages(completion, "assistant", where)
+        elif settings.completion_column:
+            first_trained = len(messages)
+    if not Example(where, messages, first_trained).replies:
         raise ValueError(
             f"{where}: no reply to train on. It is an assistant's message after the prompt, or is under "
             f"{', '.join(completions)}; sft.completion_column names another column."
@@ -118,6 +142,9 @@ def _example(cells: Cells, where: str, settings: Sft) -> Example:
 
 
 def _messages(value: Any, role: str, where: str) -> list[ChatMessage]:
+    if isinstance(value, str) and re.match(r'\s*\[\s*{\s*"(role|content|from)"', value):  # as a CSV cell holds them
+        with suppress(ValueError):
+            value = json.loads(value)
     if isinstance(value, str | int | float):
         return [{"role": role, "content": value if isinstance(value, str) else json.dumps(value)}]
     messages = []

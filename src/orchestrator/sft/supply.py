@@ -13,7 +13,7 @@ from rl_core.errors import InputError
 from rl_core.events import Reporter
 from rl_core.messages import Group, Rollout, Turn
 
-MAX_TOO_LONG = 1000  # in a row
+MAX_LEFT_OUT = 1000  # in a row
 
 
 class Supply:
@@ -42,27 +42,27 @@ class Supply:
             yield from random.Random(f"{self._config.seed}/{number}").sample(self.training, len(self.training))
 
     def _groups(self, rows: Iterable[int]) -> Iterator[Group]:
-        limit, too_long = self._config.max_seq_len, 0
+        """An example that is found wanting only now does not end the run."""
+        left_out = 0
         for row in rows:
-            turns = self._turns(example := self._data.example(row))
-            length = max(len(turn.prompt_ids) + len(turn.sampled_ids) for turn in turns)
-            if length <= limit:
-                too_long = 0
+            try:
+                turns, left_out = self._turns(self._data.example(row)), 0
+            except InputError as error:
+                if (left_out := left_out + 1) >= min(MAX_LEFT_OUT, 2 * self._data.size):
+                    raise InputError(f"sft.data: no example can be trained on. The last: {error}") from None
+                self._reporter.warn(f"an example is left out: {error}", f"left out: {'max_seq_len' in str(error)}")
+            else:
                 yield Group("sft", row, [Rollout(turns, 0.0)])
-                continue
-            text = f"{example.where} has {length:,} tokens, more than max_seq_len = {limit}"
-            if (too_long := too_long + 1) >= min(MAX_TOO_LONG, 2 * self._data.size):
-                raise InputError(f"{text}, and so have all before it. Raise max_seq_len.")
-            self._reporter.warn(f"{text}, and is left out.", "too long")
 
     def _turns(self, example: Example) -> list[Turn]:
-        messages, thinking = example.messages, self._config.sampling.enable_thinking
+        messages, thinking, limit = example.messages, self._config.sampling.enable_thinking, self._config.max_seq_len
         try:
             pairs = [(turn.prompt_ids, turn.sampled_ids) for turn in example.turns] or [
-                self._chat.written_turn(messages[:at], messages[at], example.tools, thinking)
-                for at in range(max(example.first_trained, 1), len(messages))
-                if messages[at]["role"] == "assistant"
+                self._chat.written_turn(messages[:at], messages[at], example.tools, thinking) for at in example.replies
             ]
-        except (TemplateError, InputError, LookupError, TypeError, AttributeError) as error:
-            raise InputError(f"{example.where}: its messages do not suit the chat template: {error!r}") from None
+            length = max(len(prompt_ids) + len(ids) for prompt_ids, ids in pairs)
+        except (TemplateError, InputError, LookupError, TypeError, AttributeError, ValueError) as error:
+            raise InputError(f"{example.where}: its messages do not suit the chat template: {error}.") from None
+        if length > limit:
+            raise InputError(f"{example.where} has {length:,} tokens. Raise max_seq_len, which is {limit}.")
         return [Turn(prompt_ids, ids, [0.0] * len(ids), "stop", 0) for prompt_ids, ids in pairs]

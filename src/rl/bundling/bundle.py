@@ -47,7 +47,7 @@ class Bundle:
         if loss:
             function = self._writers[LOSS].expression(loss, "loss")
             self._files[LOSS] = f"{self._writers[LOSS].text()}\n\nbundled_loss = {function}\n".encode()
-        listed = [local_modules] if isinstance(local_modules, modules.Module) else local_modules
+        listed: Any = [local_modules] if not isinstance(local_modules, list | tuple | set) else local_modules
         imported = {name for writer in self._writers.values() for name in writer.modules}
         for path in {*map(modules.find, listed), *modules.with_imports(imported)}:
             if path.name in (ENVIRONMENT, LOSS):

@@ -25,6 +25,8 @@ def _parser(role: str) -> argparse.ArgumentParser:
         metavar="HOST[:PORT]",
         help="this machine's address or interface, and its first port (default: its name's address, and free ports)",
     )
+    if role != "orchestrator":
+        parser.add_argument("--wait", action="store_true", help="if the run ends unfinished, wait for it to be resumed")
     if role == "trainer":
         parser.add_argument("--machine", type=int, metavar="N", help="which of trainer.machines this is, from 0")
     return parser
@@ -49,11 +51,15 @@ def service_command(role: str, arguments: list[str]) -> None:
     elif role == "inference":
         if not config.machines[1]:
             raise InputError("this run starts no inference server: it is SFT, or has inference.url.")
-        Follower(config, f"inference-{address.host}-{os.getpid()}", "inference").run(partial(Serving, address=address))
+        Follower(config, f"inference-{address.host}-{os.getpid()}", "inference", options.wait).run(
+            partial(Serving, address=address)
+        )
     else:
         if (options.machine is None and config.machines[0] > 1) or (number := options.machine or 0) < 0:
             raise InputError(f"say which of the trainer's {config.machines[0]} machines this is, as in: --machine 0")
-        Follower(config, f"trainer-{number}", "trainer").run(partial(Training, address=address, number=number))
+        Follower(config, f"trainer-{number}", "trainer", options.wait).run(
+            partial(Training, address=address, number=number)
+        )
 
 
 def _spread(request: Request) -> Config:

@@ -21,11 +21,12 @@ from rl.models import Model, describe_model, fetch_model, fingerprint
 from rl.placement import Placement, place
 from rl.preflight import check_inference
 from rl.processes import Processes, moved_by
+from rl.supervisor import interrupt_on_signals
 from rl_core.config import Config
 from rl_core.errors import InputError, Interrupted, RunError
 from rl_core.events import Reporter
 from rl_core.keys import RUN_KEY
-from rl_core.roster import Board, Report, post
+from rl_core.roster import SILENT_SECONDS, Board, Report, post
 from rl_core.run_folder import RunFolder
 from rl_core.service import Launch
 
@@ -38,10 +39,10 @@ class Duty(Protocol):
 
 
 class Follower:
-    def __init__(self, config: Config, name: str, role: Role) -> None:
+    def __init__(self, config: Config, name: str, role: Role, waits: bool) -> None:
         assert config.output_dir
         self.folder, self.view, self.name = RunFolder(Path(config.output_dir).expanduser().absolute()), View(), name
-        self.config, self.report, self._role = config, Report(), role
+        self.config, self.report, self._role, self._waits = config, Report(), role, waits
         self._board, self._leaving = Board(self.folder.cluster, "orders", Orders), False
 
     def run(self, take_up: Callable[["Follower", Launch, Placement, Model, Processes], Duty]) -> None:
@@ -54,24 +55,28 @@ class Follower:
                     outcome = self._serve(orders, take_up)
             except Timeout:
                 raise InputError(f"{self.name} of this run is already running. Give each its own --machine.") from None
-            if outcome:
+            interrupt_on_signals()
+            if outcome and (self._leaving or not self._waits):
                 raise Interrupted("the run has ended unfinished. The orchestrator's machine says why.")
             if outcome == 0:
                 break
         self.view.say("the run is complete")
 
     def _wait_for_orders(self) -> Orders | None:
-        """None if the run was complete already."""
+        """None if the run was complete already, and no orchestrator comes to take it further."""
         self.view.say(f"waiting for `rl orchestrator` in {self.folder.path}")
-        deadline = time.monotonic() + self.config.stall_timeout
-        while time.monotonic() < deadline:
+        began = time.monotonic()
+        while (waited := time.monotonic() - began) < self.config.stall_timeout:
             last, live = self._board.read().get("orders"), self._board.alive().get("orders")
             if live and live.launch and live.outcome is None:
                 return live
-            if last and self.folder.final.exists() and self.config.max_steps <= self.folder.read_config().max_steps:
+            is_over = (
+                last and self.folder.final.exists() and waited > min(SILENT_SECONDS, self.config.stall_timeout / 2)
+            )
+            if is_over and self.config.max_steps <= self.folder.read_config().max_steps:
                 return None
             time.sleep(BEAT_SECONDS)
-        raise RunError(
+        raise InputError(
             f"no orchestrator came in {self.config.stall_timeout:g} s. Is {self.folder.path} shared with it?"
         )
 

@@ -1,6 +1,7 @@
 """`rl k8s`: prints the manifests of a run. It contacts no cluster."""
 
 import argparse
+import hashlib
 import re
 import secrets
 import shlex
@@ -10,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from rl.training import read_request
+from rl.training import check_gpus, read_request
 from rl_core.config import Config
 from rl_core.config.load import read_env_files
 from rl_core.errors import InputError
@@ -35,6 +36,9 @@ def k8s_command(arguments: list[str]) -> None:
     if not (config.k8s and config.k8s.image):
         raise InputError("name the image that you built from Tercet's Dockerfile, as in: --k8s.image REGISTRY/tercet:1")
     name = "rl-" + (re.sub(r"[^a-z0-9]+", "-", run_name(config).lower())[:36].strip("-") or "run")
+    if not config.name:  # else two experiments on one environment would share their objects and their run folder
+        name += f"-{hashlib.sha256(config.to_toml().encode()).hexdigest()[:6]}"
+    check_gpus(config, config.k8s.gpus, "k8s.gpus")
     paths = [config.model, config.start_from, config.sft and config.sft.data, *(env.id for env in config.env)]
     for path in [*paths, config.loss.name.rpartition(":")[0]]:
         if path and Path(path).expanduser().exists() and not path.startswith(f"{SHARED}/"):
@@ -71,13 +75,14 @@ def manifests(config: Config, name: str) -> list[Manifest]:
         return [*found, _job(config, name, "run", ["--resume-if-any"], config.k8s.gpus)]
     trainers, servers = config.machines
     address = ["--address", f"$(POD_IP):{PORT}"]
+    waiting = [*address, "--wait"]
     return [
         *found,
         # Immutable, so that applying the manifests again cannot change the key under a live run.
         _object("v1", "Secret", name, name, immutable=True, stringData={RUN_KEY: secrets.token_hex(32)}),
         _job(config, name, "orchestrator", [*address, "--resume-if-any"], gpus=0),
-        _job(config, name, "trainer", [*address, "--machine", "$(JOB_COMPLETION_INDEX)"], config.k8s.gpus, trainers),
-        *[_job(config, name, "inference", address, config.k8s.gpus, servers)] * bool(servers),
+        _job(config, name, "trainer", [*waiting, "--machine", "$(JOB_COMPLETION_INDEX)"], config.k8s.gpus, trainers),
+        *[_job(config, name, "inference", waiting, config.k8s.gpus, servers)] * bool(servers),
     ]
 
 
@@ -98,7 +103,10 @@ def _job(config: Config, name: str, role: str, flags: list[str], gpus: int, pods
         "envFrom": [
             {"secretRef": {"name": each}} for each in [name] * (role != "run") + [f"{name}-env"] * bool(config.env_file)
         ],
-        "resources": {"requests": {"cpu": max(2, 4 * gpus)}, "limits": {"nvidia.com/gpu": gpus} if gpus else {}},
+        "resources": {
+            "requests": {"cpu": max(2, 4 * gpus), "memory": f"{max(4, 12 * gpus)}Gi"},
+            "limits": {"nvidia.com/gpu": gpus} if gpus else {},
+        },
         "volumeMounts": [
             {"name": "shared", "mountPath": SHARED},
             {"name": "settings", "mountPath": str(Path(SETTINGS).parent), "readOnly": True},

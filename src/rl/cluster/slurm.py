@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rl.training import Request
+from rl.training import Request, check_gpus
 from rl_core import files
 from rl_core.config import Config
 from rl_core.errors import InputError
@@ -94,6 +94,7 @@ def job_state(folder: RunFolder) -> tuple[str, str]:
 def script(config: Config, folder: RunFolder) -> str:
     assert config.slurm
     slurm, gpus = config.slurm, config.slurm.gpus
+    check_gpus(config, gpus, "slurm.gpus")
     options = {
         "job-name": run_name(config),
         "nodes": sum(config.machines or [1]),

@@ -17,6 +17,10 @@ THINKER = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if loop.last and m.role == 'assistant' %}<think></think>"
     "{% endif %}{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+FORGETFUL = (
+    "{% for m in messages %}{{ m.role }}:{{ m.content.split('</think>')[-1] }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:<think>\n{% endif %}"
+)
 
 
 def write(path, *rows):
@@ -34,7 +38,9 @@ def first(data, **settings):
         {"messages": [USER, REPLY]},
         {"messages": [USER, REPLY], "prompt": "Qué?"},
         {"prompt": [USER], "completion": [REPLY]},
-        {"Question": " Qué? ", "answer": 4},
+        {"Question": "Qué?", "answer": 4},
+        {"instruction": "Qué?", "input": "", "output": "4"},
+        {"prompt": json.dumps([USER]), "completion": json.dumps([REPLY])},
         {"conversations": [{"from": "human", "value": "Qué?"}, {"from": "gpt", "value": "4"}]},
     ],
 )
@@ -42,8 +48,14 @@ def test_the_usual_layouts_give_one_chat(row, tmp_path):
     assert first(write(tmp_path / "a.jsonl", row)).messages == [USER, REPLY]
 
 
+def test_alpacas_input_and_a_system_column_reach_the_prompt(tmp_path):
+    row = {"system": "Be brief.", "instruction": "Translate", "input": "chat", "output": "cat"}
+    found = first(write(tmp_path / "a.jsonl", row)).messages
+    assert [each["content"] for each in found] == ["Be brief.", "Translate\n\nchat", "cat"]
+
+
 def test_csv_as_a_spreadsheet_saves_it_and_parquet_give_the_same(tmp_path):
-    (tmp_path / "a.csv").write_bytes("\ufeffPrompt;Completion\r\nQué?;4\r\n;\r\n".encode())
+    (tmp_path / "a.csv").write_bytes("\ufeffPrompt;Completion\r\nQué? ;4\r\n;\r\n".encode())
     Dataset.from_list([{"messages": [USER, REPLY]}]).to_parquet(tmp_path / "a.parquet")
     assert first(tmp_path / "a.csv").messages == first(tmp_path / "a.parquet").messages == [USER, REPLY]
 
@@ -76,7 +88,15 @@ def supply(tmp_path, rows, template=models.CHATML):
     [
         (models.CHATML, {"prompt": [USER, REPLY, USER], "completion": "5"}, ["5<|im_end|>"]),
         (THINKER, {"messages": [USER, REPLY] * 2}, ["<think></think>4<|im_end|>"] * 2),
-        (None, {"prompt": "2+2=", "completion": "4"}, ["4<|im_end|>"]),
+        (None, {"prompt": "2+2 is", "completion": " 4"}, [" 4<|im_end|>"]),
+        (FORGETFUL, {"prompt": "a", "completion": "<think>\nso</think>4"}, ["so</think>4<|im_end|>"]),
+        (FORGETFUL, {"prompt": "a", "completion": "<a>4</a>"}, ["</think>\n\n<a>4</a><|im_end|>"]),
+        (
+            models.CHATML,
+            {"messages": [USER, REPLY | {"reasoning_content": "so"}]},
+            ["<think>\nso\n</think>\n\n4<|im_end|>"],
+        ),
+        (models.CHATML, {"messages": [USER, REPLY | {"weight": 0}, USER, REPLY]}, ["4<|im_end|>"]),
     ],
 )
 def test_only_the_replies_train_each_as_it_would_be_sampled(template, row, expected, tmp_path):
