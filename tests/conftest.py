@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+# Tiny models gain nothing from threads, and with two tests at once, more threads than cores are many times slower.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 @pytest.fixture(autouse=True, scope="session")
 def no_settings_from_the_shell(tmp_path_factory):

@@ -23,12 +23,6 @@ KNOCK = (
 )
 
 
-@pytest.fixture(autouse=True)
-def one_thread_each(monkeypatch):
-    """Each takes this machine's cores for its own."""
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-
-
 def machines(stack, network, folder, config):
     lives = {}
     for name, role in ROLES.items():

@@ -23,7 +23,7 @@ from support.runs import rl, rows
 
 HTML = "<img src=x onerror=document.title='run'><b>bold</b>"
 PROMPT = f'It\'s """ \\ {{x}}\n{HTML}'
-POINTS = "document.querySelector('[aria-label=Reward]').data?.[0].x.length ?? 0"
+POINTS = "+(document.querySelector('[aria-label=Reward]').dataset.points ?? 0)"
 
 
 @pytest.fixture(scope="module")
@@ -165,8 +165,8 @@ def test_each_exported_format_gives_the_same_config_and_trains(launched, folder)
 
     runs = [next(folder.glob(f"{kind}/outputs/*")) for kind in ("toml", "json", "py", "ipynb")]
     assert [len(Run(run).metrics()) for run in runs] == [2] * 4
-    (text,) = {(run / "config.toml").read_text() for run in runs}
-    exported, original = tomllib.loads(text), tomllib.loads((launched.path / "config.toml").read_text())
+    original, exported, *others = (tomllib.loads((run / "config.toml").read_text()) for run in [launched.path, *runs])
+    assert others == [exported] * 3
     assert exported["env"][0]["args"]["system_prompt"] == PROMPT
     original["env"][0]["args"]["path"] = "data/my data.csv"
     assert original | {"max_steps": 2, "eval": exported["eval"]} == exported

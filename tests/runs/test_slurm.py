@@ -59,7 +59,6 @@ def slurm(tmp_path_factory):
     ]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
-        patch.setenv("OMP_NUM_THREADS", "1")
         daemons = [subprocess.Popen(["munged", "--foreground", "--force", *munge])]
         try:
             until((folder / "munge.socket").exists)

@@ -9,7 +9,7 @@ from aiohttp import web
 from rl.jobs import home
 
 HEADERS = {
-    # Plotly sets styles. Nothing else may be inline, and nothing comes from elsewhere.
+    # Bokeh sets styles. Nothing else may be inline, and nothing comes from elsewhere.
     "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data: blob:; "
     "frame-ancestors 'none'; form-action 'none'; base-uri 'none'",
     "X-Content-Type-Options": "nosniff",

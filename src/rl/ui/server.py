@@ -6,7 +6,7 @@ import inspect
 import json
 import socket
 import zipfile
-from importlib.resources import files as package_files
+from importlib.metadata import distribution
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -44,8 +44,8 @@ def application() -> web.Application:
     app.on_response_prepare.append(access.add_headers)
     app.add_routes(
         [
-            web.get("/", _file(STATIC / "index.html")),
-            web.get("/plotly.js", _file(Path(str(package_files("plotly")), "package_data/plotly.min.js"))),
+            web.get("/", _page),
+            web.static("/bokeh", str(distribution("bokeh").locate_file("bokeh/server/static/js"))),
             web.static("/static", STATIC),
             web.post("/api/upload", _upload),
             web.post("/api/export", _export),
@@ -64,11 +64,8 @@ async def _explain(request: web.Request, handler: Any) -> web.StreamResponse:
         return web.Response(status=400, text=str(error))
 
 
-def _file(path: Path) -> Any:
-    async def send(request: web.Request) -> web.FileResponse:
-        return web.FileResponse(path)
-
-    return send
+async def _page(request: web.Request) -> web.FileResponse:
+    return web.FileResponse(STATIC / "index.html")
 
 
 async def _call(request: web.Request) -> web.Response:

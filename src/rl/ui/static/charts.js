@@ -1,6 +1,6 @@
 // The curves of one run, or of several on top of each other.
 
-import { get, h, poll } from "./dom.js";
+import { fill, get, h, poll } from "./dom.js";
 
 const CHARTS = [
   ["reward/mean", "Reward", "mean of each step"],
@@ -17,32 +17,30 @@ const CHARTS = [
 const COLOURS = ["#2458c5", "#d9730d", "#17703c", "#9c36b5", "#b3261e", "#0c8599", "#5d6878"];
 export const colour = (at) => COLOURS[at % COLOURS.length];
 
-// Plotly reads some tags in a name.
-const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
+const DASHES = { solid: "━", dashed: "╍", dotted: "┄" };
 
-export function draw(element, traces, showlegend = false) {
-  const key = JSON.stringify(traces);
-  if (element.shown === key) return;
-  element.shown = key;
-  const lastStep = Math.max(...traces.map(({ points }) => points.at(-1)[0]));
-  const data = traces.map(({ name, points, color, dash }) => ({
-    name: plain(name),
-    x: points.map(([x]) => x),
-    y: points.map(([, y]) => y),
-    mode: points.length < 30 ? "lines+markers" : "lines",
-    line: { color, dash, width: 2 },
-  }));
-  const layout = {
-    margin: { l: 44, r: 8, t: 4, b: 34 },
-    xaxis: { title: { text: "step", standoff: 2 }, dtick: lastStep < 8 ? 1 : undefined, zeroline: false },
-    yaxis: { exponentformat: "e", zeroline: false, automargin: true },
-    font: { size: 11 },
-    legend: { orientation: "h", y: 1.2 },
-    hovermode: "x unified",
-    uirevision: "kept",
-    showlegend,
-  };
-  Plotly.react(element, data, layout, { displayModeBar: false, responsive: true });
+// Bokeh gets numbers alone. Names go in a key of our own, as text.
+export async function draw(element, traces, withKey = false) {
+  const names = JSON.stringify(traces.map(({ name }) => name));
+  const columns = traces.map(({ points }) => ({ x: points.map(([x]) => x), y: points.map(([, y]) => y) }));
+  element.dataset.points = columns[0].x.length;
+  if (element.names === names) return element.sources.forEach((source, at) => (source.data = columns[at]));
+  element.names = names;
+  element.sources = columns.map((data) => new Bokeh.ColumnDataSource({ data }));
+  const plot = Bokeh.Plotting.figure({ height: 190, sizing_mode: "stretch_width", tools: "", toolbar_location: null, x_axis_label: "step" });
+  const lines = traces.map(({ color, dash = "solid" }, at) => {
+    const on = { x: { field: "x" }, y: { field: "y" }, source: element.sources[at] };
+    plot.scatter({ ...on, color, size: 3 });
+    return plot.line({ ...on, line_color: color, line_dash: dash, line_width: 2 });
+  });
+  plot.add_tools(new Bokeh.HoverTool({ renderers: lines, mode: "vline", tooltips: [["step", "@x"], ["value", "@y"]] }));
+  plot.xaxis.ticker = new Bokeh.BasicTicker({ min_interval: 1, desired_num_ticks: 4, num_minor_ticks: 0 });
+  plot.yaxis.minor_tick_line_color = null;
+  const key = traces.map(({ name, color, dash }) => h("div.soft", { style: `color: ${color}` }, `${DASHES[dash]} ${name}`));
+  const holder = h("div");
+  fill(element, holder, withKey && key);
+  await Bokeh.Plotting.show(plot, holder);
+  element.classList.add("drawn");
 }
 
 export function charts(parent, ids) {
@@ -60,7 +58,7 @@ export function charts(parent, ids) {
           .map(([name, points], env) => ({
             name: [ids.length > 1 && ids[at], key === "eval/" && name.slice(5)].filter(Boolean).join(", ") || name,
             color: colour(at),
-            dash: ["solid", "dash", "dot"][env % 3],
+            dash: Object.keys(DASHES)[env % 3],
             points,
           })),
       ),

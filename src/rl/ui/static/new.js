@@ -160,7 +160,7 @@ async function launch() {
     h("p", {}, summary.join(" ")),
     h("div.row", {}, button("Launch", start, ".main"), button("Smoke test", smoke)),
     result,
-    h("pre.card", {}, config),
     h("div.row", {}, "Export as", ["toml", "json", "py", "ipynb"].map(exporter), own && h("label", {}, withData, " with the data, as a zip")),
+    h("pre.card", {}, config),
   ];
 }
