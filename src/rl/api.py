@@ -12,6 +12,7 @@ from typing import Any, Literal, overload
 
 from rl.bundling.bundle import Bundle, Rows
 from rl.bundling.modules import Module
+from rl.jobs import home
 from rl.jobs import submit as jobs
 from rl.jobs.run import Run
 from rl_core.config import Config
@@ -65,6 +66,7 @@ def train(
     function = loss if callable(loss) else None
     bundle = Bundle(env_class, env_args, train_dataset, eval_dataset, local_modules, function)
     resolved = _resolve(config, bundle, settings | {"model": model, "name": name, "loss": None if function else loss})
+    jobs.check_names(resolved.model_copy(update={"env": [], "eval": None}) if bundle.env_name else resolved)
     if dry_run:
         return jobs.dry_run(resolved, bundle.furnish) | {"bundled": bundle.names}
     return jobs.submit(resolved, furnish=bundle.furnish)
@@ -94,7 +96,12 @@ def evaluate(
         flags = ["--json", f"-n={num_examples}", *[f"--output-dir={resolved.output_dir}"] * ("output_dir" in settings)]
         command = [sys.executable, "-P", "-m", "rl", "eval", "@", str(file), *flags]
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace"
+            command,
+            env=home.with_secrets(),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
         )
     if not done.stdout:  # a broken environment still has its report
         raise (InputError if done.returncode == 2 else RunError)(done.stderr.rpartition("\nerror: ")[2].strip())

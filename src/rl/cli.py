@@ -43,7 +43,7 @@ def exiting() -> Iterator[None]:
         print("error: the disk is full. Make room, and try again.", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
-        print("error: interrupted.", file=sys.stderr)
+        print("interrupted.", file=sys.stderr)
         sys.exit(1)
 
 

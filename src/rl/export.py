@@ -43,7 +43,7 @@ def export_command(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
     given, output = options.run.expanduser().resolve(), options.output.expanduser().resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise InputError(f"--output {options.output} is not empty. Name a new folder.")
+        raise InputError(f"{options.output} is not empty. Name a new folder.")
     run, source = _locate(given, options.step)
     adapter = as_adapter(find_weights(str(source)))
     if not (adapter or (source / "config.json").exists()):

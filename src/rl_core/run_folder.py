@@ -58,11 +58,12 @@ class RunFolder:
         """Machines cannot append to one file over NFS, so each has its own."""
         return self.logs / f"events-{machine}.jsonl" if machine else self.events
 
-    def read_config(self) -> Config:
+    def read_config(self, path: Path | None = None) -> Config:
+        path = path or self.config
         try:
-            return Config.model_validate(tomllib.loads(self.config.read_text(encoding="utf-8-sig")))
+            return Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
         except (OSError, ValueError):
-            raise InputError(f"{self.config} is no valid config. See why with: rl config @ {self.config}") from None
+            raise InputError(f"{path} is no valid config. See why with: rl config @ {path}") from None
 
     def save_source(self, kind: str, first_step: int, text: str) -> bool:
         """Returns whether it replaces another text. The same text as before is not stored again."""

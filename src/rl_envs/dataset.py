@@ -30,7 +30,7 @@ def load_environment(
     embedding_model: str = EMBEDDING_MODEL,
     max_turns: Annotated[int, Field(ge=1)] = 6,
 ) -> Any:
-    chosen = {name: _reward(name, settings) for name, settings in (rewards or {"exact": 1}).items()}
+    chosen = read_rewards(rewards or {"exact": 1})
     if not (total := sum(reward.weight for reward in chosen.values())):
         raise ValueError("rewards: every weight is 0.")
     answer_tag = answer_tag.strip("<>/ ")
@@ -40,7 +40,7 @@ def load_environment(
         system_prompt = f"{system_prompt}\nPut your final answer between <{answer_tag}> and </{answer_tag}>.".strip()
 
     def read(file: str) -> list[dict[str, Any]]:
-        return [_example(row, system_prompt, chosen) for row in read_rows(file, prompt_column, answer_column)]
+        return read_examples(file, prompt_column, answer_column, system_prompt, chosen)
 
     train, held_out = (read(path), read(eval_path)) if eval_path else _split(read(path), eval_fraction)
     parser = tag_parser(answer_tag) if answer_tag else vf.Parser()
@@ -57,6 +57,16 @@ def load_environment(
         rows = f"{len(held_out)} of the file's {len(held_out) + len(train)} rows"
         environment._eval_note = f"its eval set is {rows}. To evaluate on all of them, set eval_fraction = 0."
     return environment
+
+
+def read_rewards(rewards: dict[str, Any]) -> dict[str, Reward]:
+    return {name: _reward(name, settings) for name, settings in rewards.items()}
+
+
+def read_examples(
+    file: str, prompt_column: str | None, answer_column: str | None, system_prompt: str, rewards: dict[str, Reward]
+) -> list[dict[str, Any]]:
+    return [_example(row, system_prompt, rewards) for row in read_rows(file, prompt_column, answer_column)]
 
 
 def _reward(name: str, settings: Any) -> Reward:

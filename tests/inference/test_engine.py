@@ -11,7 +11,7 @@ from inference.model import load_runner
 from inference.request import Request
 from inference.row_runner import RowRunner
 from support import reference
-from support.models import KINDS
+from support.models import KINDS, build
 
 
 def start(model_dir, max_rows=64, cache_bytes=2**22, max_seq_len=1024, warn=pytest.fail):
@@ -117,3 +117,16 @@ def test_both_matmul_libraries_agree_with_the_plain_model(tiny, monkeypatch, pre
     monkeypatch.setattr("rl_torch.matmul.PREPACKS", prepacks)
     runner = load_runner(str(tiny()), "cpu", "float32", 2**20, 64, warn=pytest.fail)
     assert runner.model.lm_head.weight.isnan().all() == prepacks
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("kind", ["llama", "qwen3.5"])
+def test_replaced_weights_reach_prepacked_layers_and_a_salt_parts_the_cache(kind, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("rl_torch.matmul.PREPACKS", True)
+    engine = Engine(load_runner(str(tiny(kind)), "cpu", "float32", 2**24, 64, pytest.fail), 4)
+    for salt, folder in enumerate([tiny(kind), build(kind, tmp_path, initializer_range=0.1)]):
+        engine.replace_weights(folder)
+        engine.submit(request := Request(list(range(40, 60)), None, 5, cache_salt=str(salt)))
+        while not engine.idle:
+            engine.step()
+        assert reference.mismatch(reference.load(folder), [request])[0] < 1e-8

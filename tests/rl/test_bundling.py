@@ -20,6 +20,18 @@ CASES = {
     "def probe(): return v(), K.x",
     "postponed annotations": "from __future__ import annotations\ndef probe(x: Nowhere = 1): return x",
     "a method of a module's object": "from random import choice\ndef probe(): return choice([1])",
+    "defaults as they were": "fs = []\nfor n in (10, 20):\n def r(n=n, *, m=n): return n + m\n fs.append(r)\n"
+    "def probe(): return [f() for f in fs]",
+    "two from one factory": "k = 99\ndef make(k):\n def r(j=k): return k + j\n return r\na, b = make(1), make(2)\n"
+    "def probe(): return a(), b(), k",
+    "a wrapper applied by a call": "import functools\ndef deco(f):\n @functools.wraps(f)\n def g(): return f() + 1\n"
+    " return g\ndef plain(): return 1\nw = deco(plain)\ndef probe(): return w(), w.__name__, plain()",
+    "a registry": "R = []\ndef register(f):\n R.append(f)\n return f\n@register\ndef a(): return 1\n"
+    "def probe(): return [f() for f in R], a()",
+    "attributes and aliases": "class K:\n w = 1\nK.w = 5\ndef f(): pass\nf.weight = 3\nA = []\nB = A\n"
+    "def probe():\n A.append(1)\n return K.w, f.weight, B, __file__",
+    "common objects": "import functools, logging, numpy\nL, N = logging.getLogger('a'), numpy.float64(2)\n"
+    "P = functools.partial(max, 3)\ndef probe(): return L.name, N, P(1)",
     "an enum": "import enum\nclass C(enum.Enum):\n R = 1\ndef probe(): return C.R.value",
 }
 WRITE = """
@@ -45,3 +57,18 @@ def test_it_is_rebuilt(case, tmp_path):
 def test_an_object_that_is_not_plain_is_named_with_its_user(tmp_path):
     (tmp_path / "script.py").write_text("thing = object()\ndef probe(): return thing" + WRITE)
     assert '"thing", which probe uses, is of type object' in run(tmp_path, "script.py").stderr
+
+
+def test_a_helpers_own_imports_are_found_and_a_change_to_one_is_refused(tmp_path):
+    (tmp_path / "consts.py").write_text("LIMIT = 1")
+    (tmp_path / "helper.py").write_text("from consts import LIMIT")
+    script = "import helper, consts\nconsts.LIMIT = 2\ndef probe(): return helper.LIMIT"
+    (tmp_path / "script.py").write_text(script + WRITE)
+    assert "consts.LIMIT is set in your script" in run(tmp_path, "script.py").stderr
+
+
+def test_a_key_from_a_variable_is_not_written_down(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "hunter2hunter2")
+    (tmp_path / "script.py").write_text("import os\nK = os.environ['JUDGE_KEY']\ndef probe(): return K" + WRITE)
+    assert run(tmp_path, "script.py").stdout == run(tmp_path, "rebuilt.py").stdout == "hunter2hunter2\n"
+    assert "hunter2" not in (tmp_path / "rebuilt.py").read_text()

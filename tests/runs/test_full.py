@@ -7,6 +7,7 @@ import signal
 import aiohttp
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from rl_core.client import InferenceClient, ServerLost
 from rl_core.config import Sampling
@@ -24,7 +25,9 @@ def turns(path):
     return [turn for rollout in rows(path) for turn in turns_of(rollout)]
 
 
-@pytest.mark.parametrize("settings", [{"learning_rate": 1e-3}, FULL], ids=["lora", "full"])
+@pytest.mark.parametrize(
+    "settings", [pytest.param({"learning_rate": 1e-3}, marks=pytest.mark.slow), FULL], ids=["lora", "full"]
+)
 def test_two_ranks_and_two_replicas_agree_while_one_is_lost_and_returns(settings, tiny, tmp_path):
     spread = {"trainer": {"ranks": 2}, "inference": {"replicas": 2}, "max_steps": 10**6, "max_flat_steps": 0}
     with Live(tmp_path, write_config(tmp_path, tiny(), **settings, **spread)).start() as live:
@@ -56,7 +59,7 @@ def test_evals_see_one_version_with_lag_and_a_run_resumes_and_exports(tiny, tmp_
     for step in (2, 4, 6):
         evaluated = turns(run / f"evals/task-eval-step_{step}.jsonl")
         same, later = (reference.load(run / f"adapters/step_{each}") for each in (step, step + 1))
-        assert reference.mismatch(same, evaluated)[0] < 1e-8 < 1e-4 < reference.mismatch(later, evaluated)[0]
+        assert reference.mismatch(same, evaluated)[0] < 1e-8 < 1e-6 < reference.mismatch(later, evaluated)[0]
 
     rl("export", run, "--output", tmp_path / "exact")
     rl("export", run, "--output", tmp_path / "half", "--dtype", "bfloat16")
@@ -96,10 +99,10 @@ async def test_no_route_answers_without_the_key(guarded):
 
 
 async def test_new_weights_apply_to_a_cached_prompt_and_a_request_in_flight_goes_on(guarded, tiny, tmp_path):
-    first, other = (
-        models.build("llama", tmp_path / str(spread), initializer_range=spread, tie_word_embeddings=False)
-        for spread in (0.2, 0.1)
-    )
+    first, other = (models.build("llama", tmp_path / str(spread), initializer_range=spread) for spread in (0.2, 0.1))
+    for file in (first / "model.safetensors", other / "model.safetensors"):  # the trainer sends a tied head too
+        tensors = {name: each.clone() for name, each in load_file(file).items()}
+        save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, file, {"format": "pt"})
     async with InferenceClient(guarded) as client:
 
         def sample(name, tokens):

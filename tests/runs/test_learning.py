@@ -20,7 +20,7 @@ def flat_run(tiny, tmp_path_factory):
 def test_a_flat_batch_completes_its_step_with_a_warning_and_no_update(flat_run):
     run, done = flat_run
     assert "step 1: every group is flat" in done.stdout + done.stderr
-    assert "the adapter is untrained" in done.stdout
+    assert "the result is untrained" in done.stdout
     metrics = rows(run / "metrics.jsonl")
     assert [(row["step"], row["groups/flat"], row["tokens/computed"]) for row in metrics] == [(1, 1, 0), (2, 1, 0)]
     assert metrics[0]["mismatch_kl"] is None

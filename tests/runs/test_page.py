@@ -158,9 +158,9 @@ def test_a_run_that_was_launched_watched_and_stopped_there_is_downloaded(launche
 
 def test_each_exported_format_gives_the_same_config_and_trains(launched, folder):
     for kind in ("toml", "json"):
-        rl("@", f"train-dataset.{kind}", cwd=folder / kind)
-    subprocess.run([sys.executable, "train-dataset.py"], cwd=folder / "py", check=True)
-    nbformat.validate(notebook := nbformat.read(folder / "ipynb/train-dataset.ipynb", as_version=4))
+        rl("@", f"train-my-data.{kind}", cwd=folder / kind)
+    subprocess.run([sys.executable, "train-my-data.py"], cwd=folder / "py", check=True)
+    nbformat.validate(notebook := nbformat.read(folder / "ipynb/train-my-data.ipynb", as_version=4))
     NotebookClient(notebook, resources={"metadata": {"path": folder / "ipynb"}}).execute()
 
     runs = [next(folder.glob(f"{kind}/outputs/*")) for kind in ("toml", "json", "py", "ipynb")]

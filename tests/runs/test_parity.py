@@ -34,6 +34,7 @@ def test_sampler_and_trainer_agree_after_updates(tiny, tmp_path):
     assert all("language_model" in name for name in load_file(tmp_path / "adapter/vllm/adapter_model.safetensors"))
 
 
+@pytest.mark.slow
 def test_vllm_applies_the_adapter_of_a_checkpoint_with_a_vision_tower(tiny, tmp_path, vllm_python):
     # On a CPU, vLLM runs recurrent layers only in bf16 and without its prefix cache.
     inference = {"python": vllm_python, "args": ["--no-enable-prefix-caching"]}

@@ -184,6 +184,7 @@ async def sampled_by(address, name, tiny, exported):
     assert reference.mismatch(reference.load(tiny()), [turn])[1] > 1e-2
 
 
+@pytest.mark.slow
 async def test_a_server_applies_the_exported_adapter(server, tiny, exported):
     await sampled_by(server, "export", tiny, exported)
 
@@ -194,6 +195,7 @@ def merged_server(exported, vllm_python, tmp_path):
         yield address
 
 
+@pytest.mark.slow
 async def test_vllm_serves_the_merged_model(merged_server, tiny, exported):
     await sampled_by(merged_server, str(exported / "merged"), tiny, exported)
 

@@ -66,6 +66,18 @@ def test_from_the_wheel_jobs_outlive_their_shell_queue_and_are_downloaded(tiny, 
     ]
     assert "Did you mean" in installed("status", second[:-1], status=2).stderr
 
+    # From another folder, and then killed before it has got further.
+    elsewhere = {"cwd": tmp_path, "variables": variables, "command": [site / "bin/rl"]}
+    rl("submit", "--resume", second, "--max-steps", 3, **elsewhere)
+    assert "step 3/3" in installed("logs", second, "-f").stdout
+    rl("submit", "--resume", second, "--max-steps", 9, **elsewhere)
+    while not (pid := json.loads(Path(status(second)["path"], "state.json").read_bytes())["pid"]):
+        pass
+    os.kill(pid, signal.SIGKILL)
+    installed("logs", second, "-f")
+    assert (status(second)["state"], status(second)["max_steps"]) == ("failed", 9)
+    assert "Did you mean" in installed(*submit, "--env.0.id", "sumz", status=2).stderr
+
     installed("download", second, "--output", "adapter")
     assert any(
         each.any() for name, each in reference.load(tiny(), work / "adapter").named_parameters() if "lora_B" in name

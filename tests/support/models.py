@@ -78,8 +78,9 @@ def build(kind, folder, dtype=torch.float32, **sizes):
 def random_adapter(model_dir, folder, seed, r=4, alpha=8):
     """A non-zero adapter, written by PEFT itself."""
     torch.manual_seed(seed)
-    settings = LoraConfig(task_type="CAUSAL_LM", r=r, lora_alpha=alpha, target_modules="all-linear")
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(model_dir, dtype=torch.float32), settings)
+    model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=torch.float32)
+    targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if "moe" in model.config.model_type else "all-linear"
+    model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=r, lora_alpha=alpha, target_modules=targets))
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.05)

@@ -25,7 +25,8 @@ COMPARED = 50_000  # examples of each split that are searched for overlap
 
 def load_environment(env: Load, warn: Callable[[str], None]) -> Any:
     """A Classic or a Taskset. Each is imported late, since verifiers 0.4 has only the second."""
-    module = _find(env, warn)
+    place = locate(env.id, env.version, warn)
+    module = _import_file(place) if isinstance(place, Path) else importlib.import_module(place)
     if "Taskset" in {base.__name__ for name in getattr(module, "__all__", ()) for base in _bases(module, name)}:
         from orchestrator.worker.taskset import Taskset
 
@@ -94,33 +95,33 @@ def _bases(module: ModuleType, name: str) -> tuple[type, ...]:
     return getattr(getattr(module, name, None), "__mro__", ())
 
 
-def _find(env: Load, warn: Callable[[str], None]) -> ModuleType:
-    """By path, then under ./environments, then among installed modules, then among ours."""
-    owner, _, last = env.id.rpartition("/")
+def locate(id: str, version: str | None, warn: Callable[[str], None]) -> Path | str:
+    """A file, or a module's name. By path, then under ./environments, then among installed modules, then among ours."""
+    owner, _, last = id.rpartition("/")
     name = last.replace("-", "_")
-    path = Path(env.id).expanduser()
+    path = Path(id).expanduser()
     places = [path, path.parent / name]
     if not owner:
         places += [Path("environments", each) for each in (name, last, f"{name}.py")]
     if file := next(filter(None, map(_module_file, places)), None):
-        if env.version:
-            warn(f"version = {env.version} is not checked, since it is loaded from {file}.")
-        return _import_file(file)
-    if env.id.endswith(".py") or not name.isidentifier() or env.id.startswith((".", "/", "~")) or "/" in owner:
+        if version:
+            warn(f"version = {version} is not checked, since it is loaded from {file}.")
+        return file
+    if id.endswith(".py") or not name.isidentifier() or id.startswith((".", "/", "~")) or "/" in owner:
         raise InputError(
             f"there is no such file, nor a folder that holds {name.removesuffix('.py')}.py or __init__.py."
         )
 
     if importlib.util.find_spec(name):
-        _check_version(name, env.version)
-        return importlib.import_module(name)
-    install = f"Install it with: rl env install {env.id}"
+        _check_version(name, version)
+        return name
+    install = f"Install it with: rl env install {id}"
     if name in BUNDLED and owner in ("", "primeintellect"):
         if owner:
             warn(f"it is not installed, so Tercet's own {last} stands in, which is not the same one. {install}")
-        elif env.version:
+        elif version:
             raise InputError("a bundled environment has no version. Remove the key.")
-        return importlib.import_module(f"rl_envs.{name}")
+        return f"rl_envs.{name}"
     if owner:
         raise InputError(f"it is not installed. {install}")
     local = [entry.stem for entry in Path("environments").glob("[!._]*")]

@@ -49,7 +49,8 @@ class Bundle:
             self._files[LOSS] = f"{self._writers[LOSS].text()}\n\nbundled_loss = {function}\n".encode()
         listed: Any = [local_modules] if not isinstance(local_modules, list | tuple | set) else local_modules
         imported = {name for writer in self._writers.values() for name in writer.modules}
-        for path in {*map(modules.find, listed), *modules.with_imports(imported)}:
+        stated = set(map(modules.find, listed))
+        for path in stated | modules.with_imports(imported | {path.stem for path in stated}):
             if path.name in (ENVIRONMENT, LOSS):
                 raise InputError(f"a run's own file is called {path.name}. Rename {path}")
             self._files |= modules.read(path)

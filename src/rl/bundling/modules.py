@@ -1,9 +1,10 @@
 """The user's own modules: those that are not installed, and so must be copied into a run."""
 
+import ast
 import importlib.util
 import os
-import sys
 import sysconfig
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -15,9 +16,7 @@ MAX_BYTES = 100 * 2**20
 
 def local_home(name: str) -> Path | None:
     """The file or folder of a module's top package, unless every process of this interpreter can import it."""
-    module = sys.modules.get(top := name.partition(".")[0])
-    place = next(iter(getattr(module, "__path__", ())), None) or getattr(module, "__file__", None)
-    if not place or top == "__main__":
+    if (top := name.partition(".")[0]) == "__main__" or not (place := _place(top)):
         return None
     shared = [*(sysconfig.get_path(key) for key in ("stdlib", "purelib", "platlib")), Path(__file__).parents[2]]
     path = Path(place).resolve()
@@ -30,21 +29,30 @@ def find(module: Module) -> Path:
     name = module.__name__ if isinstance(module, ModuleType) else os.fspath(module)
     if not isinstance(module, ModuleType) and (path := Path(name).expanduser()).exists():
         return path.resolve()
-    if (top := name.partition(".")[0]).isidentifier() and (spec := importlib.util.find_spec(top)):
-        return Path(next(iter(spec.submodule_search_locations or ()), None) or spec.origin or "")
+    if place := _place(name.partition(".")[0]):
+        return Path(place)
     raise InputError(f'local_modules: "{name}" is no module, file or folder.')
 
 
 def with_imports(names: set[str]) -> set[Path]:
-    """These local modules, and the local ones that they have imported from."""
-    seen, waiting = set[str](), list(names)
+    """Those of these modules that are local, and the local ones that their files import."""
+    found, waiting = set[Path](), list(names)
     while waiting:
-        if (name := waiting.pop()) not in seen and local_home(name):
-            seen.add(name)
-            for value in vars(sys.modules.get(name, sys)).values():
-                used = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-                waiting += [used] if isinstance(used, str) else []
-    return {path for name in seen if (path := local_home(name))}
+        if (path := local_home(waiting.pop())) and path not in found:
+            found.add(path)
+            for file in path.rglob("*.py") if path.is_dir() else [path]:
+                with suppress(SyntaxError, ValueError):
+                    for node in ast.walk(ast.parse(file.read_bytes())):
+                        waiting += [each.name for each in node.names] if isinstance(node, ast.Import) else []
+                        waiting += [node.module or ""] if isinstance(node, ast.ImportFrom) and not node.level else []
+    return found
+
+
+def _place(top: str) -> str | None:
+    with suppress(ImportError, ValueError):
+        if top.isidentifier() and (spec := importlib.util.find_spec(top)):
+            return next(iter(spec.submodule_search_locations or ()), spec.origin if spec.has_location else None)
+    return None
 
 
 def read(path: Path) -> dict[str, bytes]:

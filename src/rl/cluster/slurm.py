@@ -87,6 +87,8 @@ def job_state(folder: RunFolder) -> tuple[str, str]:
     if not ((job := job_id(folder)) and shutil.which("squeue")):
         return "", ""
     said = subprocess.run(["squeue", "--noheader", "--jobs", job, "--format=%T %r"], capture_output=True, text=True)
+    if said.returncode and "Invalid job id" not in said.stderr:  # the controller does not answer
+        return "UNKNOWN", ""
     state, _, reason = said.stdout.strip().partition(" ")
     return state, reason
 

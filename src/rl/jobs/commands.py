@@ -3,12 +3,14 @@
 import argparse
 import codecs
 import json
+import os
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 from rl.jobs.run import Run, all_runs
-from rl.jobs.status import LIVE, Status, state_of, status_of
+from rl.jobs.status import LIVE, Status, job_of, state_of, status_of
 from rl.jobs.submit import submit
 from rl.training import read_request
 from rl_core.errors import InputError, suggest
@@ -61,7 +63,9 @@ def _submit(words: list[str]) -> Run:
     if not words:
         raise InputError("name a config, as in: rl submit @ configs/quickstart.toml")
     if "--resume" in words[:-1] and not words[at := words.index("--resume") + 1].startswith(("@", "--")):
-        words[at] = str(Run(words[at]).path)
+        words[at] = str(path := Run(words[at]).path)
+        with suppress(OSError):  # which `submit` explains
+            os.chdir(job_of(RunFolder(path)).get("cwd", "."))  # its relative paths start there
     request = read_request(words, sft=None)
     if request.dry_run or request.if_any:
         raise InputError("a job takes neither --dry-run nor --resume-if-any. Try: rl @ FILE --dry-run")

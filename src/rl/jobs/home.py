@@ -11,7 +11,7 @@ from platformdirs import user_data_path
 from rl_core import files
 from rl_core.errors import InputError
 from rl_core.run_folder import RunFolder
-from rl_core.secrets import hide
+from rl_core.secrets import NAMES, hide
 
 DEFAULT_PORT = 8790
 MAX_SECRET = 2**16
@@ -62,6 +62,12 @@ def write_private(path: Path, text: str) -> None:
 def apply_secrets() -> None:
     os.environ |= (variables := read_secrets())
     hide(variables)
+
+
+def with_secrets() -> dict[str, str]:
+    """The variables for a child process."""
+    variables = read_secrets()
+    return os.environ | variables | {NAMES: " ".join([*os.environ.get(NAMES, "").split(), *variables])}
 
 
 def page_url() -> str:

@@ -3,7 +3,6 @@
 import signal
 import sys
 import time
-import tomllib
 from dataclasses import replace
 
 from rl import state
@@ -22,7 +21,7 @@ def main(folder: RunFolder, dry_run: bool) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with exiting(), state.reported(folder):
-        config = Config.model_validate(tomllib.loads(folder.submitted.read_text(encoding="utf-8")))
+        config = folder.read_config(folder.submitted)
         home.apply_secrets()
         apply_env_files(config.env_file)
         from rl.launcher import launch  # late: the Hub's client must see the variables

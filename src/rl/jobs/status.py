@@ -13,6 +13,7 @@ import msgspec
 from rl.cluster import slurm
 from rl.state import State, last_word
 from rl_core import files
+from rl_core.config import Config
 from rl_core.errors import InputError
 from rl_core.run_folder import RunFolder, run_name
 
@@ -53,23 +54,30 @@ def state_of(folder: RunFolder) -> tuple[State, str]:
     """With what a queued run waits for, or why the run ended."""
     alive, (in_slurm, reason) = is_held(folder.job_lock), slurm.job_state(folder)
     alive, word = alive or is_held(folder.reaper_lock), last_word(folder)  # in this order: it speaks before it ends
-    if in_slurm:
+    if in_slurm and not (in_slurm == "UNKNOWN" and word and word.state not in LIVE):
         return ("queued", f"Slurm: {reason}") if in_slurm == "PENDING" else ("running", "")
     if alive:
         return ("queued", word.text) if word and word.state == "queued" else ("running", "")
     if word and word.state not in LIVE:
         return word.state, word.text
-    if folder.final.exists():
+    if folder.final.exists() and not (word and word.time > folder.final.stat().st_mtime):  # else it was to go further
         return "completed", ""
     name = job_of(folder).get("id", folder.path)
     return "failed", f"it ended without a word, as after a kill or a reboot. Continue with: rl submit --resume {name}"
+
+
+def settings_of(folder: RunFolder) -> Config:
+    """A job's new settings reach config.toml only once it trains with them."""
+    word = last_word(folder)
+    pending = folder.submitted.exists() and word and word.state != "completed" and folder.final.exists()
+    return folder.read_config(folder.submitted if pending or (word and word.state == "queued") else None)
 
 
 def status_of(folder: RunFolder) -> Status:
     (state, text), job, recent = state_of(folder), job_of(folder), last_rows(folder.metrics)[-RECENT_STEPS:]
     last = recent[-1] if recent else {}
     try:
-        config = folder.read_config()
+        config = settings_of(folder)
         name, model, max_steps = config.name or run_name(config), config.model, config.max_steps
     except InputError:
         name, model, max_steps = folder.path.name, "", 0

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from typing import Any
 import msgspec
 from filelock import FileLock
 
+from orchestrator.worker.loading import locate
 from rl import resume as resuming
 from rl import state
 from rl.cluster import slurm
@@ -37,18 +39,22 @@ RUNNER = [sys.executable, "-P", "-m", "rl.jobs.runner"]
 
 def submit(config: Config, resume: bool = False, furnish: Furnish | None = None) -> Run:
     _check(config)
+    if not (resume or furnish):
+        check_names(config)
     with FileLock(home.made() / ".submit.lock"):
         stated = RunFolder(Path(config.output_dir).expanduser()) if config.output_dir else None
         existing = resuming.find_run(config) if resume else stated
         if existing and existing.stamp.exists() and state_of(existing)[0] in LIVE:
             name = job_of(existing).get("id", existing.path)
             raise InputError(f"{existing.path} is in use by a live run. Stop that with: rl stop {name}")
+        if resume and existing and not Path(cwd := job_of(existing).get("cwd", ".")).is_dir():
+            raise InputError(f"its working directory, {cwd}, is gone. Continue it from here with: rl --resume RUN")
         if resume and existing and (checkpoint := checkpoints.newest(existing, lambda text: None)):
             resuming.check_settings(checkpoint, config)
         with nullcontext(existing) if resume and existing else claim(config) as folder:
             if furnish:
                 folder.lay_out(config := furnish(config, folder.bundle))
-            _record(config, folder, job_of(folder).get("id") if resume else None)
+            _record(config, folder, job_of(folder) if resume else {})
         if config.slurm:
             with state.reported_failure(folder):
                 slurm.queue(config, folder)
@@ -74,6 +80,7 @@ def dry_run(config: Config, furnish: Furnish | None = None) -> dict[str, Any]:
         word, reports = state.last_word(folder), [*files.read_rows(result.evals)]
         faults = [f'env "{each["env"]}": {each["error"]}' for each in reports if each["errors"]]
         failure = word.text if word and word.state != "completed" else done.stderr.decode(errors="replace")[-2000:]
+        failure = re.sub(r"\n(Logs: |The traceback is in ).*", "", failure)  # they go with the folder
         error = failure if done.returncode else "\n".join(faults)
         return {
             "ok": not (done.returncode or faults),
@@ -86,22 +93,40 @@ def dry_run(config: Config, furnish: Furnish | None = None) -> dict[str, Any]:
         }
 
 
-def _check(config: Config) -> None:
+def check_names(config: Config) -> None:
+    """That the model's folder and each environment are there. Nothing is loaded."""
     if config.model.startswith((".", "/", "~")) and not Path(config.model).expanduser().is_dir():
         raise InputError(f'model "{config.model}": there is no such folder.')
+    for env in [*config.env, *config.eval_envs]:
+        try:
+            if not env.python:
+                locate(env.id, env.version, warn=lambda text: None)
+        except InputError as error:
+            raise InputError(f'env "{env.label}": {error}') from None
+
+
+def _check(config: Config) -> None:
     if config.slurm:
         slurm.check(config)
     elif config.machines:
         raise InputError("a job runs on this machine or under [slurm], but this config spans machines.")
 
 
-def _record(config: Config, folder: RunFolder, job: str | None) -> None:
-    job = job or f"{run_name(config)[:24].lower()}-{secrets.token_hex(3)}"
+def _record(config: Config, folder: RunFolder, before: dict[str, Any]) -> None:
+    job = before.get("id") or f"{run_name(config)[:24].lower()}-{secrets.token_hex(3)}"
     gpus = [] if config.device == "cpu" else [gpu.uuid for gpu in find_machine().gpus]
-    record = {"format": 1, "id": job, "cwd": os.getcwd(), "devices": gpus or ["cpu"], "submitted": time.time()}
+    record = {
+        "format": 1,
+        "id": job,
+        "cwd": before.get("cwd") or os.getcwd(),
+        "devices": gpus or ["cpu"],
+        "submitted": time.time(),
+    }
     files.replace_file(folder.submitted, config.model_copy(update={"output_dir": str(folder.path)}).to_toml().encode())
     files.replace_file(folder.job, json.dumps(record).encode())
-    files.replace_file(folder.state, msgspec.json.encode(state.Word("queued", "its process to start")))
+    files.replace_file(
+        folder.state, msgspec.json.encode(state.Word("queued", "its process to start", time=time.time()))
+    )
     home.register(job, folder)
 
 
@@ -116,6 +141,7 @@ def _start(folder: RunFolder) -> None:
             stderr=log,
             pass_fds=[lock.fileno()],
             start_new_session=True,
+            cwd=job_of(folder)["cwd"],
             env=os.environ | {"PYTHONUNBUFFERED": "1"},
         )
     threading.Thread(target=process.wait, daemon=True).start()

@@ -9,7 +9,7 @@ import rl_envs
 from rl.jobs import home
 from rl.jobs import submit as jobs
 from rl.jobs.run import Run, all_runs
-from rl.jobs.status import status_of, tail
+from rl.jobs.status import settings_of, status_of, tail
 from rl.ui import course, rollouts, uploads
 from rl.ui.setups import Setup
 from rl_core.errors import InputError
@@ -79,7 +79,7 @@ def stop(id: str) -> Any:
 
 @route("POST")
 def resume(id: str, max_steps: int | None = None) -> Any:
-    config = (folder := folder_of(id)).read_config()
+    config = settings_of(folder := folder_of(id))
     config.output_dir, config.max_steps = str(folder.path), max_steps or config.max_steps
     return jobs.submit(config, resume=True).status()
 
@@ -98,7 +98,7 @@ def preview(upload: str, prompt_column: str = "", answer_column: str = "") -> An
 
 @route("POST")
 def check(setup: Setup) -> Any:
-    setup.config()
+    setup.check()
     return setup.export("toml", with_data=False)[1].decode()
 
 
@@ -110,6 +110,7 @@ def smoke(setup: Setup) -> Any:
 
 @route("POST")
 def launch(setup: Setup) -> Any:
+    setup.check()
     return jobs.submit(setup.config(), furnish=setup.furnish).status()
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import tomli_w
 
+from rl.jobs.submit import check_names
 from rl.ui.uploads import path_of
 from rl_core.config import Config
 from rl_core.config.load import merge_sources
@@ -51,6 +52,22 @@ class Setup(msgspec.Struct, forbid_unknown_fields=True):
         except TypeError:
             raise InputError("the environment's args cannot hold null. Leave such a key out.") from None
         return loaded.config
+
+    def check(self) -> None:
+        """What can be seen without a model: the settings, the environment's name, and every row against the rewards."""
+        check_names(config := self.config())
+        if self.dataset:
+            from rl_envs.dataset import read_examples, read_rewards  # late: verifiers is slow to import
+
+            args, path = config.env[0].args, path_of(self.dataset)
+            try:
+                rewards = {
+                    name: each for name, each in args.get("rewards", {}).items() if name != "judge"
+                }  # needs secrets
+                columns = args.get("prompt_column"), args.get("answer_column")
+                read_examples(str(path), *columns, "", read_rewards(rewards) if rewards else {})
+            except (OSError, ValueError) as error:
+                raise InputError(str(error).replace(str(path), path.name)) from None
 
     def furnish(self, config: Config, folder: Path) -> Config:
         for name, path in self.files().items():

@@ -1,27 +1,15 @@
-"""Every setting, with its default and its limits. The docstrings are the text of `rl --help`."""
+"""The config, and its tables but for those in `hardware.py`. The docstrings are the text of `rl --help`."""
 
 from typing import Annotated, Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import Field, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-Count = Annotated[int, Field(ge=1)]
-CountOrAll = Annotated[int, Field(ge=-1)]
+from rl_core.config.hardware import Inference, K8s, Slurm, Trainer
+from rl_core.config.section import Count, CountOrAll, Section, Share, Text, Texts, conflict
+
 Average = Literal["token", "rollout", "example", "constant"]
-Share = Annotated[float, Field(ge=0, le=1)]
-
-
-def conflict(message: str, *keys: str) -> PydanticCustomError:
-    """An error about several keys, so that the message can name the file that set each."""
-    return PydanticCustomError("conflict", "{message}", {"message": message, "keys": keys})
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 class Sampling(Section):
@@ -137,50 +125,6 @@ class Optimizer(Section):
     """Updates on each batch, all on the whole of it and against the same old logprobs."""
 
 
-class Trainer(Section):
-    ranks: Count | None = None
-    """FSDP2 processes on a machine, one for each GPU. Unset: as `rl plan` shows."""
-    machines: int = Field(0, ge=0, le=1024)
-    """Machines of the trainer's own. 0: it shares one with inference, or has one if inference.machines is set."""
-    copies: Count = 1
-    """Shard the model this many times, each over an equal share of the ranks. More memory, and less traffic."""
-    cpu_offload: bool = False
-    """Keep the weights' shards and the optimizer in host memory. It is slower."""
-    micro_batch_tokens: Count | None = None
-    """Tokens in one forward pass. It changes memory and speed, never the gradient. Unset: as `rl plan` shows."""
-    share_prefixes: bool = True
-    """Compute the tokens that rollouts share once. The gradient is the same either way."""
-
-
-class Inference(Section):
-    backend: Literal["auto", "vllm", "embedded"] = "auto"
-    """One of "vllm", "embedded" and "auto": vLLM on CUDA in bf16 or if a key here asks for it, else embedded."""
-    replicas: int | None = Field(None, ge=1, le=64)
-    """Servers on a machine, each with the whole model. Unset: as `rl plan` shows."""
-    tensor_parallel: Count | None = None
-    """GPUs of each vLLM replica. Unset: the fewest that hold the model and a useful cache."""
-    machines: int = Field(0, ge=0, le=1024)
-    """Machines of inference's own. 0: it shares one with the trainer, or has one if trainer.machines is set."""
-    python: Text | None = None
-    """The interpreter that has vLLM. Unset: this one."""
-    args: Texts = []
-    """Extra flags for vLLM, such as ["--max-num-seqs", "128"]. They win over ours."""
-    url: Annotated[str, Field(pattern=r"^https?://")] | None = None
-    """Attach to this running server and start none. It must be able to read the run folder."""
-
-    @model_validator(mode="after")
-    def _one_server(self) -> Self:
-        for key in ("replicas", "machines"):
-            if getattr(self, key) and self.url:
-                raise conflict(f"inference.{key} is for starting servers, but inference.url starts none", key, "url")
-        for key in ("python", "args", "tensor_parallel"):
-            if getattr(self, key) and (self.url or self.backend == "embedded"):
-                other = "url" if self.url else "backend"
-                reason = "inference.url starts no server" if self.url else 'inference.backend is "embedded"'
-                raise conflict(f"inference.{key} is for starting vLLM, but {reason}. Remove one of them", key, other)
-        return self
-
-
 class Wandb(Section):
     project: Text = "tercet"
     """The Weights & Biases project. The presence of [wandb] turns logging on."""
@@ -288,32 +232,6 @@ class Sft(Section):
     """Examples held out for the validation loss, but a tenth of the data at most."""
     validation_interval: Count = 25
     """Steps between validations."""
-
-
-class Slurm(Section):
-    gpus: int = Field(1, ge=0)
-    """On each machine. The presence of [slurm] makes `rl` submit the run as a batch job."""
-    partition: Text | None = None
-    """Unset: the cluster's default."""
-    account: Text | None = None
-    """Unset: your default."""
-    time: Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d+){0,2}$")] | None = None
-    """The job's time limit, such as "12:00:00". Shortly before it, the job saves and queues itself again."""
-    args: Texts = []
-    """Extra flags for sbatch, such as ["--mem=0"]. They win over ours."""
-
-
-class K8s(Section):
-    image: Text | None = None
-    """For `rl k8s`: an image built from Tercet's Dockerfile."""
-    gpus: int = Field(1, ge=0)
-    """Of each pod that trains or samples."""
-    claim: Text | None = None
-    """An existing PersistentVolumeClaim for runs and models. Unset: a new one."""
-    storage_gib: Count = 200
-    """The size of a new claim."""
-    storage_class: Text | None = None
-    """The class of a new claim. With several machines it must offer ReadWriteMany. Unset: the cluster's default."""
 
 
 class Config(BaseSettings):

@@ -35,6 +35,8 @@ export async function draw(element, traces, withKey = false) {
   });
   plot.add_tools(new Bokeh.HoverTool({ renderers: lines, mode: "vline", tooltips: [["step", "@x"], ["value", "@y"]] }));
   plot.xaxis.ticker = new Bokeh.BasicTicker({ min_interval: 1, desired_num_ticks: 4, num_minor_ticks: 0 });
+  if (element.ariaLabel === "Flat groups") plot.y_range = new Bokeh.Range1d({ start: -0.05, end: 1.05 });
+  else if (["Reward", "Evals"].includes(element.ariaLabel)) plot.y_range.setv({ range_padding: 0.1, range_padding_units: "absolute" });
   plot.yaxis.minor_tick_line_color = null;
   const key = traces.map(({ name, color, dash }) => h("div.soft", { style: `color: ${color}` }, `${DASHES[dash]} ${name}`));
   const holder = h("div");

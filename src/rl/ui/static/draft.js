@@ -3,7 +3,7 @@
 const STORE = "tercet-draft-1";
 const DEFAULTS = {
   source: "data", environment: "", envArgs: "", systemPrompt: "", answerTag: "",
-  dataset: null, promptColumn: "", answerColumn: "", evalPercent: 10,
+  dataset: null, promptColumn: "", answerColumn: "", evalPercent: 10, heldOut: 0,
   exact: 1, contains: 0, numeric: 0, regex: 0, format: 0, length: 0, judge: 0,
   tolerance: 0, pattern: "", max_chars: 500, base_url: "", judgeModel: "", api_key_var: "",
   searchMode: "off", documents: [], maxTurns: 6,
@@ -68,10 +68,11 @@ function existingTask() {
 
 export function setup() {
   const own = draft.source === "data";
+  if (![draft.maxSteps, draft.examples, draft.rollouts].every(Boolean)) throw new Error("Fill in the steps, examples and rollouts, in the step Model.");
   const searches = own && draft.searchMode !== "off";
   const settings = given({
     model: draft.model.trim(),
-    name: draft.name.trim(),
+    name: draft.name.trim() || (own && draft.dataset ? draft.dataset.name.replace(/\.\w+$/, "") : ""),
     max_steps: draft.maxSteps,
     batch_size: draft.examples * draft.rollouts,
     rollouts_per_example: draft.rollouts,
@@ -80,7 +81,7 @@ export function setup() {
     sampling: given({ max_tokens: draft.maxTokens }),
     lora: { enabled: draft.method === "lora" },
     env: [own ? ownTask(searches) : existingTask()],
-    ...((!own || draft.evalPercent > 0) && { eval: { interval: Math.max(5, Math.ceil(draft.maxSteps / 5)), num_examples: 100 } }),
+    ...((!own || draft.heldOut > 0) && { eval: { interval: Math.max(5, Math.ceil(draft.maxSteps / 5)), num_examples: 100 } }),
   });
   return { settings, dataset: own ? draft.dataset.id : "", documents: searches ? draft.documents.map(({ id }) => id) : [] };
 }

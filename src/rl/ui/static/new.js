@@ -5,6 +5,7 @@ import { REWARDS, draft, reset, setup } from "./draft.js";
 
 const STEPS = { task, dataset, rewards, search, model, launch };
 const titled = (name) => name[0].toUpperCase() + name.slice(1);
+const smoked = {}; // the last smoke test's result, while the set-up stays the same
 const redraw = () => dispatchEvent(new Event("hashchange"));
 
 export async function newRun(page, step) {
@@ -77,7 +78,7 @@ async function dataset({ max_upload }) {
     if (!draft.dataset) return;
     try {
       const found = await get("preview", { upload: draft.dataset.id, prompt_column: draft.promptColumn, answer_column: draft.answerColumn });
-      const held = Math.floor((found.distinct * draft.evalPercent) / 100);
+      const held = (draft.heldOut = Math.floor(found.distinct * (draft.evalPercent / 100)));
       const split = ` has ${found.count} rows. Of its prompts, ${found.distinct - held} train and ${held} are held out for evals.`;
       fill(preview, h("p", {}, h("b", {}, draft.dataset.name), split), table(["Prompt", "Answer"], found.rows));
     } catch (error) {
@@ -127,7 +128,7 @@ function model() {
     field("Name of the run", control("name", "input", { placeholder: "optional" })),
     field("What trains", choice("method", { lora: "A LoRA adapter", full: "All weights (lower the learning rate tenfold)" })),
     h("div.row", {}, field("Steps", count("maxSteps")), field("Examples a step", count("examples")), field("Rollouts of each", count("rollouts"))),
-    h("div.row", {}, field("Learning rate", count("learningRate")), field("Tokens a reply", count("maxTokens")), field("Tokens a rollout", count("maxSeqLen"))),
+    h("div.row", {}, field("Learning rate", count("learningRate")), field("Tokens a reply", count("maxTokens"), "max_tokens"), field("Tokens a rollout", count("maxSeqLen"), "max_seq_len, with the prompt")),
   ];
 }
 
@@ -138,12 +139,14 @@ async function launch() {
   } catch (error) {
     return h("div.box.bad", {}, error.message);
   }
-  const result = h("div");
+  if (smoked.config !== config) Object.assign(smoked, { config, result: h("div") });
+  const { result } = smoked;
   const smoke = async () => {
     fill(result, h("p.soft", {}, "Loading the model and scoring a few rollouts. This can take minutes…"));
     const { ok, error, verdicts } = await post("smoke", { setup: setup() }).finally(() => fill(result));
     const outcome = h(`div.box.${ok ? "good" : "bad"}`, {}, ok ? "The smoke test ran without an error." : error);
-    fill(result, outcome, verdicts.map((each) => verdict(each, "in the smoke test")));
+    const isExplained = !ok && verdicts.some(({ good }) => !good);
+    fill(result, isExplained ? h("div.box.bad", {}, "The smoke test found errors.") : outcome, verdicts.map((each) => verdict(each, "in the smoke test")));
   };
   const start = async () => (location.hash = link("run", (await post("launch", { setup: setup() })).id));
   const exporter = (kind) =>

@@ -51,6 +51,7 @@ export async function run(page, id, tab = "curves", ...rest) {
     update(title, [status.name, status.state], ([name, state]) => [h("h1", {}, name), badge(state), h("span.soft", {}, id)]);
     update(buttons, [status.state, found.has_weights], () => actions(found));
     update(facts, [status, found.usage], () => progress(found));
+    body.dispatchEvent(new CustomEvent("logs", { detail: found.logs }));
     if (tab === "curves") update(notes, [found.verdicts, found.warnings], () => remarks(found));
     return found;
   };
@@ -93,7 +94,7 @@ function progress({ status, usage }) {
   const waits = status.state === "queued" ? [`waiting for ${status.waiting_for}`] : status.waiting_for;
   return [
     h("div.row", {}, h("progress", { max: status.max_steps, value: status.step }), figures.filter(Boolean).join(" · ")),
-    [used?.join(" · "), ...waits].map((line) => line && h("div.soft", {}, line)),
+    [status.path, used?.join(" · "), ...waits].map((line) => line && h("div.soft", {}, line)),
     status.error && h("div.box.bad", {}, status.error),
   ];
 }
@@ -113,6 +114,9 @@ function logs(body, id, names) {
     if (follows) text.scrollTop = text.scrollHeight;
   };
   choice.onchange = refresh;
+  body.addEventListener("logs", ({ detail }) => {
+    for (const name of detail.filter((name) => ![...choice.options].some(({ value }) => value === name))) choice.add(h("option", {}, name));
+  });
   fill(body, h("div.row", {}, choice, h("span.soft", {}, "the last 64 KiB")), text);
   poll(body, refresh);
 }
