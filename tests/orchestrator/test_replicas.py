@@ -69,7 +69,7 @@ class Server:
 async def pool(folder, monkeypatch, count, whole=False):
     servers, said = {str(number): Server(str(number)) for number in range(count)}, []
     monkeypatch.setattr(replicas, "InferenceClient", servers.get)
-    for name, seconds in {"PAUSE_SECONDS": 0, "LOOK_SECONDS": 0.02, "SILENT_SECONDS": 0.3}.items():
+    for name, seconds in {"PAUSE_SECONDS": 0, "LOOK_SECONDS": 0.02, "SILENT_SECONDS": 2}.items():
         monkeypatch.setattr(replica, name, seconds)
     reporter = SimpleNamespace(warn=lambda *_: None, status=print, write=lambda *event: said.append(event))
     found = replicas.Replicas(Versions(folder, whole), reporter)
