@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors.numpy import load_file
@@ -62,12 +64,13 @@ def export_command(arguments: list[str]) -> None:
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{output.name}-", dir=output.parent) as scratch:
             made = Path(scratch, "export")
-            if not adapter:
-                _copy_model(source, made, options.dtype)
-            elif options.merge:
-                _merge(adapter, _base(adapter, config, checkpoint), made, config, options.dtype)
-            else:
-                _copy(adapter, made, checkpoint)
+            with _unless_removed(source):
+                if not adapter:
+                    _copy_model(source, made, options.dtype)
+                elif options.merge:
+                    _merge(adapter, _base(adapter, config, checkpoint), made, config, options.dtype)
+                else:
+                    _copy(adapter, made, checkpoint)
             (made / "README.md").write_text(
                 model_card(run, config, step, options.merge or not adapter), encoding="utf-8"
             )
@@ -78,6 +81,16 @@ def export_command(arguments: list[str]) -> None:
         raise RunError(f"cannot write {options.output}: {error.strerror}.") from None
     what = "model" if not adapter else "merged model" if options.merge else "adapter"
     print(f"wrote the {what} of step {step} to {options.output}")
+
+
+@contextmanager
+def _unless_removed(source: Path) -> Iterator[None]:
+    """A live run prunes its checkpoints. Reading one may then fail, or merely find fewer files."""
+    try:
+        yield
+    finally:
+        if not source.exists():
+            raise RunError(f"{source} was removed while it was read, as a live run does with old steps. Try again.")
 
 
 def _locate(given: Path, step: str | None) -> tuple[RunFolder, Path]:

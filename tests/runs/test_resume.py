@@ -9,8 +9,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from rl.export import export_command
 from rl_core.client import InferenceClient
 from rl_core.config import Sampling
+from rl_core.errors import RunError
 from rl_core.messages import Weights
 from support import models, reference
 from support.live import Live
@@ -206,6 +208,19 @@ def test_a_resume_that_fails_leaves_a_complete_run_complete_and_damage_is_not_ex
     assert (run / "config.toml").read_bytes() == (calm / "config.toml").read_bytes()
     (weights := run / "final/adapter_model.safetensors").write_bytes(weights.read_bytes()[:-4] + b"\xff" * 4)
     assert "checkpoints/step_30" in rl("export", run, "--output", tmp_path / "a", status=2).stderr
+
+
+def test_a_checkpoint_that_is_pruned_during_its_export_is_not_exported_in_part(calm, tmp_path, monkeypatch):
+    run, copy = shutil.copytree(calm, tmp_path / "run"), shutil.copyfile
+
+    def copy_and_prune(source, target):
+        copy(source, target)
+        shutil.rmtree(source.parent)
+
+    monkeypatch.setattr(shutil, "copyfile", copy_and_prune)
+    with pytest.raises(RunError, match="step_28 was removed"):
+        export_command([str(run), "--step=28", f"--output={tmp_path / 'a'}"])
+    assert [*tmp_path.iterdir()] == [run]
 
 
 def test_an_export_takes_the_final_weights_by_default_and_overwrites_nothing(calm, tmp_path):
