@@ -9,7 +9,7 @@ from typing import Any
 
 from rl import resume as resuming
 from rl.adapters import starting_weights
-from rl.cluster.leader import Cluster
+from rl.cluster.leader import Cluster, arriving
 from rl.cluster.network import Address
 from rl.console import View
 from rl.devices import find_machine
@@ -112,8 +112,9 @@ def _resume(config: Config, view: View, if_any: bool, address: Address | None) -
 def _prepare(config: Config, view: View) -> tuple[Model, Base, Placement]:
     if config.machines:  # each of the others places its own service
         check_interpreters(config)
-        view.say(f"getting {config.model}")
-        model = fetch_model(config.model, config.max_seq_len, with_code=config.trust_remote_code)
+        with arriving(RunFolder(Path(config.output_dir or "").expanduser())):
+            view.say(f"getting {config.model}")
+            model = fetch_model(config.model, config.max_seq_len, with_code=config.trust_remote_code)
         check_inference(config, NOWHERE, model)
         return model, Base(str(model.folder), fingerprint(model.folder), model.multimodal), NOWHERE
     machine = find_machine()

@@ -98,6 +98,14 @@ class RunFolder:
         if trained or evaluated:
             raise InputError(f"output_dir {self.path} already holds a run. Choose a new --output-dir.")
 
+    def mark(self) -> None:
+        """Makes it a run's folder."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.stamp.write_text(json.dumps({"format": FORMAT}) + "\n")
+        except OSError as error:
+            raise _unwritable(error, self.path) from None
+
     def check_format(self) -> None:
         stored = next(files.read_rows(self.stamp), {}).get("format")
         if stored != FORMAT:
@@ -141,7 +149,7 @@ def claim(config: Config) -> Iterator[RunFolder]:
     except OSError as error:
         raise _unwritable(error, config.output_dir) from None
     with folder.locked():
-        folder.stamp.write_text(json.dumps({"format": FORMAT}) + "\n")
+        folder.mark()
         shutil.rmtree(folder.weights, ignore_errors=True)  # of a start that failed
         for path in (folder.evals, folder.metrics, folder.tracking):
             path.unlink(missing_ok=True)

@@ -21,13 +21,16 @@ ROLES = {
 KNOCK = (
     "import sys, urllib.request; urllib.request.build_opener(urllib.request.ProxyHandler({})).open(sys.argv[1], b'')"
 )
+SLOW_DOWNLOAD = (
+    "import time, rl.cli, rl.launcher; rl.launcher.fetch_model = lambda *_, **__: time.sleep(600); rl.cli.main()"
+)
 
 
 def machines(stack, network, folder, config):
     lives = {}
     for name, role in ROLES.items():
-        arguments = [*role, *config, "--address", "eth0"]
-        lives[name] = stack.enter_context(Live(folder, arguments, folder / f"{name}.txt", prefix=network.add(name)))
+        arguments, command = [*role, *config, "--address", "eth0"], [*network.add(name), *COMMAND]
+        lives[name] = stack.enter_context(Live(folder, arguments, folder / f"{name}.txt", command=command))
     return lives
 
 
@@ -66,6 +69,19 @@ def test_a_run_survives_a_partition_and_refuses_a_stranger(tiny, tmp_path):
     assert "restart" not in leader.said
     assert_sound(leader.run)
     assert (leader.run / "cluster/key").stat().st_mode & 0o077 == 0
+
+
+def test_a_machine_waits_for_as_long_as_the_orchestrator_downloads(tiny, tmp_path):
+    config = [*write_config(tmp_path, tiny(), stall_timeout=3), "--address", "127.0.0.1"]
+    downloading = Live(tmp_path, ["orchestrator", *config], command=[sys.executable, "-c", SLOW_DOWNLOAD])
+    with downloading.start(), Live(tmp_path, ["trainer", *config], tmp_path / "trainer.txt") as trainer:
+        downloading.until(lambda: "getting" in downloading.said)
+        trainer.start().until(lambda: "waiting for" in trainer.said)
+        time.sleep(5)
+        assert trainer.launcher.poll() is None, trainer.said
+        downloading.launcher.kill()
+        assert trainer.end() == 2
+    assert "no orchestrator came" in trainer.said
 
 
 @pytest.mark.slow

@@ -17,16 +17,16 @@ ORPHAN_SECONDS = 10
 class Live:
     """Its processes are known by a tag in their environment or their arguments, so that orphans are found too."""
 
-    def __init__(self, folder, arguments, output=None, deadline=300, prefix=()):
+    def __init__(self, folder, arguments, output=None, deadline=300, command=COMMAND):
         self.run, self._arguments, self._deadline = folder / "run", arguments, deadline
         self._output, self.tag = output or folder / "output.txt", uuid.uuid4().hex
-        self.launcher, self._prefix = None, prefix
+        self.launcher, self._command = None, command
 
     def start(self, *more):
         with self._output.open("ab") as output:
             self._read_from = output.tell()
             self.launcher = subprocess.Popen(
-                [*self._prefix, *COMMAND, *map(str, [*self._arguments, *more])],
+                [*self._command, *map(str, [*self._arguments, *more])],
                 env=os.environ | WITHOUT_GPU | {"LIVE_TAG": self.tag},
                 stdout=output,
                 stderr=output,

@@ -26,7 +26,7 @@ from rl_core.config import Config
 from rl_core.errors import InputError, Interrupted, RunError
 from rl_core.events import Reporter
 from rl_core.keys import RUN_KEY
-from rl_core.roster import SILENT_SECONDS, Board, Report, post
+from rl_core.roster import SILENT_SECONDS, Board, Note, Report, post
 from rl_core.run_folder import RunFolder
 from rl_core.service import Launch
 
@@ -44,6 +44,7 @@ class Follower:
         self.folder, self.view, self.name = RunFolder(Path(config.output_dir).expanduser().absolute()), View(), name
         self.config, self.report, self._role, self._waits = config, Report(), role, waits
         self._board, self._leaving = Board(self.folder.cluster, "orders", Orders), False
+        self._arrival = Board(self.folder.cluster, "arrival", Note)
 
     def run(self, take_up: Callable[["Follower", Launch, Placement, Model, Processes], Duty]) -> None:
         while orders := self._wait_for_orders():
@@ -66,19 +67,22 @@ class Follower:
         """None if the run was complete already, and no orchestrator comes to take it further."""
         self.view.say(f"waiting for `rl orchestrator` in {self.folder.path}")
         began = time.monotonic()
-        while (waited := time.monotonic() - began) < self.config.stall_timeout:
+        while (arriving := self._is_arriving()) or time.monotonic() - began < self.config.stall_timeout:
             last, live = self._board.read().get("orders"), self._board.alive().get("orders")
             if live and live.launch and live.outcome is None:
                 return live
-            is_over = (
-                last and self.folder.final.exists() and waited > min(SILENT_SECONDS, self.config.stall_timeout / 2)
-            )
+            is_late = not arriving and time.monotonic() - began > min(SILENT_SECONDS, self.config.stall_timeout / 2)
+            is_over = last and is_late and self.folder.final.exists()
             if is_over and self.config.max_steps <= self.folder.read_config().max_steps:
                 return None
             time.sleep(BEAT_SECONDS)
         raise InputError(
             f"no orchestrator came in {self.config.stall_timeout:g} s. Is {self.folder.path} shared with it?"
         )
+
+    def _is_arriving(self) -> bool:
+        self._arrival.read()
+        return bool(self._arrival.alive(within=self.config.stall_timeout))
 
     def _serve(self, orders: Orders, take_up: Callable[..., Duty]) -> int | None:
         """Returns the run's exit status, or None if its settings have changed."""
@@ -142,7 +146,7 @@ class Follower:
             life, heard = (live.life, time.monotonic()) if live else (life, heard)
             if duty.tend(live, self._leaving) and self._leaving:
                 raise Interrupted("stopped.")
-            if time.monotonic() - heard > self.config.stall_timeout:
+            if not self._is_arriving() and time.monotonic() - heard > self.config.stall_timeout:
                 raise RunError(f"the orchestrator's machine has been silent for {self.config.stall_timeout:g} s.")
             time.sleep(BEAT_SECONDS)
 

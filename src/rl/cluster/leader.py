@@ -7,7 +7,8 @@ import secrets
 import signal
 import time
 from collections.abc import Collection
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -21,11 +22,19 @@ from rl.restarts import Failure
 from rl.services import Service
 from rl_core.config import Config
 from rl_core.events import Reporter
-from rl_core.roster import SILENT_SECONDS, Board, Report, post
+from rl_core.roster import SILENT_SECONDS, Board, Note, Report, post
 from rl_core.run_folder import RunFolder
 from rl_core.service import Launch
 
 OBEY_SECONDS = 15  # for a machine to end its trainer
+
+
+def arriving(folder: RunFolder) -> AbstractContextManager[None]:
+    """Keeps the other machines waiting before there are orders: a model's download may outlast their patience."""
+    if not folder.stamp.exists():
+        folder.mark()
+    folder.cluster.mkdir(exist_ok=True)
+    return beating(partial(post, folder.cluster / "arrival.json", Note()))
 
 
 class Cluster(Processes):
