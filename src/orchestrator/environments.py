@@ -36,6 +36,7 @@ from rl_core.service import describe_exit
 
 History = list[tuple[AskTurn, Answer]]  # a rollout's turns so far
 AnswerTurn = Callable[[AskTurn, History], Awaitable[Answer]]
+ANSWER_LENGTH = 1000  # that is recorded: an answer may be a whole test suite
 PING_SECONDS = 10
 
 
@@ -201,4 +202,4 @@ class Environment:
             for outcome in done.outcomes
             if isinstance(outcome, Failed)
         ]
-        return Group(self.label, done.example_id, rollouts), failures
+        return Group(self.label, done.example_id, rollouts, answer=redact(done.answer)[:ANSWER_LENGTH]), failures

@@ -66,7 +66,7 @@ def _unfiltered(groups: list[Group]) -> float:
 
 def rollout_rows(groups: list[Group]) -> list[dict[str, Any]]:
     return [
-        {"env": group.env, "example_id": group.example_id, "group": number}
+        {"env": group.env, "example_id": group.example_id, "group": number, "answer": group.answer}
         | {"started": round(group.started, 3), "finished": round(group.finished, 3)}
         | msgspec.structs.asdict(rollout)
         for number, group in enumerate(groups)

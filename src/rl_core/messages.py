@@ -57,6 +57,7 @@ class Group(Struct):
     skipped: int = 0  # examples that filtering passed over before this one
     skipped_reward: float = 0.0  # the sum of their last mean rewards
     number: int = 0  # of the groups that the run has started
+    answer: str = ""  # the example's, for people to read
 
     @property
     def rewards(self) -> list[float]:

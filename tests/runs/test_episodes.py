@@ -36,7 +36,7 @@ def caller(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["embedded", "vllm"])
+@pytest.fixture(scope="module", params=["embedded", pytest.param("vllm", marks=pytest.mark.slow)])
 def run(request, caller, tmp_path_factory):
     folder, inference = tmp_path_factory.mktemp("episodes"), {"backend": request.param}
     envs = [env("episodes", kind, kind=kind) for kind in ("talk", "tool")] + [env("v1_letters", "v1")]
@@ -77,5 +77,6 @@ def test_a_v1_taskset_is_scored_by_its_own_version_of_verifiers(run):
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": f"Task {rollout['example_id']}"},
     ]
+    assert rollout["answer"] == "0"
     assert rollout["reward"] == pytest.approx(rollout["reward_parts"]["arbitrary"] / 2)
     assert (row["env/v1/parts/classic_api"], row.get("env/v1-0.4/parts/classic_api", 0)) == (1, 0)

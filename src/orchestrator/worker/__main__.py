@@ -74,7 +74,9 @@ async def serve(environment: Any, examples: dict[str, Any], loaded: protocol.Loa
             outcomes = [Failed.of("the environment", error)] * order.size  # it awaited a task that it had cancelled
         finally:
             del groups[order.group]
-        send(GroupDone(order.group, environment.example_id(example, order.row), outcomes))
+        answer = environment.answer(example)
+        text = "" if answer is None else str(answer)
+        send(GroupDone(order.group, environment.example_id(example, order.row), outcomes, text))
 
     async with environment.serving(), asyncio.TaskGroup() as tasks:
         send(loaded)

@@ -39,6 +39,9 @@ class Classic:
         given = example.get("example_id")
         return given if isinstance(given, int) else row
 
+    def answer(self, example: Any) -> Any:
+        return example.get("answer")
+
     async def run_group(self, example: Any, asks: Sequence[Ask], warn: Callable[[str], None]) -> list[Scored | Failed]:
         rubric = self._environment.rubric
         played = await asyncio.gather(*(self._play(example, TokenClient(ask)) for ask in asks))

@@ -118,6 +118,7 @@ class GroupDone:
     group: int
     example_id: int
     outcomes: list[Scored | Failed]
+    answer: str = ""
 
 
 KINDS = {

@@ -65,6 +65,9 @@ class Taskset:
     def example_id(self, task: Any, row: int) -> int:
         return row
 
+    def answer(self, task: Any) -> Any:
+        return getattr(task.data, "answer", None)
+
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
         """verifiers has no hook for a client, so it relays each model call to an endpoint of ours."""

@@ -15,6 +15,7 @@ class Config(vf.TasksetConfig):
 
 class Data(vf.TaskData):
     broken: bool
+    answer: int = 0
 
 
 class Task(vf.Task[Data]):

@@ -31,12 +31,13 @@ export async function rollouts(body, id, lastStep, step = Math.max(lastStep, 1),
 
 function completions(id, rows) {
   if (!rows.length) return [h("p", {}, "This step has no such group.")];
-  const [{ env, example_id, prompt }] = rows;
+  const [{ env, example_id, prompt, answer }] = rows;
+  const expected = answer && message({ role: "expected answer", content: answer });
   const follow = h("a", { href: link("run", id, "example", env, example_id) }, "Follow this example through training");
   const heading = h("div.row", {}, h("h2.grow", {}, `${env}, example ${example_id}`), follow);
   const key = h("p.soft", {}, "Best first. The darker a token, the less likely it was; hover for its probability.");
   const cards = rows.toSorted((one, other) => other.reward - one.reward).map(completion);
-  return [h("div.card", {}, heading, prompt.map(message)), key, h("div.grid", {}, cards)];
+  return [h("div.card", {}, heading, prompt.map(message), expected), key, h("div.grid", {}, cards)];
 }
 
 function completion({ reward, advantage, reward_parts, truncated, turns, completion }) {
