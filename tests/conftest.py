@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import pytest
 
@@ -55,11 +56,19 @@ def verifiers_04(tmp_path_factory):
     return str(venv / "bin/python")
 
 
-@pytest.fixture(scope="session", params=["embedded", "vllm"])
-def server(request, tiny, tmp_path_factory):
-    """The address of each engine in turn, serving tiny("llama")."""
+@pytest.fixture(scope="session")
+def started(tiny, tmp_path_factory):
+    """Starts each engine once: a parametrised fixture would start it again for every file."""
     from support.servers import serve
 
+    with ExitStack() as stack:
+        yield functools.cache(
+            lambda **inference: stack.enter_context(serve(tiny(), tmp_path_factory.mktemp("server"), **inference))
+        )
+
+
+@pytest.fixture(scope="module", params=["embedded", "vllm"])
+def server(request, started):
+    """The address of each engine in turn, serving tiny("llama")."""
     settings = {"python": request.getfixturevalue("vllm_python")} if request.param == "vllm" else {}
-    with serve(tiny(), tmp_path_factory.mktemp("server"), backend=request.param, **settings) as address:
-        yield address
+    return started(backend=request.param, **settings)

@@ -38,7 +38,7 @@ def has(names, part):
     ("kind", "lora"),
     [
         ("glm4_moe", True),
-        ("qwen3_moe", False),
+        pytest.param("qwen3_moe", False, marks=slow),
         pytest.param("qwen3_moe", True, marks=slow),
         pytest.param("glm4_moe", False, marks=slow),
     ],

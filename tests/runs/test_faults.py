@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from support.live import Live
 from support.runs import COMMAND, ROOT, WITHOUT_GPU, env, rl, rows, write_config
 
@@ -39,6 +41,7 @@ def test_a_stalled_run_says_who_waits_for_whom_saves_and_dumps_the_stacks(tiny, 
     assert all(name in stacks for name in ("in letters", "in run_loop", "in receive", "in wait_for_work"))
 
 
+@pytest.mark.slow
 def test_a_crash_that_returns_ends_the_run_with_its_traceback(tiny, tmp_path):
     (tmp_path / "a.py").write_text(
         "def mine(batch):\n"
@@ -56,6 +59,7 @@ def test_a_crash_that_returns_ends_the_run_with_its_traceback(tiny, tmp_path):
     assert first.read_bytes() == second.read_bytes()
 
 
+@pytest.mark.slow
 def test_real_vllm_is_restarted_without_a_lost_step_and_outlives_a_rollback(tiny, tmp_path, vllm_python):
     settings = {"max_steps": 10**6, "checkpoints": {"interval": 6}, "inference": {"python": vllm_python}}
     with Live(tmp_path, write_config(tmp_path, tiny(), learning_rate=1e-3, **settings), deadline=500).start() as live:
@@ -80,6 +84,7 @@ def test_real_vllm_is_restarted_without_a_lost_step_and_outlives_a_rollback(tiny
     assert all(row["mismatch_kl"] < 1e-4 and row["grad_norm"] > 0 and not row["rollouts/errors"] for row in metrics)
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_even_when_it_has_ended_the_reader_of_the_output(tiny, tmp_path):
     command = [*COMMAND, *write_config(tmp_path, tiny(), max_steps=10**6, checkpoints={"interval": 10**6})]
     with subprocess.Popen(

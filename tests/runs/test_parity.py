@@ -47,7 +47,9 @@ def test_vllm_applies_the_adapter_of_a_checkpoint_with_a_vision_tower(tiny, tmp_
     )
 
 
-@pytest.mark.parametrize("cut", [{"top_p": 0.7}, {"top_k": 5}], ids=["top_p", "top_k"])
+@pytest.mark.parametrize(
+    "cut", [{"top_p": 0.7}, pytest.param({"top_k": 5}, marks=pytest.mark.slow)], ids=["top_p", "top_k"]
+)
 def test_top_p_and_top_k_do_not_bias_the_ratio(cut, server, tiny, tmp_path):
     with url_of(server) as url:
         rl(*write_config(tmp_path, tiny(), sampling={"temperature": 0.7} | cut, inference={"url": url}))
