@@ -16,6 +16,7 @@ def test_a_short_run_of_chaos_loses_nothing():
     assert done.returncode == 0
 
 
+@pytest.mark.slow
 def test_a_failed_reward_is_counted_and_shown_but_not_trained_on(tiny, tmp_path):
     done = rl(*write_config(tmp_path, tiny(), {"fail_every": 8}, max_steps=2))
     assert "the reward function \"letters\" raised KeyError: 'no such grade'" in done.stdout + done.stderr

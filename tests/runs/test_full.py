@@ -50,6 +50,7 @@ def test_two_ranks_and_two_replicas_agree_while_one_is_lost_and_returns(settings
     assert reference.mismatch(reference.load(tiny()), turns(live.run / "rollouts/step_6.jsonl"))[0] > 1e-3
 
 
+@pytest.mark.slow
 def test_evals_see_one_version_with_lag_and_a_run_resumes_and_exports(tiny, tmp_path):
     settings = {"max_staleness": 2, "loss": {"kl_weight": 0.01}, "eval": {"interval": 2, "num_examples": 24}}
     config = write_config(tmp_path, tiny(), **FULL, **settings, adapters={"interval": 1})

@@ -16,6 +16,7 @@ def learning_steps(folder):
     return metrics
 
 
+@pytest.mark.slow
 def test_sampler_and_trainer_agree_after_updates(tiny, tmp_path):
     """test_episodes.py shows the same on both engines."""
     kind = "qwen3.5-vl"

@@ -109,6 +109,7 @@ def from_four_ranks(tiny, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", SPREADS)
 def test_four_ranks_with_copies_or_offload_save_resume_and_end_as_plain_adamw(from_four_ranks, tiny, kind):
     """Five experts leave the last of four ranks with none."""
