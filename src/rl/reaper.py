@@ -1,7 +1,7 @@
 """Ends every process of a run when its standard input closes, which happens however the launcher ends.
 
-Each line that it reads lists the services' process groups. torchrun and some environments move their children to
-groups of their own; those are found by a variable that they inherit, or through their parents.
+Each line that it reads lists the services' sessions. torchrun and some environments move their children to
+sessions of their own; those are found by a variable that they inherit, or through their parents.
 """
 
 import os
@@ -19,14 +19,14 @@ GRACE_SECONDS = 4
 GIVE_UP_SECONDS = 5  # on a process that is stuck in the kernel
 
 
-def members(groups: Collection[int], marker: str) -> list[psutil.Process]:
-    """The live processes in these groups, or whose marker starts so, and all that they have started."""
+def members(sessions: Collection[int], marker: str) -> list[psutil.Process]:
+    """The live processes in these sessions, or whose marker starts so, and all that they have started."""
     places, found = {}, set()
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
             if process.status() != psutil.STATUS_ZOMBIE:
                 places[process] = process.ppid(), os.getpgid(process.pid)
-                if places[process][1] in groups or process.environ().get(MARKER, "").startswith(marker):
+                if os.getsid(process.pid) in sessions or process.environ().get(MARKER, "").startswith(marker):
                     found.add(process)
     while True:
         parents, own_groups = {process.pid for process in found}, {places[process][1] for process in found}
@@ -59,8 +59,8 @@ def is_alive(process: psutil.Process) -> bool:
 def main(socket_dir: str, lock: str) -> None:
     """The lock keeps a resume out of the run folder while anything could still write there."""
     with FileLock(lock):
-        groups = [int(word) for word in ["", *sys.stdin][-1].split()]
-        end(lambda: members(groups, f"{socket_dir}/"), GRACE_SECONDS)
+        sessions = [int(word) for word in ["", *sys.stdin][-1].split()]
+        end(lambda: members(sessions, f"{socket_dir}/"), GRACE_SECONDS)
         shutil.rmtree(socket_dir, ignore_errors=True)
 
 
