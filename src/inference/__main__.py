@@ -18,12 +18,19 @@ from rl_core.events import Reporter
 from rl_core.service import Launch, run_service
 from rl_torch.cores import Cores
 from rl_torch.layers import blocks_of
+from rl_torch.precision import fast_cpu_products
 
 
 def main(config: Config, launch: Launch, reporter: Reporter) -> None:
-    device, sizes = launch.inference_device, launch.sizes
+    device = launch.inference_device
     if device == "mps" and not torch.backends.mps.is_available():
         device = "cpu"
+    with fast_cpu_products(device, getattr(torch, launch.dtype)):
+        serve(config, launch, device, reporter)
+
+
+def serve(config: Config, launch: Launch, device: str, reporter: Reporter) -> None:
+    sizes = launch.sizes
     cores = Cores(launch.socket_dir, "inference", sizes.shared_cores)
     with cores.working():
         runner = load_runner(

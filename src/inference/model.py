@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from inference.engine import Runner
@@ -15,8 +15,11 @@ from inference.row_runner import RowRunner
 from inference.tree_runner import TreeRunner
 from rl_torch.layers import takes_trees
 from rl_torch.matmul import fp32_logits, prepack
+from rl_torch.precision import other_rounding
 
-TOLERANCE = {"float32": 1e-3, "bfloat16": 0.2}  # what rounding explains, in the mean difference of logprobs
+# The mean difference of logprobs passes if it is at most this floor plus so many times what rounding alone causes.
+FLOOR = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2}
+NOISE_FACTOR = 2
 PROMPTS = [[11, 12, 13, 14, 15], [11, 12, 13, 16], [17]]
 NEXT_TOKEN = 18
 
@@ -36,7 +39,7 @@ def load_runner(
             logging.info("this model cannot take a prefix tree, so each request is a padded row")
             return RowRunner(model, cache_bytes)
         try:
-            return _checked_tree_runner(model, cache_bytes, max_seq_len, with_graphs, TOLERANCE[dtype])
+            return _checked_tree_runner(model, cache_bytes, max_seq_len, with_graphs, FLOOR[dtype])
         except Exception:
             logging.exception("the fast path failed")
         path = "CUDA graphs" if with_graphs else "prefix tree"
@@ -53,15 +56,16 @@ def _load(model_dir: str, device: str, dtype: str, trust_remote_code: bool) -> A
     model = model.to(device).eval()
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # SDPA would drop the cap
-    if device == "cuda" and dtype == "bfloat16":  # as in the trainer
+    if dtype != "float32":  # as in the trainer
         head = model.get_output_embeddings()
         head.forward = lambda hidden: fp32_logits(hidden, head)
     return model.requires_grad_(False)
 
 
-def _checked_tree_runner(model: Any, cache_bytes: int, max_seq_len: int, with_graphs: bool, tolerance: float) -> Runner:
-    rows_of_ids = (torch.tensor([[*prompt, NEXT_TOKEN]], device=model.device) for prompt in PROMPTS)
-    expected = [model(input_ids=ids).logits[0, -2:] for ids in rows_of_ids]
+def _checked_tree_runner(model: Any, cache_bytes: int, max_seq_len: int, with_graphs: bool, floor: float) -> Runner:
+    expected = _plain_logits(model)
+    with other_rounding(model):
+        tolerance = floor + NOISE_FACTOR * _difference(_plain_logits(model), expected)
     for layer in model.modules():
         if type(layer) is nn.Linear:
             prepack(layer)
@@ -69,10 +73,10 @@ def _checked_tree_runner(model: Any, cache_bytes: int, max_seq_len: int, with_gr
     requests = [Request(prompt, None, 2) for prompt in PROMPTS]
     for request in requests:
         runner.admit(request)
-    for wanted in torch.stack(expected, 1):
+    for wanted in expected:
         with torch.inference_mode():
             logits, rows = runner.logits(requests)
-        difference = (logits[rows].float().log_softmax(-1) - wanted.float().log_softmax(-1)).abs().mean().item()
+        difference = _difference(logits[rows], wanted)
         if not difference <= tolerance:
             raise ValueError(f"logprobs differ from the plain model's by {difference:.2g}")
         for request in requests:
@@ -80,3 +84,13 @@ def _checked_tree_runner(model: Any, cache_bytes: int, max_seq_len: int, with_gr
     for request in requests:
         runner.release(request)
     return runner
+
+
+def _plain_logits(model: Any) -> Tensor:
+    """The logits after each prompt and after one more token, as [2, prompts, vocabulary]."""
+    rows = [torch.tensor([[*prompt, NEXT_TOKEN]], device=model.device) for prompt in PROMPTS]
+    return torch.stack([model(input_ids=ids).logits[0, -2:] for ids in rows], 1)
+
+
+def _difference(logits: Tensor, expected: Tensor) -> float:
+    return (logits.log_softmax(-1) - expected.log_softmax(-1)).abs().mean().item()

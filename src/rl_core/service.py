@@ -23,10 +23,12 @@ from rl_core.roster import Board, Report
 from rl_core.run_folder import RunFolder
 
 # What the plan and the services must count alike.
-CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}  # how many logits exist at once
+CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}  # how many logits exist at once
 SHARED_TOKEN_WEIGHT = 0.1  # of a token of the budget: each branch of a tree keeps a copy of its ancestors' keys
 PREFILL_TOKENS = 1024  # in one pass of the embedded engine
 GRAPHS_KEPT = 8  # each with its logits
+
+Dtype = Literal["bfloat16", "float16", "float32"]
 
 DISK_FULL = errno.ENOSPC  # as an exit status, since nothing can then be reported through a file
 EXPLAINED: dict[Kind, type] = {"bad_input": InputError, "stopped": Stopped, "failure": RunError}
@@ -52,7 +54,7 @@ class Launch(msgspec.Struct):
     servers: dict[str, str]  # of each replica by name: a URL, or the path of a Unix socket
     inference_device: str
     trainer_device: str
-    dtype: Literal["bfloat16", "float32"]
+    dtype: Dtype
     sizes: Sizes
     dry_run: bool = False
     start_from: str = ""  # the folder of an adapter, or without LoRA of a model

@@ -44,7 +44,7 @@ def fp32_logits(hidden: Tensor, head: nn.Linear) -> Tensor:
     if hidden.is_cuda and hidden.dtype != torch.float32:
         logits = torch.mm(hidden.flatten(0, -2), head.weight.T, out_dtype=torch.float32).unflatten(0, hidden.shape[:-1])
     else:
-        logits = linear(hidden, head.weight).float()
+        logits = linear(hidden.float(), head.weight.float())
     return logits if head.bias is None else logits + head.bias
 
 

@@ -18,6 +18,7 @@ from rl_core.events import Reporter
 from rl_core.messages import Batch, Finish, ProbeSamples, Ready, Validation
 from rl_core.service import Launch, run_service
 from rl_torch.cores import Cores
+from rl_torch.precision import fast_cpu_products
 from trainer import checkpoint, ranks
 from trainer.checks import enable_fast_paths
 from trainer.gradient import accumulate_gradient
@@ -41,6 +42,11 @@ LAYOUTS = {
 
 
 def main(config: Config, launch: Launch, reporter: Reporter) -> None:
+    with fast_cpu_products(launch.trainer_device, getattr(torch, launch.dtype)):
+        train(config, launch, reporter)
+
+
+def train(config: Config, launch: Launch, reporter: Reporter) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler sends it to every process, and we must live to save
     device = ranks.join(launch.trainer_device, str(launch.meeting_file), launch.first_rank, launch.world_size)
     reporter = reporter if dist.get_rank() == 0 else reporter.silenced()

@@ -1,20 +1,34 @@
-"""Checks the fast paths against the plain one at start-up, in logprobs and in gradient."""
+"""Checks the fast paths against the plain one at start-up, in logprobs and in gradient.
+
+A fixed tolerance that is wide enough for every model in bf16 would pass a halved gradient. So the tolerance is
+measured: it follows from how far the plain path moves when it only rounds differently.
+"""
 
 import logging
-import math
-import random
+import re
+from collections import defaultdict
+from contextlib import nullcontext
+from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from rl_core.config import Sampling
+from rl_core.errors import InputError
 from rl_torch.layers import takes_trees
+from rl_torch.precision import SIXTEEN_BITS, other_rounding
 from trainer.packing import TokenSequence
 from trainer.policy import FastPath, Policy
+from trainer.probe import first_scale, perturbed, random_ids
 from trainer.ranks import largest, local
 
-# What rounding explains: the mean difference of logprobs, and the relative error of the gradient.
-TOLERANCE = {torch.float32: (1e-3, 1e-2), torch.bfloat16: (0.2, 0.5)}
+# A difference passes if it is at most this floor plus so many times the measured noise.
+LOGPROB_FLOOR = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2}
+GRADIENT_FLOOR = {torch.float32: 1e-2, torch.float16: 3e-2, torch.bfloat16: 1e-1}
+NOISE_FACTOR = 2
+MAX_LENGTH_ERROR = 0.25  # of the whole gradient. Noise points elsewhere, so it hardly changes the length
+MAX_LEAK = 1e-4  # by which a logprob moves when tokens change that it must not see
 WITHOUT: dict[FastPath, str] = {
     "chunked head": "Training needs more memory.",
     "fused adapter": "Training is slower.",
@@ -24,36 +38,33 @@ WITHOUT: dict[FastPath, str] = {
 }
 
 
+@dataclass
+class _Pass:
+    logprobs: Tensor
+    gradients: dict[str, Tensor]  # this rank's shards, by the kind of weight, such as every block's q_proj.lora_A
+
+
+@dataclass
+class _Difference:
+    """How far a pass is from the plain one."""
+
+    logprobs: float  # the mean absolute difference
+    gradients: Tensor  # the relative error, for each kind of weight
+    length: float  # of the gradient along the plain one, as a share of that
+
+
 def enable_fast_paths(policy: Policy, wanted: list[FastPath] | None = None) -> list[str]:
     """Turns on each fast path that agrees with the plain one. Returns a warning for each that should have."""
     wanted = wanted or _candidates(policy)
-    sequences, stranger = _forked_sequences(policy)
-    plain_logprobs, plain_gradient = _try(policy, sequences)
-    most_difference, most_error = TOLERANCE[policy.dtype]
-
-    def agrees(paths: list[FastPath]) -> bool:
-        policy.use(paths)
-        try:
-            logprobs, gradient = _try(policy, sequences)
-            # In bf16 the tolerance could hide a leak, but then a changed neighbour would move the others.
-            again = logprobs if policy.dtype == torch.float32 else _try(policy, [stranger, *sequences[1:]])[0]
-            difference = (logprobs - plain_logprobs).abs().mean().item()
-            error, leak = gradient.sub_(plain_gradient).norm().item(), (again - logprobs)[len(stranger.sampled) :]
-            leaks = leak.abs().max().item() > 1e-4
-        except Exception:
-            if policy.sharding.in_lockstep:
-                raise
-            logging.exception("%s failed", " with ".join(paths))
-            difference, error, leaks = math.inf, math.inf, True
-        logging.info("%s: logprobs differ by %.2g, the gradient by %.2g", ", ".join(paths), difference, error)
-        size = largest(plain_gradient.norm().item())
-        return not largest(leaks or not (difference <= most_difference and error <= most_error * size))
-
-    if agrees(wanted):
-        return []
-    good: list[FastPath] = []
-    for path in wanted:
-        good += [path] * agrees([*good, path])
+    # A new adapter is zero, which would hide its term and half of its gradient.
+    with nullcontext() if policy.whole else perturbed(policy, first_scale(policy)):
+        comparison = _Comparison(policy)
+        if comparison.agrees(wanted):
+            return []
+        good: list[FastPath] = []
+        for path in wanted:
+            if comparison.agrees([*good, path]):
+                good.append(path)
     policy.use(good)
     return [
         f'the fast path "{path}" fails, or disagrees with the plain model, and is off. {WITHOUT[path]}'
@@ -66,40 +77,106 @@ def _candidates(policy: Policy) -> list[FastPath]:
     paths: list[FastPath] = ["chunked head"] if policy.whole else ["chunked head", "fused adapter"]
     if takes_trees(policy.model):
         paths.append("packing")
-        if policy.device.type == "cuda" and policy.dtype == torch.bfloat16:
-            paths += ["FlashAttention", "compilation"]
+        if policy.device.type == "cuda" and policy.dtype in SIXTEEN_BITS:
+            if torch.cuda.get_device_capability(policy.device) >= (8, 0):
+                paths.append("FlashAttention")
+            paths.append("compilation")
     return paths
 
 
-def _try(policy: Policy, sequences: list[TokenSequence]) -> tuple[Tensor, Tensor]:
-    """Logprobs, and this rank's shard of their sum's gradient."""
-    with policy.sharding.passes():
-        failure = None
+class _Comparison:
+    """Holds the plain path's result on a few sequences, and the noise in it."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._sequences, self._altered = _forked_sequences(policy, 0), _forked_sequences(policy, 10)
+        policy.use(())
+        self._plain = _run(policy, self._sequences)
+        if policy.dtype == torch.float16 and largest(not self._plain.logprobs.isfinite().all().item()):
+            raise InputError('this model overflows in float16. Set dtype = "float32", or "bfloat16" on a newer GPU.')
+        with other_rounding(policy.model):
+            self._noise = _difference(_run(policy, self._sequences), self._plain)
+        logging.info("rounding alone: %s", self._noise)
+
+    def agrees(self, paths: list[FastPath]) -> bool:
+        self._policy.use(paths)
         try:
-            logprobs = policy(sequences, Sampling())[0]
-            logprobs.sum().backward()
-        except Exception as error:
-            if policy.sharding.in_lockstep:
+            fast = _run(self._policy, self._sequences)
+            logprobs, difference = fast.logprobs, _difference(fast, self._plain)
+            del fast  # with all weights, its gradient is as large as the model
+            leak = self._leak(logprobs)
+        except Exception:
+            if self._policy.sharding.in_lockstep:
                 raise
-            failure = error
-        if largest(failure is not None):  # before the others wait for this rank's gradient
-            raise failure or RuntimeError("the pass failed on another rank")
-    gradient = torch.cat(
-        [local(weight.grad).flatten() for weight in policy.trained().values() if weight.grad is not None]
+            logging.exception("%s failed", " with ".join(paths))
+            return False
+        logging.info("%s: %s, leak %.2g", ", ".join(paths), difference, leak)
+        return not largest(not (self._is_rounding(difference) and leak <= MAX_LEAK))
+
+    def _is_rounding(self, difference: _Difference) -> bool:
+        dtype, noise = self._policy.dtype, self._noise
+        return (
+            difference.logprobs <= LOGPROB_FLOOR[dtype] + NOISE_FACTOR * noise.logprobs
+            and bool((difference.gradients <= GRADIENT_FLOOR[dtype] + NOISE_FACTOR * noise.gradients).all())
+            and abs(difference.length - 1) <= MAX_LENGTH_ERROR
+        )
+
+    def _leak(self, logprobs: Tensor) -> float:
+        """With the right mask, a token sees no later token and no other sequence. That holds exactly, in any dtype."""
+        pairs = zip(self._sequences, self._altered, strict=True)
+        unchanged = [one.ids[: at + 1] == other.ids[: at + 1] for one, other in pairs for at in one.sampled]
+        moved = _run(self._policy, self._altered).logprobs - logprobs
+        return moved.cpu()[torch.tensor(unchanged)].abs().max().item()
+
+
+def _difference(found: _Pass, plain: _Pass) -> _Difference:
+    sums = []
+    for kind, expected in plain.gradients.items():
+        gradient = found.gradients[kind]
+        sums.append(torch.stack([(gradient - expected).square().sum(), gradient @ expected, expected @ expected]))
+    totals = torch.stack(sums).cpu()
+    dist.all_reduce(totals)
+    errors, products, squares = totals.unbind(1)
+    return _Difference(
+        logprobs=(found.logprobs - plain.logprobs).abs().mean().item(),
+        gradients=(errors / squares.clamp(min=1e-30)).sqrt(),
+        length=(products.sum() / squares.sum()).item(),
     )
+
+
+def _run(policy: Policy, sequences: list[TokenSequence]) -> _Pass:
+    """The logprobs, and the gradient of their sum."""
+
+    def backward(scale: float) -> Tensor:
+        with policy.sharding.passes():
+            failure = None
+            try:
+                logprobs = policy(sequences, Sampling())[0]
+                (logprobs.sum() * scale).backward()
+            except Exception as error:
+                if policy.sharding.in_lockstep:
+                    raise
+                failure = error
+            if largest(failure is not None):  # before the others wait for this rank's gradient
+                raise failure or RuntimeError("the pass failed on another rank")
+        return logprobs.detach()
+
+    logprobs = policy.loss_scaler.run(backward, token_weight=1)
+    by_kind = defaultdict(list)
+    for name, weight in policy.trained().items():
+        if weight.grad is not None:
+            kind = re.sub(r"\.\d+\.", ".", name) if weight.ndim > 1 else "biases and norms"
+            by_kind[kind].append(local(weight.grad).flatten())
     policy.zero_grad()
-    return logprobs.detach(), gradient
+    return _Pass(logprobs, {kind: torch.cat(by_kind.pop(kind)) for kind in list(by_kind)})
 
 
-def _forked_sequences(policy: Policy) -> tuple[list[TokenSequence], TokenSequence]:
-    """A short sequence, then two that fork; and another to stand in for the first, at the same place in a tree."""
+def _forked_sequences(policy: Policy, seed: int) -> list[TokenSequence]:
+    """A short sequence, then two that fork. The seed changes the ends of the first two, and not the tree's shape."""
     trunk = [2, *random_ids(policy, 6, seed=0)]
-    starts = [[1], trunk, trunk, [0]]
-    rows = [start + random_ids(policy, 6, seed) for seed, start in enumerate(starts, 1)]
-    *sequences, stranger = (TokenSequence(row, list(range(1, len(row)))) for row in rows)
-    return sequences, stranger
-
-
-def random_ids(policy: Policy, count: int, seed: int) -> list[int]:
-    vocabulary = range(policy.model.config.get_text_config().vocab_size // 2)  # special tokens come last
-    return random.Random(seed).choices(vocabulary, k=count)
+    rows = [
+        [1, *random_ids(policy, 6, seed + 1)],
+        [*trunk, 3, 5, *random_ids(policy, 4, seed + 2)],
+        [*trunk, 4, *random_ids(policy, 5, seed=3)],
+    ]
+    return [TokenSequence(row, list(range(1, len(row)))) for row in rows]

@@ -47,30 +47,35 @@ def accumulate_gradient(
         return tokens
     micro_batches = own_micro_batches(policy, sequences, budget)
 
-    weights, spans, tallies = tokens.weights(objective), [], dict[str, Tensor]()
+    weights = tokens.weights(objective)
     with_reference = "ref_logprobs" in objective.needs and not earlier
     names = ["computed", "loss", "entropy", "old_logprobs", *["ref_logprobs"] * with_reference]
-    found = torch.zeros(len(names), len(weights), device=policy.device)
-    with policy.sharding.passes(), failing_together(policy):
-        for number, rollouts in enumerate(micro_batches, 1):
-            progress(f"training step {batch.step}, micro-batch {number} of {len(micro_batches)}")
-            parts = [part for index in rollouts for part in sequences[index]] or [FILLER]
-            reference = {"ref_logprobs": policy.reference(parts, sampling)} if with_reference else {}
-            logprobs, entropy = policy(parts, sampling, "entropy" in objective.needs)
-            if not rollouts:
-                (logprobs.sum() * 0).backward()
-                continue
-            positions, first = tokens.positions(rollouts), {} if earlier else {"old_logprobs": logprobs.detach()}
-            inputs, real = tokens.loss_batch(rollouts, logprobs, entropy, **first, **reference)
-            values, metrics = objective(inputs)
-            losses = values.flatten().index_select(0, real)
-            share = (losses * upload(weights[positions].float(), policy.device)).sum()
-            (share * ranks + 0 * logprobs.sum()).backward()  # FSDP divides by the ranks
-            results = torch.stack([torch.ones_like(logprobs), losses.float(), entropy, logprobs, *reference.values()])
-            found.index_copy_(1, upload(positions, policy.device), results.detach())
-            tallies |= {name: tally + tallies.get(name, 0) for name, tally in metrics.items()}
-            spans += policy.spans
 
+    def backward(loss_scale: float) -> tuple[Tensor, dict[str, Tensor], list[tuple[int, int]]]:
+        found = torch.zeros(len(names), len(weights), device=policy.device)
+        spans, tallies = [], dict[str, Tensor]()
+        with policy.sharding.passes(), failing_together(policy):
+            for number, rollouts in enumerate(micro_batches, 1):
+                progress(f"training step {batch.step}, micro-batch {number} of {len(micro_batches)}")
+                parts = [part for index in rollouts for part in sequences[index]] or [FILLER]
+                reference = {"ref_logprobs": policy.reference(parts, sampling)} if with_reference else {}
+                logprobs, entropy = policy(parts, sampling, "entropy" in objective.needs)
+                if not rollouts:
+                    (logprobs.sum() * 0).backward()
+                    continue
+                positions, first = tokens.positions(rollouts), {} if earlier else {"old_logprobs": logprobs.detach()}
+                inputs, real = tokens.loss_batch(rollouts, logprobs, entropy, **first, **reference)
+                values, metrics = objective(inputs)
+                losses = values.flatten().index_select(0, real)
+                share = (losses * upload(weights[positions].float(), policy.device)).sum()
+                (share * (ranks * loss_scale) + 0 * logprobs.sum()).backward()  # FSDP divides by the ranks
+                results = [torch.ones_like(logprobs), losses.float(), entropy, logprobs, *reference.values()]
+                found.index_copy_(1, upload(positions, policy.device), torch.stack(results).detach())
+                tallies |= {name: tally + tallies.get(name, 0) for name, tally in metrics.items()}
+                spans += policy.spans
+        return found, tallies, spans
+
+    found, tallies, spans = policy.loss_scaler.run(backward, token_weight=weights.max().item())
     own = found.cpu()
     work = [sum(end - start for start, end in spans), policy.work.flops(spans, int(own[0].sum()))]
     for (computed, flops), sums in gather([work, {name: tally.tolist() for name, tally in tallies.items()}]):

@@ -17,6 +17,7 @@ from trainer import loading
 from trainer.attention import TREE, Tiles, Varlen
 from trainer.logprobs import chunked_logprobs, token_logprobs
 from trainer.lora import adapt, draw_adapter, set_fused, switched_off
+from trainer.loss_scaling import LossScaler, NoScaling
 from trainer.packing import Layout, TokenSequence
 from trainer.sharding import ShardedBase, Shards, WholeBase
 from trainer.transfer import upload
@@ -67,6 +68,7 @@ class Policy(nn.Module):
         else:
             self.sharding = WholeBase(self, device)
         self._base = cache(partial(Policy, model_dir, lora, dtype, device, seed, shards, trust_remote_code, "all"))
+        self.loss_scaler = LossScaler(self.trained().values()) if dtype == torch.float16 else NoScaling()
         self.fast_paths: Collection[FastPath] = ()
         self.recomputed = 0
         self.share_prefixes = True

@@ -24,7 +24,7 @@ class Trainer(Section):
 
 class Inference(Section):
     backend: Literal["auto", "vllm", "embedded"] = "auto"
-    """One of "vllm", "embedded" and "auto": vLLM on CUDA in bf16 or if a key here asks for it, else embedded."""
+    """One of "vllm", "embedded" and "auto": vLLM on CUDA in 16 bits or with `python` or `args`, else embedded."""
     replicas: int | None = Field(None, ge=1, le=64)
     """Servers on a machine, each with the whole model. Unset: as `rl plan` shows."""
     tensor_parallel: Count | None = None

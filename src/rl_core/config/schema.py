@@ -166,7 +166,7 @@ class EvalSampling(Section):
     max_tokens: Count | None = None
     """Replaces sampling.max_tokens in evals."""
     temperature: float | None = Field(None, ge=0, le=2)
-    """Replaces sampling.temperature in evals."""
+    """Replaces sampling.temperature in evals. Unset: during training 0, with the exceptions in docs/evals.md."""
     top_p: float | None = Field(None, gt=0, le=1)
     """Replaces sampling.top_p in evals."""
     top_k: CountOrAll | None = None
@@ -273,8 +273,8 @@ class Config(BaseSettings):
     """Files of NAME=value secrets, beside the config file or else in the working directory. Real variables win."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """One of "cuda", "cpu" and "auto": CUDA if present, else the CPU, with inference on an Apple GPU if present."""
-    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
-    """The precision of the base model: "bfloat16", "float32", or "auto": bfloat16 on CUDA, else float32."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """One of "bfloat16", "float16", "float32" and "auto": on CUDA bfloat16, or float16 without it; else float32."""
     stall_timeout: float = Field(1800, gt=0)
     """When nothing has progressed for this many seconds, every stack is logged and what is stuck is restarted."""
     max_restarts: int = Field(3, ge=0)
@@ -347,6 +347,11 @@ class Config(BaseSettings):
         defaults = self.eval.model_dump(include={"interval", "num_examples", "rollouts_per_example"})
         envs = [EvalEnv(**defaults | env.model_dump(exclude_none=True)) for env in self.eval.env or self.env]
         return [env for env in envs if env.num_examples]
+
+    @property
+    def may_evaluate(self) -> bool:
+        """Without [eval], a run evaluates each of its environments that turns out to have held-out examples."""
+        return bool(self.eval_envs if self.eval else self.env)
 
     @property
     def eval_sampling(self) -> Sampling:
