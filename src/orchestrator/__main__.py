@@ -49,7 +49,7 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
         evaluator = Evaluator(folder, config.seed, reporter, tracker)
         on_one_cpu = launch.inference_device == "cpu" and len(launch.servers) == 1 and not config.inference.url
         repeatable = config.max_staleness == 0 and on_one_cpu
-        evals = Evals(config, workers, sampler, versions, evaluator, alone=repeatable)
+        evals = Evals(config, workers, sampler, versions, evaluator, launch.model_dir, alone=repeatable)
         if launch.dry_run:
             await evals.dry_run()
             await trainer.send(Finish())

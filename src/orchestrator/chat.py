@@ -38,7 +38,7 @@ class Chat:
         template = str(self._tokenizer.chat_template)
         self.has_thinking_switch = "enable_thinking" in template
         # For other models, <think> is text that the environment asked for and will parse itself.
-        self._thinks = "</think>" in template or "<think>" in template
+        self.thinks = "</think>" in template or "<think>" in template
         qwen, llama = "<tool_call>" in template and "<arg_key>" not in template, "ipython" in template
         self._has_tools = "tools" in template and (qwen or llama)
 
@@ -81,7 +81,7 @@ class Chat:
         """What the environment sees: the answer, with any stop string, apart from reasoning and tool calls."""
         text = self._text(sampled_ids[:-1] if sampled_ids[-1] in self.stop_ids else sampled_ids)
         message: Json = {"role": "assistant"}
-        if self._thinks and (text.lstrip().startswith("<think>") or self._opens_thinking(prompt_ids)):
+        if self.thinks and (text.lstrip().startswith("<think>") or self._opens_thinking(prompt_ids)):
             reasoning, _, text = text.lstrip().removeprefix("<think>").partition("</think>")
             message["reasoning_content"], text = reasoning.strip(), text.lstrip()
         message["content"], calls = tool_text.parse_calls(text, ask.tools) if ask.tools else (text, [])

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import msgspec
 
+from orchestrator.eval_sampling import choose_eval_sampling
 from orchestrator.evaluation import Evaluator, Plan
 from orchestrator.sampler import Sampler
 from orchestrator.versions import Versions
@@ -23,15 +24,24 @@ DRY_RUN_GROUPS = 4
 
 def planned(workers: Workers) -> list[tuple[int, Plan]]:
     """Each eval, with the steps between its rounds."""
-    return [
-        (env.interval or 1, Plan(env.label, worker, "eval", env.num_examples or -1, env.rollouts_per_example or 1))
-        for env, worker in workers.evaluated
-    ]
+    found = []
+    for each in workers.evaluated:
+        env = each.settings
+        examples, rollouts = env.num_examples or -1, env.rollouts_per_example or 1
+        found.append((env.interval or 1, Plan(env.label, each.environment, "eval", examples, rollouts, each.held_out)))
+    return found
 
 
 class Evals:
     def __init__(
-        self, config: Config, workers: Workers, sampler: Sampler, versions: Versions, evaluator: Evaluator, alone: bool
+        self,
+        config: Config,
+        workers: Workers,
+        sampler: Sampler,
+        versions: Versions,
+        evaluator: Evaluator,
+        model_dir: str,
+        alone: bool,
     ) -> None:
         """With `alone`, training waits for each round, so that what it samples never depends on their timing."""
         self._alone = alone
@@ -47,10 +57,11 @@ class Evals:
         self._since_best: dict[str, int] = {}
         self.owed: dict[int, Weights] = {}  # versions whose round is due or under way
         self._listed: set[tuple[str, int]] = set()  # before the run was resumed
-        for row in files.read_rows(evaluator.folder.evals):
-            if row["split"] == "eval":
-                self._listed.add((row["env"], row["step"]))
-                self._rank(row["env"], None if row["verdict"] == "broken" else row["reward"])
+        earlier = [row for row in files.read_rows(evaluator.folder.evals) if row["split"] == "eval"]
+        for row in earlier:
+            self._listed.add((row["env"], row["step"]))
+            self._rank(row["env"], None if row["verdict"] == "broken" else row["reward"])
+        self._sampling = choose_eval_sampling(config, model_dir, sampler.chat.thinks, earlier)
 
     @property
     def stopped_improving(self) -> bool:
@@ -60,13 +71,13 @@ class Evals:
     async def baseline(self) -> None:
         """Can training learn here? So it uses training's examples, sampling and group size."""
         if self._settings.eval_base_model and self._settings.num_examples:
-            evaluated = {plan.label for _, plan in self._plans}
+            evaluated = {env.label for env in self._config.eval_envs}
             for plan in self._baselines:
                 await self._diagnose("baseline", plan, self._sampler, listed=plan.label not in evaluated, limit=1)
 
     async def dry_run(self) -> None:
         for plan in [*self._baselines, *(plan for _, plan in self._plans)]:
-            sampling = self._config.sampling if plan.split == "train" else self._config.eval_sampling
+            sampling = self._config.sampling if plan.split == "train" else self._sampling
             sampler = self._sampler.fixed(self._versions.newest, sampling)
             await self._diagnose(
                 f"dry run ({plan.split})", replace(plan, examples=DRY_RUN_GROUPS), sampler, listed=True, limit=0.5
@@ -117,9 +128,9 @@ class Evals:
 
     async def _run(self, plans: list[Plan], weights: Weights, held: ExitStack) -> None:
         with held:
-            sampler = self._sampler.fixed(weights, self._config.eval_sampling)
+            sampler = self._sampler.fixed(weights, self._sampling)
             reports = await asyncio.gather(
-                *(self._evaluator.run(plan, sampler.answer, weights.version) for plan in plans)
+                *(self._evaluator.run(plan, sampler.answer, sampler.sampling, weights.version) for plan in plans)
             )
         self.owed.pop(weights.version, None)
         for report in reports:
@@ -137,7 +148,7 @@ class Evals:
 
     async def _diagnose(self, title: str, plan: Plan, sampler: Sampler, listed: bool, limit: float) -> None:
         """Ends the run if the share of errors reaches `limit`."""
-        report = await self._evaluator.run(plan, sampler.answer, 0, listed)
+        report = await self._evaluator.run(plan, sampler.answer, sampler.sampling, 0, listed)
         with self._evaluator.folder.baselines.open("ab") as file:
             file.write(msgspec.json.encode(report) + b"\n")
         text = f'{title} of "{plan.label}": {report.figures()}\n{report.diagnosis()}'

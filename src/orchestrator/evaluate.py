@@ -32,7 +32,7 @@ async def evaluate(config: Config, launch: Launch, reporter: Reporter) -> None:
             player = await _local_player(config, launch, reporter, stack)
         evaluator = Evaluator(launch.folder, config.seed, reporter)
         for _, plan in planned(workers):
-            report = await evaluator.run(plan, player, step=0)
+            report = await evaluator.run(plan, player, config.eval_sampling, step=0)
             reporter.stage(f'"{report.env}": {report.figures()}\n{report.diagnosis()}')
 
 

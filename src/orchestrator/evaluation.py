@@ -15,6 +15,7 @@ from orchestrator.records import rollout_rows
 from orchestrator.tracking import Tracker
 from orchestrator.verdict import ADVICE, Report, assess
 from orchestrator.worker.protocol import Answer, AskTurn, Failed, Split
+from rl_core.config import Sampling
 from rl_core.events import Reporter
 from rl_core.messages import Group
 from rl_core.run_folder import RunFolder
@@ -32,6 +33,7 @@ class Plan:
     split: Split
     examples: int  # -1: all
     rollouts: int  # of each
+    held_out: bool = False
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Evaluator:
     reporter: Reporter
     tracker: Tracker | None = None
 
-    async def run(self, plan: Plan, player: Player, step: int, listed: bool = True) -> Report:
+    async def run(self, plan: Plan, player: Player, sampling: Sampling, step: int, listed: bool = True) -> Report:
         """Every step gets the same examples and seeds, so that a difference is the model's."""
         loaded = plan.environment.loaded.result()
         size = loaded.sizes[plan.split]
@@ -71,6 +73,7 @@ class Evaluator:
         file.write_bytes(msgspec.json.Encoder().encode_lines(rollout_rows(groups)))
         if listed:
             row = {"step": step, "split": plan.split} | asdict(report) | {"advice": ADVICE.get(report.cause or "")}
+            row |= {"held_out": plan.held_out, "reward_range": loaded.reward_range, "sampling": sampling.model_dump()}
             with self.folder.evals.open("ab") as evals:
                 evals.write(msgspec.json.encode(row | {"file": str(file.relative_to(self.folder.path))}) + b"\n")
         if self.tracker and plan.split == "eval":

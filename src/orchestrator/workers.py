@@ -8,18 +8,28 @@ from statistics import fmean
 
 from orchestrator.environments import Environment
 from orchestrator.worker.protocol import Load, Split
+from rl_core import files
 from rl_core.config import Config, Env
 from rl_core.config.schema import EvalEnv
 from rl_core.events import LOADING, Reporter
 from rl_core.service import Launch
 
 MAX_OVERLAP = 0.05
+# Without [eval], the evals before and after training each take this share of the run's rollouts, within these bounds.
+DEFAULT_EVAL_SHARE, DEFAULT_EVAL_EXAMPLES = 0.05, (32, 2000)
+
+
+@dataclass
+class Evaluated:
+    settings: EvalEnv
+    environment: Environment
+    held_out: bool  # whether training never sees its examples
 
 
 @dataclass
 class Workers:
     training: list[Environment]
-    evaluated: list[tuple[EvalEnv, Environment]]
+    evaluated: list[Evaluated]
 
 
 @asynccontextmanager
@@ -50,7 +60,8 @@ async def start_workers(
                     config.seed,
                     config.model,
                     each.threads,
-                    bool(training and places),
+                    hashed=bool(training) and config.may_evaluate,
+                    eval_is_optional=not config.eval,
                 )
                 log = launch.folder.log(f"env-{index}")
                 started.append(Environment(each, load, log, launch.socket_dir, config.max_restarts, reporter))
@@ -60,19 +71,48 @@ async def start_workers(
                 loaded, name = await environment.loaded, f'env "{environment.label}"'
                 sizes = ", ".join(f"{size:,} {split} examples" for split, size in loaded.sizes.items())
                 reporter.stage(f"{name} ready: {sizes}")
-            evaluated = [(env, started[at]) for env, at in zip(config.eval_envs, places, strict=True)]
-            _warn_of_overlap(workers := Workers(started[: len(training)], evaluated), reporter)
-            yield workers
+            trained = started[: len(training)]
+            if config.eval:
+                stated = zip(config.eval_envs, places, strict=True)
+                yield Workers(trained, [_stated_eval(env, started[at], trained, reporter) for env, at in stated])
+            else:
+                yield Workers(trained, _default_evals(config, trained, launch, reporter))
 
 
-def _warn_of_overlap(workers: Workers, reporter: Reporter) -> None:
-    trained = {each for worker in workers.training for each in worker.loaded.result().hashes["train"]}
-    for env, worker in workers.evaluated:
-        loaded = worker.loaded.result()
-        share = fmean(each in trained for each in loaded.hashes["eval"]) if trained else loaded.lacks_eval
-        if share > MAX_OVERLAP:
-            reporter.write(
-                "caveat",
-                f'env "{env.label}": {share:.0%} of the eval set is the training set, so evals will flatter a model '
-                "trained on it. Give it an eval_dataset, or name a held-out [[eval.env]].",
-            )
+def _stated_eval(env: EvalEnv, worker: Environment, trained: list[Environment], reporter: Reporter) -> Evaluated:
+    share = _share_in_training(worker, trained)
+    if share > MAX_OVERLAP:
+        reporter.write(
+            "caveat",
+            f'env "{env.label}": {share:.0%} of the eval set is the training set, so evals will flatter a model '
+            "trained on it. Give it an eval_dataset, or name a held-out [[eval.env]].",
+        )
+    return Evaluated(env, worker, held_out=share <= MAX_OVERLAP)
+
+
+def _default_evals(config: Config, trained: list[Environment], launch: Launch, reporter: Reporter) -> list[Evaluated]:
+    """An eval before and after training, of each environment that has held-out examples."""
+    fewest, most = DEFAULT_EVAL_EXAMPLES
+    affordable = int(config.max_steps * config.batch_size * DEFAULT_EVAL_SHARE / len(trained))
+    # A resumed run keeps its examples, even if it now has more steps.
+    earlier = {row["env"]: row["examples"] for row in files.read_rows(launch.folder.evals) if row["split"] == "eval"}
+    found = []
+    for env, worker in zip(config.env, trained, strict=True):
+        if "eval" not in worker.loaded.result().sizes:
+            reporter.stage(f'env "{env.label}" has no eval examples, so it gets no held-out score')
+        elif (share := _share_in_training(worker, trained)) > MAX_OVERLAP:
+            reporter.stage(f'env "{env.label}" gets no held-out score: {share:.0%} of its eval examples are trained on')
+        else:
+            count = earlier.get(env.label, min(max(affordable, fewest), most))
+            settings = EvalEnv(**env.model_dump(), interval=config.max_steps, num_examples=count)
+            found.append(Evaluated(settings, worker, held_out=True))
+    return found
+
+
+def _share_in_training(worker: Environment, trained: list[Environment]) -> float:
+    """The share of the worker's eval examples that are training examples too."""
+    loaded = worker.loaded.result()
+    if loaded.lacks_eval and (worker in trained or not trained):
+        return 1.0
+    seen = {each for other in trained for each in other.loaded.result().hashes["train"]}
+    return fmean(each in seen for each in loaded.hashes["eval"]) if seen else 0.0

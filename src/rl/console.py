@@ -46,6 +46,7 @@ class View:
         self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
         self._errors = self._updates = self._restarts = 0
         self._caveats: list[str] = []
+        self.fallback = ""  # which engine sampled in vLLM's place, and what that cost
 
     def __enter__(self) -> Self:
         if self._console.is_interactive:
@@ -113,20 +114,28 @@ class View:
         elif time.time() - self._last_line > QUIET_SECONDS:
             self.say("; ".join(self.waits()))
 
-    def summarise(self) -> None:
-        if self._values:
-            span = max(1, min(5, len(self._values) // 2))
-            first, last = fmean(self._values[:span]), fmean(self._values[-span:])
-            steps = "step" if span == 1 else f"{span} steps"
-            self.say(f"done: {self._figure} {first:.3f} in the first {steps}, {last:.3f} in the last", "bold green")
-            if not self._updates:
-                self.warn("no step had a gradient, so the result is untrained.")
+    def repeat_warnings(self) -> None:
+        if self._values and not self._updates:
+            self.warn("no step had a gradient, so the result is untrained.")
         if self._errors:
             self.warn(f"{self._errors} rollouts failed and were left out. See logs/orchestrator.log.")
         if self._restarts:
             self.warn(f"services were restarted {self._restarts} time{'s' * (self._restarts > 1)}.")
         for text in self._caveats:
             self.warn(text)
+
+    def conclude(self, scores: Iterable[str] = ()) -> None:
+        """Prints a run's last line."""
+        clauses = list(scores)
+        if self._values:
+            span = max(1, min(5, len(self._values) // 2))
+            first, last = fmean(self._values[:span]), fmean(self._values[-span:])
+            steps = "step" if span == 1 else f"{span} steps"
+            clauses.append(f"training {self._figure} {first:.3f} in the first {steps}, {last:.3f} in the last")
+        if self.fallback:
+            clauses.append(self.fallback)
+        if clauses:
+            self.say(f"done: {'; '.join(clauses)}", "bold green")
 
     def _count(self, row: dict[str, Any]) -> None:
         self._figure = "loss" if "val/loss" in row else "reward"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rl import state
 from rl.console import View
+from rl.final_score import final_scores
 from rl_core import checkpoints, files
 from rl_core.config import Config
 from rl_core.errors import Interrupted, RunError
@@ -40,11 +41,13 @@ def _explained(folder: RunFolder) -> Iterator[None]:
 
 
 def _summarise(config: Config, folder: RunFolder, view: View) -> None:
-    view.summarise()
+    view.repeat_warnings()
     if folder.final.exists():
         view.say(f"{'adapter' if config.lora.enabled else 'model'}: {shown(folder.final)}")
-    if best := checkpoints.best_step(folder, config):
+    best = checkpoints.best_step(folder, config)
+    if best and (config.eval or config.is_sft):  # otherwise only the last step was evaluated
         view.say(f"best by {'validation' if config.is_sft else 'eval'}: {shown(folder.checkpoint(best))}")
+    view.conclude(final_scores(folder))
 
 
 def _what_remains(folder: RunFolder) -> str:

@@ -7,6 +7,7 @@ import inspect
 import pkgutil
 import re
 import sys
+import traceback
 import zlib
 from collections.abc import Callable
 from itertools import islice
@@ -53,6 +54,8 @@ def load_environment(env: Load, warn: Callable[[str], None]) -> Any:
 def load_examples(environment: Any, load: Load, warn: Callable[[str], None]) -> tuple[dict[str, Any], Loaded]:
     """Without eval examples of its own, an environment is evaluated on its training examples."""
     examples: dict[str, Any] = {split: environment.examples(split) for split in load.splits}
+    if load.eval_is_optional and (held_out := _optional_eval_examples(environment, warn)):
+        examples["eval"] = held_out
     if lacks_eval := "eval" in examples and not examples["eval"]:
         examples["eval"] = examples.get("train") or environment.examples("train")
     if not all(examples.values()):
@@ -62,11 +65,21 @@ def load_examples(environment: Any, load: Load, warn: Callable[[str], None]) -> 
     low, high = map(float, environment.reward_range or (0, 1))
     if not low < high:
         raise InputError(f"its reward_range is ({low:g}, {high:g}). Write it as (lowest, highest).")
+    compared = COMPARED if load.hashed else 0
     hashes = {
-        split: [zlib.crc32(environment.identity(each).encode()) for each in islice(rows, COMPARED * load.hashed)]
+        split: [zlib.crc32(environment.identity(each).encode()) for each in islice(rows, compared)]
         for split, rows in examples.items()
     }
     return examples, Loaded({split: len(rows) for split, rows in examples.items()}, [low, high], hashes, lacks_eval)
+
+
+def _optional_eval_examples(environment: Any, warn: Callable[[str], None]) -> Any:
+    try:
+        return environment.examples("eval")
+    except Exception as error:
+        traceback.print_exc()
+        warn(f"its eval examples did not load, so the run has no held-out score: {explain(error)}")
+        return None
 
 
 def explain(error: BaseException) -> str:

@@ -29,6 +29,7 @@ class Load:
     model: str = ""
     threads: bool | None = None
     hashed: bool = False  # whether to report hashes of the examples
+    eval_is_optional: bool = False  # whether to go on without an eval split, if it has none of its own
 
 
 @dataclass

@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "rl compare",
         usage="rl compare @ FILE --vary KEY=A,B [options] [--key value ...]\n       rl compare RUN RUN ... [options]",
-        description="Trains each arm on the same seeds, or reads finished runs, and compares their held-out reward. "
+        description="Trains each arm on the same seeds, or reads finished runs, and compares their eval reward. "
         "The same command continues after an interruption.",
         allow_abbrev=False,
     )
@@ -90,7 +90,7 @@ def _configs(base: list[str], varied: list[str], seeds: int) -> tuple[Path, dict
             )
         config.eval = config.eval or Eval(interval=-(-config.max_steps // 4))
         if not config.eval_envs:
-            raise InputError("a comparison needs held-out reward, but eval.num_examples is 0.")
+            raise InputError("a comparison needs evals, but eval.num_examples is 0.")
         if config.loss.live:
             raise InputError("a comparison needs each arm's loss to stay the same. Set --loss.live false.")
         while name in arms:

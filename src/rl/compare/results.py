@@ -20,7 +20,7 @@ from rl_core.run_folder import RunFolder
 class Run:
     folder: RunFolder
     settings: dict[str, Any]  # by dotted key
-    evals: dict[str, dict[int, dict[str, Any]]]  # held-out rows, by environment and step
+    evals: dict[str, dict[int, dict[str, Any]]]  # rows of evals.jsonl, by environment and step
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -31,7 +31,7 @@ class Run:
             if row["split"] == "eval" and row["reward"] is not None:
                 evals[row["env"]][row["step"]] = row
         if not evals:
-            raise InputError(f"{path} has no held-out reward. Train with an [eval] section.")
+            raise InputError(f"{path} has no eval reward. Train with an [eval] section.")
         return cls(folder, flatten(tomllib.loads(folder.config.read_text(encoding="utf-8"))), dict(evals))
 
     @cached_property
@@ -72,6 +72,7 @@ def summarise(arms: Arms) -> dict[str, list[dict[str, Any]]]:
         raise InputError("these runs have no evaluated environment in common.")
     report: dict[str, list[dict[str, Any]]] = {}
     for env in sorted(envs):
+        _check_one_method([run for runs in arms.values() for run in runs.values()], env)
         scores = {name: {seed: run.last_scores(env) for seed, run in runs.items()} for name, runs in arms.items()}
         baseline = next(iter(scores.values()))
         for name, own in scores.items():
@@ -81,6 +82,19 @@ def summarise(arms: Arms) -> dict[str, list[dict[str, Any]]]:
             row["steps"] = {seed: max(run.evals[env]) for seed, run in arms[name].items()}
             report.setdefault(env, []).append(row | {"runs": [str(run.folder.path) for run in arms[name].values()]})
     return report
+
+
+def _check_one_method(runs: list[Run], env: str) -> None:
+    """Greedy decoding alone can score well above sampling, which would pass for a better model."""
+    unstated = [run for run in runs if "eval.sampling.temperature" not in run.settings]
+    by_method = {
+        run.evals[env][max(run.evals[env])].get("sampling", {}).get("temperature") == 0: run for run in unstated
+    }
+    if len(by_method) > 1:
+        raise InputError(
+            f"{by_method[True].folder.path} was evaluated greedily, and {by_method[False].folder.path} by sampling. "
+            "Score both in one way: rl eval ENV -m RUN -m RUN"
+        )
 
 
 def table(report: dict[str, list[dict[str, Any]]]) -> str:
@@ -119,7 +133,7 @@ def plot(arms: Arms, report: dict[str, list[dict[str, Any]]], file: Path) -> Non
                     curves.plot(steps, rewards, ".-", color=f"C{number}", alpha=0.7, label=label)
                 gap = row["difference"] or {"mean": 0, "interval": (0, 0)}
                 gaps.errorbar(gap["mean"], -number, xerr=gap["interval"][1] - gap["mean"], fmt="o", color=f"C{number}")
-            curves.set(title=f"{env}: a line for each seed", xlabel="step", ylabel="held-out reward")
+            curves.set(title=f"{env}: a line for each seed", xlabel="step", ylabel="eval reward")
             curves.legend(frameon=False, fontsize="small")
             gaps.axvline(0, color="grey", linewidth=0.5)
             gaps.set(title="minus the first arm, with 95% intervals", yticks=[], xlabel="reward at the last step")

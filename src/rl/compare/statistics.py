@@ -1,4 +1,4 @@
-"""Paired differences of held-out reward. Two runs with one seed see the same examples, in training and in evals."""
+"""Paired differences of eval reward. Two runs with one seed see the same examples, in training and in evals."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -31,6 +31,17 @@ def difference(scores: Scores, baseline: Scores) -> Difference | None:
     if abs(mean) <= margin + 1e-12:
         return Difference(mean, (mean - margin, mean + margin), len(means), "within noise")
     return Difference(mean, (mean - margin, mean + margin), len(means), "better" if mean > 0 else "worse")
+
+
+def paired_interval(gaps: list[float], largest_gap: float) -> tuple[float, float]:
+    """The 95% interval of the mean of paired differences, each of which lies within plus and minus `largest_gap`.
+
+    It adds the largest gain and the largest loss as two more pairs, as Bonett and Price (2012) do for proportions.
+    Without them, a few examples that all stay as they were would give an interval of no width.
+    """
+    padded = [*gaps, largest_gap, -largest_gap]
+    mean, margin = fmean(padded), _margin(padded)
+    return max(mean - margin, -largest_gap), min(mean + margin, largest_gap)
 
 
 def _margin(values: list[float]) -> float:

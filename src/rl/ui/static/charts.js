@@ -4,7 +4,7 @@ import { fill, get, h, poll } from "./dom.js";
 
 const CHARTS = [
   ["reward/mean", "Reward", "mean of each step"],
-  ["eval/", "Evals", "reward on held-out examples"],
+  ["eval/", "Evals", "reward on the eval examples"],
   ["loss", "Loss", "on the replies"],
   ["val/loss", "Validation loss", "on held-out examples"],
   ["entropy", "Entropy", "falls as replies get alike"],
