@@ -62,6 +62,10 @@ def run(arguments: list[str]) -> None:
         from rl.plan import plan_command
 
         plan_command(arguments[1:])
+    elif arguments[0] == "doctor":
+        from rl.doctor.command import doctor_command
+
+        doctor_command(arguments[1:])
     elif arguments[0] == "compare":
         from rl.compare.command import compare_command
 

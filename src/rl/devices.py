@@ -10,7 +10,6 @@ import psutil
 from rl_core.errors import InputError
 
 MIB = 2**20
-MIN_DRIVER = 580  # the pinned torch is built for CUDA 13
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,12 @@ class Gpu:
     name: str
     total_bytes: int
     free_bytes: int
-    has_bf16: bool = True
+    capability: tuple[int, int] = (8, 9)
+    driver: str = ""
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.capability >= (8, 0)
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Machine:
     cores: int
     free_bytes: int
     apple_gpu: bool = False
-    trouble: str = ""  # with the NVIDIA driver
+    trouble: str = ""  # why nvidia-smi failed
 
 
 def find_machine() -> Machine:
@@ -76,12 +80,11 @@ def _all_gpus() -> tuple[list[Gpu], str]:
         return [], ""
     except subprocess.SubprocessError as error:
         return [], f"nvidia-smi failed, so no GPU is used: {str(getattr(error, 'stdout', '') or error).strip()}"
-    gpus, trouble = [], ""
+    gpus = []
     for line in listing.splitlines():
         index, uuid, name, total, free, capability, driver = (cell.strip() for cell in line.split(","))
         memory = psutil.virtual_memory()  # a GPU that shares the machine's memory reports none of its own
         sizes = (int(total) * MIB, int(free) * MIB) if total.isdecimal() else (memory.total, memory.available)
-        gpus.append(Gpu(int(index), uuid, name, *sizes, has_bf16=not capability.startswith(("5.", "6.", "7."))))
-        if int(driver.split(".")[0]) < MIN_DRIVER:
-            trouble = f"the NVIDIA driver is {driver}. The torch that Tercet pins needs {MIN_DRIVER} or newer."
-    return gpus, trouble
+        major, minor = capability.split(".")
+        gpus.append(Gpu(int(index), uuid, name, *sizes, (int(major), int(minor)), driver))
+    return gpus, ""

@@ -9,6 +9,8 @@ from typing import Any
 from rl.adapters import Adapter, as_adapter, find_weights
 from rl.console import View
 from rl.devices import find_machine
+from rl.doctor.findings import enforce
+from rl.doctor.machine import check_machine
 from rl.ending import shown
 from rl.endpoints import Target, find_target
 from rl.launcher import announce, run_services
@@ -103,8 +105,10 @@ def _run(config: Config, adapter: Adapter | None, target: Target, quiet: bool) -
     job: dict[str, Any]
     model, placement, job = NO_MODEL, NOWHERE, {"endpoint": target.url, "api_key_var": target.api_key_var}
     if not target.url:
+        machine = find_machine()
+        enforce(check_machine(config, machine, "inference"), view.warn)
         model = fetch_model(config.model, config.max_seq_len, to_train=False, with_code=config.trust_remote_code)
-        placement, job = place(config, find_machine(), model, "inference"), {}
+        placement, job = place(config, machine, model, "inference"), {}
         check_inference(config, placement, model)
         announce(placement, view)
     if adapter:
@@ -113,8 +117,9 @@ def _run(config: Config, adapter: Adapter | None, target: Target, quiet: bool) -
         if adapter:
             job["adapter"] = adapter.copy_for_serving(folder.weights, model.multimodal)
         run_services(config, folder, model, placement, view, module="orchestrator.evaluate", **job)
-        view.summarise()
+        view.repeat_warnings()
         view.say(f"rollouts: {shown(folder.eval_rollouts)}")
+        view.conclude()
         rows = [json.loads(line) for line in folder.evals.read_bytes().splitlines()]
         return [row | {"file": str(folder.path / row["file"])} for row in rows]
 

@@ -22,6 +22,7 @@ Tercet trains language models with asynchronous reinforcement learning.
   rl eval ENV -m MODEL                          measure a model, and say whether RL can learn: rl eval --help
   rl env init NAME | rl env install OWNER/NAME  write or install an environment
   rl plan @ FILE [--gpus N --gpu-memory GIB]    show how the devices would be used, and whether the run fits
+  rl doctor [@ FILE] [--full]                   check the driver, the compiler, memory and disk, and name the cures
   rl loss check NAME | rl loss replay RUN       try a loss, with no model: rl loss --help
   rl compare @ FILE --vary KEY=A,B              train each setting on the same seeds, and compare them
   rl orchestrator | trainer | inference @ FILE  one service alone, for several machines: rl trainer --help

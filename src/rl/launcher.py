@@ -7,13 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from inference import vllm
 from rl import resume as resuming
 from rl.adapters import starting_weights
 from rl.cluster.leader import Cluster, arriving
 from rl.cluster.network import Address
 from rl.console import View
 from rl.devices import find_machine
+from rl.doctor.findings import enforce
+from rl.doctor.machine import check_collectives, check_machine
 from rl.ending import ending, shown
+from rl.fallback import fallbacks
 from rl.models import Model, billions_in_name, describe_model, fetch_model, fingerprint
 from rl.placement import NOWHERE, Placement, place, usable_gpus
 from rl.preflight import check_inference, check_interpreters, freezes_experts
@@ -118,10 +122,9 @@ def _prepare(config: Config, view: View) -> tuple[Model, Base, Placement]:
         check_inference(config, NOWHERE, model)
         return model, Base(str(model.folder), fingerprint(model.folder), model.multimodal), NOWHERE
     machine = find_machine()
-    if machine.trouble and config.device != "cpu":
-        view.warn(machine.trouble)
-    usable_gpus(config, machine, billions_in_name(config.model))
     check_interpreters(config)
+    enforce(check_machine(config, machine), view.warn)
+    usable_gpus(config, machine, billions_in_name(config.model))
     view.say(f"getting {config.model}")
     placement = place(config, machine, describe_model(config.model, config.max_seq_len))
     announce(placement, view)  # before a long download
@@ -139,6 +142,7 @@ def announce(placement: Placement, view: View) -> None:
     view.say(placement.describe())
     if text := placement.shortage or placement.caution:
         view.warn(text)
+    enforce(check_collectives(placement), view.warn)
 
 
 def run_services(
@@ -175,7 +179,10 @@ def run_services(
             if isinstance(processes, Cluster):
                 launch.channels, planned["trainer"] = processes.channels, Service([], {}, folder.log("trainer-0"), [])
             view.say("starting the services" + f", at {address and address.host}" * bool(address))
-            Supervisor(config, launch, planned, processes, view).run(placement.shares_a_gpu)
+            supervisor = Supervisor(
+                config, launch, planned, fallbacks(config, launch, placement, model), processes, view
+            )
+            supervisor.run(inference_first=placement.shares_a_gpu and vllm.profiles_memory(config))
     finally:
         with suppress(OSError):
             clear_unfinished(folder)

@@ -40,6 +40,13 @@ class Model:
     routed_size: int = 0  # the inner sizes of the experts that one token goes through, together
     experts_a_token: int = 0
     tied: bool = True
+    model_type: str = ""
+    idle_parameters: int = 0  # of the experts that a token does not go through
+    recurrent_state_bytes: int = 0  # that each of Qwen3.5's recurrent layers keeps for one sequence
+
+    @property
+    def active_parameters(self) -> int:
+        return self.parameters - self.idle_parameters
 
 
 def billions_in_name(name: str) -> float:
@@ -160,7 +167,19 @@ def _shape(folder: Path, stored: dict[str, Any], text: dict[str, Any]) -> Model:
     trees = plain and not text.get("attn_logit_softcapping")
     multimodal = "vision_config" in stored
     sizes = shared, head_size, beside, vocabulary, trees, experts, active * size, active
-    return Model(folder, parameters, layers, hidden, heads, multimodal, *sizes, tied=bool(tied))
+    return replace(
+        Model(folder, parameters, layers, hidden, heads, multimodal, *sizes, tied=bool(tied)),
+        model_type=stored["model_type"],
+        idle_parameters=sparse * (experts - active) * 3 * hidden * size,
+        recurrent_state_bytes=_recurrent_state_bytes(text),
+    )
+
+
+def _recurrent_state_bytes(text: dict[str, Any]) -> int:
+    """A matrix for each head, and the last inputs of a convolution, counted in fp32."""
+    key_size, value_size = text.get("linear_key_head_dim", 0), text.get("linear_value_head_dim", 0)
+    keys, values = text.get("linear_num_key_heads", 0) * key_size, text.get("linear_num_value_heads", 0) * value_size
+    return 4 * (values * key_size + (2 * keys + values) * text.get("linear_conv_kernel_dim", 4))
 
 
 def _count_parameters(path: Path) -> int:

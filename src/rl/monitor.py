@@ -29,7 +29,7 @@ class Monitor:
         self._events = {path: Tail(path) for path in self._folder.logs.glob("events*.jsonl")}
         self._suspects: set[str] = set()
         self._last_words: dict[str, Event] = {}
-        self._has_worked = False  # until then, a crash lies in the set-up
+        self.has_worked = False  # until then, a crash lies in the set-up
         self.go_back(launch.step)
 
     def servers(self) -> dict[str, str]:
@@ -64,7 +64,7 @@ class Monitor:
                     self._last_words.setdefault(event.service, event)
         for row in map(msgspec.json.decode, rows):
             self._view.show_step(row)
-            self.step, self._has_worked = row["step"], True
+            self.step, self.has_worked = row["step"], True
         if events or rows:
             self._watchdog.feed()
         self._watchdog.trusts_environments = self._view.status("orchestrator") == LOADING
@@ -86,7 +86,7 @@ class Monitor:
         name, status = ended[0], exits[ended[0]] or 0
         time.sleep(0.1)  # its last output may be on its way to the log
         text = f"the {title(name)} {self._processes.describe_exit(name, status)}"
-        return Failure(name, text, final=status > 0 and not self._has_worked)
+        return Failure(name, text, final=status > 0 and not self.has_worked)
 
     def may_wait(self, seconds: float | None) -> bool:
         """For a save. With `seconds` the failure before it has been shown, so nothing more is said."""
@@ -107,7 +107,7 @@ class Monitor:
         # vLLM answers for a crashed engine with "see stack trace (above)".
         if "with status 500" in event.text and "inference" in self._processes.running:
             logs = quote_log(self._folder.log("inference"))
-        final = event.kind == "failure" or not self._has_worked
+        final = event.kind == "failure" or not self.has_worked
         return Failure(name, f"the {title(name)} failed: {event.text}\n{logs}", final=final, cause=event.text)
 
     def _suspected(self) -> Failure | None:

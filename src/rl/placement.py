@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from inference.vllm import NO_FLOAT16
 from rl.devices import Gpu, Machine
 from rl.layouts import Layout, Role, layouts, widths
 from rl.memory import GIB, Memory, Parts
@@ -14,10 +15,9 @@ from rl.models import Model
 from rl.sizing import HEADROOM, size_inference, size_trainer
 from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.service import Sizes
+from rl_core.service import Dtype, Sizes
 
 Backend = Literal["vllm", "embedded", "attached"]
-Dtype = Literal["bfloat16", "float32"]
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_CPU_BILLIONS = 1.0
@@ -42,6 +42,7 @@ class Placement:
     gpus_needed: int | None = None  # of this size, if it does not fit and some number would do
     replicas: int = 1
     cached_rollouts: int = 0  # of max_seq_len, on each replica
+    eager: bool = False  # whether vLLM runs without compilation and CUDA graphs
 
     @property
     def tensor_parallel(self) -> int:
@@ -58,7 +59,7 @@ class Placement:
     @property
     def caution(self) -> str:
         cramped = self.backend == "vllm" and self.inference_gpus and self.cached_rollouts < USEFUL_CACHE // 4
-        text = f"a replica's cache holds only {self.cached_rollouts} of max_seq_len, so sampling will be slow."
+        text = f"a replica's KV cache holds only {self.cached_rollouts} rollouts of max_seq_len, so sampling is slow."
         return text if cramped and not self.shortage else ""
 
     def describe(self) -> str:
@@ -127,7 +128,7 @@ def place(config: Config, machine: Machine, model: Model, role: Role = "both") -
 
 def _best(config: Config, machine: Machine, model: Model, role: Role) -> Placement | None:
     """If none fits, the one that would be best."""
-    gpus, (backend, dtype), tried = machine.gpus, _engine(config, machine.gpus), []
+    gpus, (backend, dtype), tried = machine.gpus, choose_engine(config, machine.gpus, model.model_type), []
     for layout in layouts(config, len(gpus), model, backend, role):
         tried.append(found := _fit(_on_gpus(layout, machine, backend, dtype), config, machine, model))
         useful = backend != "vllm" or not layout.replicas or found.cached_rollouts >= USEFUL_CACHE
@@ -152,8 +153,8 @@ def _gpus_needed(config: Config, machine: Machine, model: Model, role: Role) -> 
         if count > len(machine.gpus):
             return count, f"{needs.format(count)}. "
         return None, "The GPUs would do if they were empty, and the split were left to the plan. "
-    backend, dtype = _engine(config, machine.gpus)
-    memory = Memory(config, model, "cuda", 2 if dtype == "bfloat16" else 4)
+    backend, dtype = choose_engine(config, machine.gpus, model.model_type)
+    memory = Memory.of(config, model, True, dtype)
 
     def trains(ranks: int) -> bool:
         return sum(memory.trainer(size_trainer(memory, ranks, 0), ranks).values()) <= size
@@ -181,24 +182,34 @@ def _without_cuda(config: Config, machine: Machine, backend: Backend) -> str:
     return "mps" if machine.apple_gpu and config.device == "auto" and backend == "embedded" else "cpu"
 
 
-def _engine(config: Config, gpus: list[Gpu]) -> tuple[Backend, Dtype]:
-    inference, bf16 = config.inference, bool(gpus) and all(gpu.has_bf16 for gpu in gpus)
-    dtype = config.dtype if config.dtype != "auto" else "bfloat16" if bf16 else "float32"
+def choose_engine(config: Config, gpus: list[Gpu], model_type: str = "") -> tuple[Backend, Dtype]:
+    inference, dtype = config.inference, _choose_dtype(config, gpus, model_type)
     if inference.url:
         return "attached", dtype
-    fits_vllm = bf16 and dtype == "bfloat16"
+    fits_vllm = bool(gpus) and (dtype == "float16" or (dtype == "bfloat16" and all(gpu.has_bf16 for gpu in gpus)))
     if inference.backend == "vllm" or inference.python or inference.args:
         if gpus and not fits_vllm:
             raise InputError(
-                "on a GPU, vLLM applies adapters only in 16 bits, and this run is in float32 or lacks bfloat16. "
-                'Use inference.backend = "embedded".'
+                f"on a GPU, vLLM runs only in 16 bits that the GPU has, and this run is in {dtype}. "
+                'Set dtype = "auto", or use inference.backend = "embedded".'
             )
         return "vllm", dtype
     return "vllm" if fits_vllm and inference.backend == "auto" else "embedded", dtype
 
 
+def _choose_dtype(config: Config, gpus: list[Gpu], model_type: str) -> Dtype:
+    without_bf16 = [gpu for gpu in gpus if not gpu.has_bf16]
+    if config.dtype == "float16" and model_type in NO_FLOAT16:
+        raise InputError(f'a {model_type} model overflows in float16. Set dtype = "auto".')
+    if config.dtype != "auto":
+        return config.dtype
+    if not gpus or (without_bf16 and model_type in NO_FLOAT16):
+        return "float32"
+    return "float16" if without_bf16 else "bfloat16"
+
+
 def _on_cpus(config: Config, machine: Machine, role: Role) -> Placement:
-    (backend, dtype), cores = _engine(config, []), machine.cores
+    (backend, dtype), cores = choose_engine(config, []), machine.cores
     ranks = 0 if role == "inference" else config.trainer.ranks or 1
     replicas = 0 if role == "trainer" or backend == "attached" else config.inference.replicas or 1
     if (world := ranks * (config.machines or (1, 0))[0]) % config.trainer.copies:
@@ -230,7 +241,7 @@ def _fit(placement: Placement, config: Config, machine: Machine, model: Model) -
     backend, devices = placement.backend, placement.tensor_parallel
     ranks = placement.ranks * (config.machines or (1, 0))[0] // config.trainer.copies  # that share one copy
     gpus = dict.fromkeys(placement.inference_gpus + placement.trainer_gpus)
-    memory = Memory(config, model, "cuda" if gpus else "cpu", 2 if placement.dtype == "bfloat16" else 4)
+    memory = Memory.of(config, model, bool(gpus), placement.dtype)
     # Each device's name, its free bytes, and how many processes of the trainer and of inference it holds.
     pools = [
         (f"GPU {gpu.index}", gpu.free_bytes, int(gpu in placement.trainer_gpus), int(gpu in placement.inference_gpus))

@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import msgspec
@@ -48,6 +48,7 @@ def _plan(config: Config, count: int | None, gib: float | None) -> dict[str, Any
     from rl.devices import Gpu, find_machine  # late: the Hub's client must see env_file
     from rl.models import describe_model
     from rl.placement import Placement, place
+    from rl.step_time import estimate
 
     if (count or gib) and config.device == "cpu":
         raise InputError('device = "cpu" would leave those GPUs unused. Add: --device auto')
@@ -87,6 +88,7 @@ def _plan(config: Config, count: int | None, gib: float | None) -> dict[str, Any
         "trainer": {"machines": trainers, "ranks": training.ranks, "host_bytes": offloaded * config.trainer.cpu_offload}
         | trainer,
         "inference": {"machines": servers} | inference,
+        "estimated_step": asdict(estimate(config, model, training, serving)),
         "fits": not short.shortage,
         "shortage": short.shortage or None,
         "caution": serving.caution or None,
@@ -114,8 +116,15 @@ def _text(plan: dict[str, Any]) -> str:
     if inference["parts"]:
         lines.append(f"inference  {memory(inference, ' a GPU' * (len(inference['gpus']) > 1))}")
         lines.append(
-            f"           up to {inference['requests']} requests at once; a replica's cache holds "
-            f"{inference['cached_rollouts']:,} of max_seq_len that share nothing"
+            f"           up to {inference['requests']} requests at once; a replica's KV cache holds "
+            f"{inference['cached_rollouts']:,} rollouts of max_seq_len that share nothing"
+        )
+    if plan["fits"]:
+        step = plan["estimated_step"]
+        seconds = float(f"{step['seconds']:.2g}")
+        lines.append(
+            f"a step     roughly {seconds:g} s. That is an estimate from the peak rates of "
+            f"{step['device']}, for replies of {step['reply_tokens']:,} tokens"
         )
     fits = f"It fits, but {plan['caution']}" if plan["caution"] else "It fits."
     return "\n".join([*lines, "", fits if plan["fits"] else f"It does not fit. {plan['shortage']}"])

@@ -47,16 +47,28 @@ def services(config: Config, launch: Launch, placement: Placement, model: Model)
     found = {"trainer": _trainer(launch, placement, log("trainer"))} if placement.ranks else {}
     for number, name in enumerate(replica_names(placement.replicas)):
         gpus = placement.inference_gpus[number * placement.tensor_parallel :][: placement.tensor_parallel]
-        address, variables = launch.servers[name], _confine(gpus, placement.inference_threads)
+        address, variables = launch.servers[name], confine(gpus, placement.inference_threads)
         if placement.backend == "embedded":
             command = [*START, "inference", str(launch.file), name]
             variables |= _allocator(gpus)
         else:
-            share = placement.inference_bytes / gpus[0].total_bytes if gpus else 0
-            command = vllm.command(config, launch, address, len(gpus), share, model.multimodal, model.experts > 1)
+            command = vllm.command(config, launch, address, _deployment(placement, gpus, model))
             variables |= vllm.variables(config, launch, len(gpus))
         found[name] = Service(command, variables, log(name), [Path(launch.socket_dir, name)])
     return found
+
+
+def _deployment(placement: Placement, gpus: list[Gpu], model: Model) -> vllm.Deployment:
+    held = placement.needs["inference"]["weights"] + placement.sizes.cache_bytes
+    return vllm.Deployment(
+        gpus=len(gpus),
+        capability=gpus[0].capability if gpus else (0, 0),
+        memory_share=held / gpus[0].total_bytes if gpus else 0,
+        multimodal=model.multimodal,
+        experts=model.experts > 1,
+        recurrent=model.recurrent_state_bytes > 0,
+        eager=placement.eager,
+    )
 
 
 def orchestrator(module: str, launch: Launch) -> Service:
@@ -74,7 +86,7 @@ def _trainer(launch: Launch, placement: Placement, log: Path) -> Service:
     return Service(
         # A lone rank has no one to meet, and torchrun costs seconds and half a gigabyte.
         [*torchrun * (placement.ranks > 1), *START, "trainer", str(launch.file)],
-        _confine(placement.trainer_gpus, placement.trainer_threads)
+        confine(placement.trainer_gpus, placement.trainer_threads)
         | _allocator(placement.trainer_gpus)
         | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"},
         log,
@@ -88,7 +100,7 @@ def _allocator(gpus: list[Gpu]) -> dict[str, str]:
     return {name: os.environ.get(name, value)}
 
 
-def _confine(gpus: list[Gpu], threads: int) -> dict[str, str]:
+def confine(gpus: list[Gpu], threads: int) -> dict[str, str]:
     return {
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "CUDA_VISIBLE_DEVICES": ",".join(str(gpu.index) for gpu in gpus),

@@ -11,7 +11,8 @@ from rl_core.service import SHARED_TOKEN_WEIGHT, Sizes
 
 # A micro-batch should hold a group, so that its prompt runs once. Below this range the device idles; above, no gain.
 BUDGETS = {"cpu": (512, 2048), "cuda": (8192, 32768)}
-LEAST_BUDGET = {"cpu": 512, "cuda": 4096}  # below this, recomputing blocks costs less than smaller micro-batches do
+LEAST_BUDGET = {"cpu": 512, "cuda": 1024}  # below this, recomputing blocks costs less than smaller micro-batches do
+BUDGET_STEP = {"cpu": 128, "cuda": 256}
 REQUESTS = {("embedded", "cpu"): 64, ("embedded", "cuda"): 256, ("vllm", "cpu"): 128, ("vllm", "cuda"): 512}
 HEADROOM = 0.9  # of the room, for what the estimates miss
 
@@ -29,7 +30,7 @@ def _fastest_first(memory: Memory, ranks: int) -> Iterator[Sizes]:
     least = config.trainer.micro_batch_tokens or max(config.max_seq_len, LEAST_BUDGET[memory.device])
     must_shard = not config.lora.enabled or config.trainer.cpu_offload or config.trainer.copies > 1
     for shard_base in (True,) if must_shard else (False, True) if ranks > 1 else (False,):
-        for tokens in range(best, least, -least // 4):
+        for tokens in range(best, least, -BUDGET_STEP[memory.device]):
             yield Sizes(tokens, 0, shard_base)
         for blocks in range(memory.model.layers + 1):
             yield Sizes(least, blocks, shard_base)
@@ -38,7 +39,7 @@ def _fastest_first(memory: Memory, ranks: int) -> Iterator[Sizes]:
 
 
 def size_inference(memory: Memory, backend: str, sizes: Sizes, room: int, devices: int = 1) -> Sizes:
-    """Adds requests and cache to `sizes`. If nothing fits, the leanest: a cache for one rollout."""
+    """Adds requests and cache to `sizes`. If nothing fits, the leanest."""
     config = memory.config
     in_flight = max(config.batch_size * (config.max_staleness + 1), 64)  # an eval has as many, whatever the batch
     requests = min(in_flight, REQUESTS[backend, memory.device])
@@ -51,7 +52,27 @@ def size_inference(memory: Memory, backend: str, sizes: Sizes, room: int, device
         # Padded rows share nothing, and exist twice while they are rearranged.
         wanted = groups * _group(config) if memory.model.takes_trees else 3 * requests * config.max_seq_len
         spare = min(spare, memory.cache(wanted))
-    return replace(sizes, cache_bytes=max(spare, memory.cache(config.max_seq_len, devices)))
+    sizes = replace(sizes, cache_bytes=max(spare, least_cache(memory, devices)))
+    return fit_requests(memory, sizes, devices) if backend == "vllm" else sizes
+
+
+def least_cache(memory: Memory, devices: int = 1) -> int:
+    """A KV cache that is smaller than one group would sample its rollouts one after another."""
+    config = memory.config
+    tokens = max(_group(config), 2 * config.max_seq_len)
+    return memory.cache(tokens, devices) + config.rollouts_per_example * _recurrent_state(memory, devices)
+
+
+def fit_requests(memory: Memory, sizes: Sizes, devices: int = 1) -> Sizes:
+    """vLLM refuses to start if its cache cannot hold the recurrent state of as many requests as it may run."""
+    if not (state := _recurrent_state(memory, devices)):
+        return sizes
+    return replace(sizes, requests=max(1, min(sizes.requests, sizes.cache_bytes // state)))
+
+
+def _recurrent_state(memory: Memory, devices: int) -> int:
+    """The bytes of one request on one device. vLLM pads an attention layer's page to the size of a state."""
+    return memory.model.recurrent_state_bytes * memory.model.layers // devices
 
 
 def _group(config: Config) -> int:

@@ -2,6 +2,7 @@
 
 A new inference server gets its weights back from the orchestrator, so no step is lost.
 The trainer and the orchestrator share a checkpoint, so when either fails, both go back to it.
+A vLLM that would end the run before its first step is replaced by a slower engine, if `fallback.py` offers one.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ from contextlib import contextmanager
 import msgspec
 
 from rl.console import View
+from rl.fallback import Fallback
 from rl.monitor import Monitor, title
 from rl.processes import Processes
 from rl.restarts import Failure, Restarts
@@ -23,6 +25,7 @@ from rl_core import checkpoints, files
 from rl_core.client import InferenceClient
 from rl_core.config import Config
 from rl_core.errors import InputError, Interrupted, RunError
+from rl_core.events import Reporter
 from rl_core.service import Launch
 
 POLL_SECONDS = 0.2
@@ -33,22 +36,29 @@ SEAL_SECONDS = 10  # that the orchestrator gets once the trainer has ended
 
 class Supervisor:
     def __init__(
-        self, config: Config, launch: Launch, services: Mapping[str, Service], processes: Processes, view: View
+        self,
+        config: Config,
+        launch: Launch,
+        services: Mapping[str, Service],
+        fallbacks: list[Fallback],
+        processes: Processes,
+        view: View,
     ) -> None:
         self._config, self._launch, self._folder = config, launch, launch.folder
-        self._services, self._processes, self._view = services, processes, view
+        self._services, self._processes, self._view = dict(services), processes, view
+        self._fallbacks = fallbacks
         self._monitor = Monitor(config, launch, processes, view)
         self._restarts = Restarts(config.max_restarts)
         self._trains = "trainer" in services and not launch.dry_run
         self._told_to_stop = 0.0  # when
 
-    def run(self, shares_a_gpu: bool) -> None:
+    def run(self, inference_first: bool) -> None:
         with self._catching_signals():
             self._launch.save()
             self._start("orchestrator")
             for name in filter(is_replica, self._services):
                 self._start(name)
-            if shares_a_gpu:  # vLLM measures the GPU's memory as it starts, and aborts if a neighbour's use changes
+            if inference_first:
                 self._supervise(
                     lambda: all(asyncio.run(_is_healthy(each)) for each in self._monitor.servers().values())
                 )
@@ -82,6 +92,9 @@ class Supervisor:
             self._save(min(SAVE_SECONDS, self._config.stall_timeout))
         saved = max(files.by_step(self._folder.checkpoints), default=0)
         refusal = self._restarts.refusal(failure, self._monitor.step, saved)
+        if refusal is not None and alone and self._fallbacks and not self._monitor.has_worked:
+            self._fall_back(failure)
+            return
         if refusal is not None and alone and self._monitor.step and len(self._monitor.servers()) > 1:
             self._view.note_restart(f"{failure.text}\nThe run goes on without it.")
             self._processes.end(name)
@@ -98,6 +111,18 @@ class Supervisor:
             self._start(name)
         elif not self._folder.final.exists():
             self._roll_back()
+
+    def _fall_back(self, failure: Failure) -> None:
+        fallback, name = self._fallbacks.pop(0), failure.service
+        self._processes.end(name)
+        text = f"{failure.text}\nThe run goes on with {fallback.name}, {fallback.cost}."
+        Reporter(self._folder.events, name).write("warning", text)
+        self._view.fallback = f"vLLM failed to start, so {fallback.name} sampled, {fallback.cost}"
+        self._launch = msgspec.structs.replace(self._launch, sizes=fallback.sizes)
+        self._launch.save()
+        self._services[name] = fallback.service
+        self._restarts = Restarts(self._config.max_restarts)
+        self._start(name)
 
     def _roll_back(self) -> None:
         self._processes.end("trainer")

@@ -15,6 +15,8 @@ from rl.cluster.network import take_key
 from rl.cluster.orders import BEAT_SECONDS, Orders, beating
 from rl.console import View
 from rl.devices import find_machine
+from rl.doctor.findings import enforce
+from rl.doctor.machine import check_machine
 from rl.launcher import announce
 from rl.layouts import Role
 from rl.models import Model, describe_model, fetch_model, fingerprint
@@ -117,9 +119,11 @@ class Follower:
             raise InputError(
                 f"the run folder must have one path on every machine, and the orchestrator's is {launch.run_dir}"
             )
+        machine = find_machine()
+        enforce(check_machine(config, machine, self._role), self.view.warn)
         self.view.say(f"getting {config.model}")
         name = launch.model_dir if Path(launch.model_dir).is_dir() else config.model
-        placement = place(config, find_machine(), describe_model(name, config.max_seq_len), self._role)
+        placement = place(config, machine, describe_model(name, config.max_seq_len), self._role)
         announce(placement, self.view)
         model = fetch_model(name, config.max_seq_len, with_code=config.trust_remote_code)
         if fingerprint(model.folder) != launch.base.fingerprint:

@@ -1,18 +1,23 @@
 """The embedded engine in this process, without its server."""
 
+from pathlib import Path
+
+from inference.adapters import Adapter
 from inference.engine import Engine
 from inference.model import load_runner
 from inference.request import Request
 
 
-def start_engine(model_dir, adapter, device, dtype, cache_bytes=2**26):
-    warnings = []
+def start_engine(
+    model_dir: Path, adapter: Path, device: str, dtype: str, cache_bytes: int = 2**26
+) -> tuple[Engine, Adapter]:
+    warnings: list[str] = []
     runner = load_runner(str(model_dir), device, dtype, cache_bytes, 512, warnings.append)
-    assert warnings == []
+    assert warnings == [], warnings
     return Engine(runner, 256), runner.adapters.read("random", adapter)
 
 
-def decode(engine, adapter, prompts, tokens):
+def decode(engine: Engine, adapter: Adapter, prompts: list[list[int]], tokens: int) -> list[Request]:
     requests = [Request(prompt, adapter, tokens, temperature=0.7, seed=seed) for seed, prompt in enumerate(prompts)]
     for request in requests:
         engine.submit(request)

@@ -1,0 +1,1 @@
+"""`rl doctor`, and the same checks of the machine at the start of every run."""

@@ -1,0 +1,36 @@
+"""Which checks a run needs on this machine."""
+
+from collections.abc import Iterator
+
+from rl.devices import Gpu, Machine
+from rl.doctor.cuda import check_compiler, check_driver
+from rl.doctor.findings import Finding
+from rl.doctor.nccl import check_all_reduce
+from rl.doctor.room import check_disks, check_shared_memory
+from rl.layouts import Role
+from rl.placement import Placement, choose_engine
+from rl_core.config import Config
+
+
+def check_machine(config: Config, machine: Machine, role: Role = "both") -> Iterator[Finding]:
+    """The quick checks, which need no file of the model. Whether it fits the GPUs' free memory is for the plan."""
+    gpus = [] if config.device == "cpu" else machine.gpus
+    if machine.trouble and config.device != "cpu":
+        yield Finding("driver", "warning", machine.trouble, "If the driver was just updated, restart the machine.")
+    if gpus:
+        starts_vllm = role != "trainer" and not config.is_sft and choose_engine(config, gpus)[0] == "vllm"
+        yield check_driver(gpus)
+        yield check_compiler(config.inference.python if starts_vllm else None, starts_vllm)
+    yield from check_disks(config, trains=role != "inference")
+    yield check_shared_memory(len(gpus))
+
+
+def check_collectives(placement: Placement) -> Iterator[Finding]:
+    """An all-reduce between the GPUs that will need one: the trainer's, and those of tensor-parallel replicas."""
+    gpus: set[Gpu] = set()
+    if placement.ranks > 1:
+        gpus.update(placement.trainer_gpus)
+    if placement.tensor_parallel > 1:
+        gpus.update(placement.inference_gpus)
+    if gpus:
+        yield check_all_reduce(sorted(gpus, key=lambda gpu: gpu.index))

@@ -1,0 +1,57 @@
+"""The trainer in this process, set up as its service does."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl_core.config import Lora, Sampling
+from rl_core.config.schema import Loss
+from rl_core.messages import Batch
+from trainer.checks import enable_fast_paths
+from trainer.gradient import accumulate_gradient
+from trainer.losses.builtin import grpo
+from trainer.objective import Objective
+from trainer.policy import Policy
+from trainer.sharding import Shards
+from trainer.tokens import Tokens
+
+
+def objective(function: Callable[..., Any] = grpo, max_tokens: int = 16, **settings: Any) -> Objective:
+    return Objective(function, Loss(**settings), max_tokens)
+
+
+GRPO = objective()
+
+
+def start_policy(
+    model_dir: Path,
+    adapter: Path | None = None,
+    device: str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    recompute: int = 0,
+    lora: Lora | None = None,
+    shards: Shards | None = None,
+) -> Policy:
+    policy = Policy(str(model_dir), lora or Lora(r=4, alpha=8), dtype, torch.device(device), 0, shards)
+    if adapter:
+        policy.load(adapter)
+    policy.recompute(recompute)
+    warnings = enable_fast_paths(policy)
+    assert warnings == [], warnings
+    return policy
+
+
+def gradient(
+    policy: Policy, batch: Batch, budget: int, loss: Objective = GRPO, **sampling: Any
+) -> tuple[dict[str, Tensor], Tokens]:
+    policy.zero_grad()
+    tokens = accumulate_gradient(policy, batch, loss, Sampling(**sampling), budget)
+    return gradient_of(policy), tokens
+
+
+def gradient_of(policy: Policy) -> dict[str, Tensor]:
+    sharded: dict[str, Any] = {name: parameter.grad for name, parameter in policy.trained().items()}
+    return {name: each.full_tensor().cpu() for name, each in sharded.items()}

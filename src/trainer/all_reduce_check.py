@@ -1,0 +1,24 @@
+"""One rank of `rl doctor`'s all-reduce. Its arguments are the device, the meeting file and a deadline in seconds."""
+
+import signal
+import sys
+
+import torch
+import torch.distributed as dist
+
+from trainer import ranks
+
+NUMBERS = 2**22  # enough to take the transports that a gradient takes
+
+
+def main(device_type: str, meeting_file: str, seconds: str) -> None:
+    signal.alarm(int(seconds))  # with no handler, it also ends a process that hangs in native code
+    values = torch.ones(NUMBERS, device=ranks.join(device_type, meeting_file))
+    dist.all_reduce(values)
+    if not (values == dist.get_world_size()).all():
+        sys.exit("The sum is wrong.")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
