@@ -9,6 +9,17 @@ import pytest
 
 # Tiny models gain nothing from threads, and with two tests at once, more threads than cores are many times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Container images often forbid caching bytecode, and every import then takes three times as long.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+pytest_plugins = ["support.tiers"]
+
+
+@pytest.fixture
+def fresh_processes(monkeypatch):
+    """The test's processes start as a user's do, and not from the fork server."""
+    monkeypatch.delenv("FORKSERVER")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -21,7 +32,7 @@ def no_settings_from_the_shell(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny("llama") is the folder of a tiny random model."""
-    from support.models import build
+    from rl_checks.models import build
 
     return functools.cache(lambda kind="llama": build(kind, tmp_path_factory.mktemp("model")))
 
@@ -29,7 +40,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def adapter(tiny, tmp_path_factory):
     """adapter("llama", seed) is the folder of a random adapter for that model."""
-    from support.models import random_adapter
+    from rl_checks.models import random_adapter
 
     return functools.cache(
         lambda kind="llama", seed=0: random_adapter(tiny(kind), tmp_path_factory.mktemp("adapter"), seed)

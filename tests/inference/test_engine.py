@@ -10,8 +10,8 @@ from inference.graphs import Graphs
 from inference.model import load_runner
 from inference.request import Request
 from inference.row_runner import RowRunner
-from support import reference
-from support.models import KINDS, build
+from rl_checks import reference
+from rl_checks.models import KINDS, build
 
 
 def start(model_dir, max_rows=64, cache_bytes=2**22, max_seq_len=1024, warn=pytest.fail):

@@ -7,7 +7,7 @@ import pytest
 from orchestrator.chat import Chat
 from orchestrator.tools import parse_calls
 from orchestrator.worker.protocol import Answer, AskTurn
-from support import models
+from rl_checks import models
 
 TURN = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
 TEMPLATES = {

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import pytest
 
-from support import models
+from rl_checks import models
 from support.instant import END, digits, orchestrate
 from support.runs import env
 

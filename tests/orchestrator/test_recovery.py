@@ -3,8 +3,6 @@
 import random
 from collections import Counter
 
-import pytest
-
 from rl_core import files
 from support.instant import orchestrate
 from support.runs import env
@@ -50,7 +48,6 @@ async def test_a_worker_that_dies_or_hangs_is_replaced_and_no_group_is_lost(tiny
     assert [row["rollouts/errors"] for row in result.rows("metrics.jsonl")] == [0] * 10
 
 
-@pytest.mark.slow
 async def test_a_worker_that_keeps_dying_ends_the_run_with_its_last_words(tiny, tmp_path):
     envs = [env("unruly", orders=str(tmp_path), size=1, fatal_row=0)]
     result = await orchestrate(tmp_path, tiny(), env=envs, max_restarts=1)

@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from rl.models import describe_model
+from rl_checks import reference
 from rl_core.errors import InputError
-from support import reference
 from support.runs import rl, write_config
 
 

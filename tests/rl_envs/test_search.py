@@ -3,9 +3,9 @@ import torch
 from transformers import AutoConfig, AutoModel
 
 from rl import Corpus, SearchEnv
+from rl_checks import models
 from rl_envs import dataset
 from rl_envs._search import Search
-from support import models
 
 DOCUMENTS = [{"title": "pets", "text": "The cat sleeps on the sofa."}, "Shares fell sharply on Monday.", "zzzz zzzz"]
 
@@ -31,7 +31,6 @@ def test_keywords_need_a_word_embeddings_do_not_and_hybrid_takes_both(encoder):
     assert hybrid.search("cat " + "z" * 30).startswith("page 0 (pets)")
 
 
-@pytest.mark.slow
 def test_the_default_model_finds_a_page_by_its_meaning():
     search = Search(Corpus(DOCUMENTS).pages, "embedding")
     assert [search.search(query)[:6] for query in ("stock market", "kitten napping")] == ["page 1", "page 0"]

@@ -5,8 +5,6 @@ import pytest
 
 from support.runs import rl, write_config
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module")
 def compared(tiny, tmp_path_factory):

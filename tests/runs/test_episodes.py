@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from orchestrator.chat import Chat
 from orchestrator.worker.protocol import AskTurn
-from support import models, reference
+from rl_checks import models, reference
 from support.envs import episodes
 from support.runs import env, rl, rows, turns_of, write_config
 
@@ -36,7 +36,7 @@ def caller(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["embedded", pytest.param("vllm", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["embedded", "vllm"])
 def run(request, caller, tmp_path_factory):
     folder, inference = tmp_path_factory.mktemp("episodes"), {"backend": request.param}
     envs = [env("episodes", kind, kind=kind) for kind in ("talk", "tool")] + [env("v1_letters", "v1")]

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from support import reference
+from rl_checks import reference
 from support.runs import env, rl, rows, turns_of, write_config
 
 
@@ -91,7 +91,6 @@ def test_a_wrong_eval_is_refused(arguments, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
 def test_a_dry_run_scores_real_rollouts_and_leaves_the_run_folder_alone(tiny, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/mine").write_text("kept")

@@ -6,11 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support import reference
+from rl_checks import reference
 from support.runs import rl, rows, turns_of, write_config
 from support.servers import serve, url_of
 
-slow = pytest.mark.slow
 KINDS = ["qwen3_moe", "glm4_moe"]
 
 
@@ -38,9 +37,9 @@ def has(names, part):
     ("kind", "lora"),
     [
         ("glm4_moe", True),
-        pytest.param("qwen3_moe", False, marks=slow),
-        pytest.param("qwen3_moe", True, marks=slow),
-        pytest.param("glm4_moe", False, marks=slow),
+        ("qwen3_moe", False),
+        ("qwen3_moe", True),
+        ("glm4_moe", False),
     ],
 )
 def test_it_trains_on_the_embedded_engine_and_routers_stay(kind, lora, tiny, tmp_path):
@@ -49,7 +48,6 @@ def test_it_trains_on_the_embedded_engine_and_routers_stay(kind, lora, tiny, tmp
     assert has(changed, "shared_experts") == (kind == "glm4_moe")
 
 
-@slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_stock_vllm_on_a_cpu_takes_all_weights_but_the_routed_experts(kind, tiny, tmp_path, vllm_python):
     said, changed = train(tmp_path, tiny(kind), False, inference={"python": vllm_python})
@@ -62,7 +60,6 @@ def test_adapters_are_refused_there(tiny, tmp_path, vllm_python):
     assert "--inference.backend embedded" in rl(*config, status=2).stderr
 
 
-@slow
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_vllm_applies_every_name_once_its_cpu_kernel_is_mended(kind, lora, tiny, tmp_path, vllm_python, monkeypatch):

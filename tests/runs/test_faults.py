@@ -5,8 +5,6 @@ import signal
 import subprocess
 import sys
 
-import pytest
-
 from support.live import Live
 from support.runs import COMMAND, ROOT, WITHOUT_GPU, env, rl, rows, write_config
 
@@ -16,7 +14,6 @@ def test_a_short_run_of_chaos_loses_nothing():
     assert done.returncode == 0
 
 
-@pytest.mark.slow
 def test_a_failed_reward_is_counted_and_shown_but_not_trained_on(tiny, tmp_path):
     done = rl(*write_config(tmp_path, tiny(), {"fail_every": 8}, max_steps=2))
     assert "the reward function \"letters\" raised KeyError: 'no such grade'" in done.stdout + done.stderr
@@ -42,7 +39,6 @@ def test_a_stalled_run_says_who_waits_for_whom_saves_and_dumps_the_stacks(tiny, 
     assert all(name in stacks for name in ("in letters", "in run_loop", "in receive", "in wait_for_work"))
 
 
-@pytest.mark.slow
 def test_a_crash_that_returns_ends_the_run_with_its_traceback(tiny, tmp_path):
     (tmp_path / "a.py").write_text(
         "def mine(batch):\n"
@@ -60,7 +56,6 @@ def test_a_crash_that_returns_ends_the_run_with_its_traceback(tiny, tmp_path):
     assert first.read_bytes() == second.read_bytes()
 
 
-@pytest.mark.slow
 def test_real_vllm_is_restarted_without_a_lost_step_and_outlives_a_rollback(tiny, tmp_path, vllm_python):
     settings = {"max_steps": 10**6, "checkpoints": {"interval": 6}, "inference": {"python": vllm_python}}
     with Live(tmp_path, write_config(tmp_path, tiny(), learning_rate=1e-3, **settings), deadline=500).start() as live:
@@ -85,7 +80,6 @@ def test_real_vllm_is_restarted_without_a_lost_step_and_outlives_a_rollback(tiny
     assert all(row["mismatch_kl"] < 1e-4 and row["grad_norm"] > 0 and not row["rollouts/errors"] for row in metrics)
 
 
-@pytest.mark.slow
 def test_ctrl_c_saves_even_when_it_has_ended_the_reader_of_the_output(tiny, tmp_path):
     command = [*COMMAND, *write_config(tmp_path, tiny(), max_steps=10**6, checkpoints={"interval": 10**6})]
     with subprocess.Popen(

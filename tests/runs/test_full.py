@@ -9,10 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from rl_checks import models, reference
 from rl_core.client import InferenceClient, ServerLost
 from rl_core.config import Sampling
 from rl_core.messages import Weights
-from support import models, reference
 from support.live import Live
 from support.runs import rl, rows, turns_of, write_config
 from support.servers import serve, url_of
@@ -25,9 +25,7 @@ def turns(path):
     return [turn for rollout in rows(path) for turn in turns_of(rollout)]
 
 
-@pytest.mark.parametrize(
-    "settings", [pytest.param({"learning_rate": 1e-3}, marks=pytest.mark.slow), FULL], ids=["lora", "full"]
-)
+@pytest.mark.parametrize("settings", [{"learning_rate": 1e-3}, FULL], ids=["lora", "full"])
 def test_two_ranks_and_two_replicas_agree_while_one_is_lost_and_returns(settings, tiny, tmp_path):
     spread = {"trainer": {"ranks": 2}, "inference": {"replicas": 2}, "max_steps": 10**6, "max_flat_steps": 0}
     with Live(tmp_path, write_config(tmp_path, tiny(), **settings, **spread)).start() as live:
@@ -50,7 +48,6 @@ def test_two_ranks_and_two_replicas_agree_while_one_is_lost_and_returns(settings
     assert reference.mismatch(reference.load(tiny()), turns(live.run / "rollouts/step_6.jsonl"))[0] > 1e-3
 
 
-@pytest.mark.slow
 def test_evals_see_one_version_with_lag_and_a_run_resumes_and_exports(tiny, tmp_path):
     settings = {"max_staleness": 2, "loss": {"kl_weight": 0.01}, "eval": {"interval": 2, "num_examples": 24}}
     config = write_config(tmp_path, tiny(), **FULL, **settings, adapters={"interval": 1})

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support import reference
+from rl_checks import reference
 from support.runs import rl, rows, turns_of, write_config
 
 

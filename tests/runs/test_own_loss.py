@@ -77,7 +77,6 @@ def test_a_replay_reproduces_the_logged_loss_and_shows_tokens_in_their_text(run)
     assert "steps 1 to 4" in rl("loss", "replay", folder, "--step", 9, status=2).stderr
 
 
-@pytest.mark.slow
 def test_a_run_starts_from_anothers_adapter_and_a_loss_brings_its_advantage(run, tiny, tmp_path):
     settings = {"start_from": str(run[0]), "learning_rate": 0.0, "max_steps": 1, "loss": {"name": "dr_grpo"}}
     config = write_config(tmp_path, tiny(), {"flat_rollouts": 4}, **settings)

@@ -17,7 +17,7 @@ from nbclient import NotebookClient
 from playwright.sync_api import expect
 
 from rl import Run
-from support import models, reference
+from rl_checks import models, reference
 from support.page import CHROMIUM, browsing, served
 from support.runs import rl, rows
 

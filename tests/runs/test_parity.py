@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support import reference
+from rl_checks import reference
 from support.runs import rl, rows, turns_of, write_config
 from support.servers import url_of
 
@@ -16,7 +16,6 @@ def learning_steps(folder):
     return metrics
 
 
-@pytest.mark.slow
 def test_sampler_and_trainer_agree_after_updates(tiny, tmp_path):
     """test_episodes.py shows the same on both engines."""
     kind = "qwen3.5-vl"
@@ -35,7 +34,6 @@ def test_sampler_and_trainer_agree_after_updates(tiny, tmp_path):
     assert all("language_model" in name for name in load_file(tmp_path / "adapter/vllm/adapter_model.safetensors"))
 
 
-@pytest.mark.slow
 def test_vllm_applies_the_adapter_of_a_checkpoint_with_a_vision_tower(tiny, tmp_path, vllm_python):
     # On a CPU, vLLM runs recurrent layers only in bf16 and without its prefix cache.
     inference = {"python": vllm_python, "args": ["--no-enable-prefix-caching"]}
@@ -48,9 +46,7 @@ def test_vllm_applies_the_adapter_of_a_checkpoint_with_a_vision_tower(tiny, tmp_
     )
 
 
-@pytest.mark.parametrize(
-    "cut", [{"top_p": 0.7}, pytest.param({"top_k": 5}, marks=pytest.mark.slow)], ids=["top_p", "top_k"]
-)
+@pytest.mark.parametrize("cut", [{"top_p": 0.7}, {"top_k": 5}], ids=["top_p", "top_k"])
 def test_top_p_and_top_k_do_not_bias_the_ratio(cut, server, tiny, tmp_path):
     with url_of(server) as url:
         rl(*write_config(tmp_path, tiny(), sampling={"temperature": 0.7} | cut, inference={"url": url}))

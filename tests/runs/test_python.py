@@ -49,7 +49,7 @@ open("result.json", "x").write(json.dumps(result))
 SMALL = {"batch_size": 8, "max_seq_len": 128, "sampling": {"max_tokens": 12}, "device": "cpu"}
 
 
-@pytest.mark.parametrize("place", [pytest.param("script", marks=pytest.mark.slow), "notebook"])
+@pytest.mark.parametrize("place", ["script", "notebook"])
 def test_a_class_defined_there_trains(place, tiny, tmp_path):
     (tmp_path / "scoring.py").write_text("def share(count):\n    return count / 12\n")
     cells = [f"MODEL = {str(tiny())!r}", DEFINITIONS, CALL]
@@ -84,7 +84,6 @@ def test_a_dry_run_reports_a_broken_reward_and_starts_no_job(tiny, tmp_path, mon
     assert not [*tmp_path.iterdir()]
 
 
-@pytest.mark.slow
 def test_evaluate_runs_a_search_environment(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     task = {

@@ -1,8 +1,6 @@
 import json
 import shutil
 
-import pytest
-
 from support.runs import rl, rows, write_config
 
 CODE = """import os
@@ -18,7 +16,6 @@ class OwnModel(LlamaForCausalLM):
 """
 
 
-@pytest.mark.slow
 def test_a_models_own_code_runs_only_on_request(tiny, tmp_path):
     model = shutil.copytree(tiny(), tmp_path / "model")
     (model / "own.py").write_text(CODE)

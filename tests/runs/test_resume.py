@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from rl.export import export_command
+from rl_checks import models, reference
 from rl_core.client import InferenceClient
 from rl_core.config import Sampling
 from rl_core.errors import RunError
 from rl_core.messages import Weights
-from support import models, reference
 from support.live import Live
 from support.runs import env, rl, rows, turns_of, write_config
 from support.servers import serve
@@ -186,7 +186,6 @@ async def sampled_by(address, name, tiny, exported):
     assert reference.mismatch(reference.load(tiny()), [turn])[1] > 1e-2
 
 
-@pytest.mark.slow
 async def test_a_server_applies_the_exported_adapter(server, tiny, exported):
     await sampled_by(server, "export", tiny, exported)
 
@@ -197,7 +196,6 @@ def merged_server(exported, vllm_python, tmp_path):
         yield address
 
 
-@pytest.mark.slow
 async def test_vllm_serves_the_merged_model(merged_server, tiny, exported):
     await sampled_by(merged_server, str(exported / "merged"), tiny, exported)
 

@@ -8,7 +8,7 @@ import pytest
 import tomli_w
 import torch
 
-from support import models, reference
+from rl_checks import models, reference
 from support.runs import env, rl, rows, write_config
 
 
@@ -69,7 +69,6 @@ def test_losses_are_those_of_plain_transformers_across_ranks_and_a_resume(tiny, 
         assert row["val/loss"] == (None if step % 2 else pytest.approx(plain_loss(model, held_out).item(), rel=1e-4))
 
 
-@pytest.mark.slow
 def test_rl_learns_after_sft_what_it_cannot_alone_and_its_rollouts_teach_again(tmp_path):
     """The reward needs the exact format, which a random model never writes. SFT shows it with random answers."""
     model, rng = models.build("qwen3", tmp_path / "model", initializer_range=0.3), random.Random(0)

@@ -6,7 +6,6 @@ import pytest
 
 from support.runs import rl, rows, write_config
 
-pytestmark = pytest.mark.slow
 STEPS, GROUPS = 8, 4
 
 

@@ -53,7 +53,6 @@ def test_one_run_holds_the_metrics_and_completions_but_no_secret(tiny, tmp_path)
     assert not [path for path in tmp_path.glob("run/**/*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
-@pytest.mark.slow
 async def test_steps_that_are_trained_again_continue_the_run_and_are_not_sent_twice(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     settings = {"env": [env("digits")], "wandb": {}, "checkpoints": {"interval": 2}}
@@ -64,7 +63,6 @@ async def test_steps_that_are_trained_again_continue_the_run_and_are_not_sent_tw
     assert len({record.run.run_id for records in parts for record in records if record.HasField("run")}) == 1
 
 
-@pytest.mark.slow
 async def test_training_goes_on_offline_when_the_service_is_down(tiny, tmp_path, monkeypatch):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support import reference
+from rl_checks import reference
 from support.runs import ROOT, WITHOUT_GPU, rl
 
 LOSS = """from trainer.losses import LossBatch

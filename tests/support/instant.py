@@ -23,7 +23,7 @@ from rl_core.service import Launch, Sizes
 from rl_core.transport import decode, encode
 from support.runs import rows
 
-END = 257  # of support.models' tokenizer, whose first 94 ids are the printable characters from "!"
+END = 257  # of rl_checks.models' tokenizer, whose first 94 ids are the printable characters from "!"
 
 
 def digits(body):

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import torch
 
-from support import reference
+from rl_checks import reference
 
 SETTINGS = {
     **{rule: {"average": rule} for rule in ("token", "rollout", "example", "constant")},

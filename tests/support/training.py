@@ -1,4 +1,4 @@
-"""Sets the trainer up as its service does. As a program, it is one rank that computes a list of gradients."""
+"""Batches and faults for the trainer's tests. As a program, it is one rank that computes a list of gradients."""
 
 import json
 import sys
@@ -9,45 +9,13 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
-from rl_core.config import Lora, Sampling
-from rl_core.config.schema import Loss
-from support.batches import random_batch, random_trees
+from rl_checks.batches import random_trees
+from rl_checks.training import GRPO, gradient, objective, start_policy
+from support.batches import random_batch
 from support.objectives import SETTINGS, reinforce
 from trainer import ranks
-from trainer.checks import enable_fast_paths
-from trainer.gradient import accumulate_gradient
-from trainer.losses.builtin import grpo
 from trainer.memory import Budget
-from trainer.objective import Objective
-from trainer.policy import Policy
 from trainer.sharding import Shards
-
-
-def objective(function=grpo, max_tokens=16, **settings):
-    return Objective(function, Loss(**settings), max_tokens)
-
-
-GRPO = objective()
-
-
-def start_policy(model_dir, adapter=None, device="cpu", dtype=torch.float32, recompute=0, lora=None, shard_base=False):
-    shards = Shards(**shard_base if isinstance(shard_base, dict) else {}) if shard_base else None
-    policy = Policy(str(model_dir), lora or Lora(r=4, alpha=8), dtype, torch.device(device), 0, shards)
-    if adapter:
-        policy.load(adapter)
-    policy.recompute(recompute)
-    assert enable_fast_paths(policy) == []
-    return policy
-
-
-def gradient(policy, batch, budget, loss=GRPO, **sampling):
-    policy.zero_grad()
-    tokens = accumulate_gradient(policy, batch, loss, Sampling(**sampling), budget)
-    return gradient_of(policy), tokens
-
-
-def gradient_of(policy):
-    return {name: parameter.grad.full_tensor().cpu() for name, parameter in policy.trained().items()}
 
 
 def run_out_of_memory(policy, when):
@@ -76,7 +44,7 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     ranks.join("cpu", str(folder / "meeting"))
     for label, (model_dir, adapter, shard_base, cases) in json.loads((folder / "cases.json").read_text()).items():
-        policy = start_policy(model_dir, adapter, shard_base=shard_base)
+        policy = start_policy(model_dir, adapter, shards=Shards() if shard_base else None)
         for name, budget in cases:
             short = name == "short of memory" and dist.get_rank() == 1
             with run_out_of_memory(policy, lambda positions, short=short: short and positions > 64):

@@ -8,10 +8,10 @@ from torch._dynamo.utils import counters
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rl_checks import reference
+from rl_checks.batches import random_trees
+from rl_checks.training import gradient, start_policy
 from rl_core.config import Sampling
-from support import reference
-from support.batches import random_trees
-from support.training import gradient, start_policy
 from trainer import logprobs
 from trainer.attention import Varlen
 from trainer.checks import enable_fast_paths

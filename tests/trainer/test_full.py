@@ -1,27 +1,23 @@
-"""Full fine-tuning and sharded loading, against plain transformers. As a program, it is one of several ranks."""
+"""Full fine-tuning and sharded loading, against plain transformers."""
 
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from safetensors.torch import load_file
 
+from rl_checks import reference
+from rl_checks.training import gradient, objective, start_policy
 from rl_core import files
 from rl_core.checkpoints import tensor_files
-from rl_core.config import Lora, Optimizer
-from support import reference
+from rl_core.config import Optimizer
 from support.batches import random_batch
-from support.training import gradient, objective, start_policy
-from trainer import checkpoint, ranks
+from support.four_ranks import FULL, RATE, SPREADS
 from trainer.optimizer import AdamW
+from trainer.sharding import Shards
 from trainer.writers import ModelWriter
-
-FULL, RATE = Lora(enabled=False), 1e-3
-SPREADS = {"qwen3_moe": {}, "llama": {"copies": 2}, "glm4_moe": {"offload": True}}
 
 
 def plain_model(folder):
@@ -83,7 +79,7 @@ def test_in_bf16_the_master_weights_keep_an_update_that_bf16_would_round_away(on
 
 @pytest.mark.parametrize("kind", ["llama", "glm4_moe"])
 def test_a_sharded_base_starts_with_the_adapter_of_a_whole_one(one_rank, tiny, kind):
-    whole, sharded = (start_policy(tiny(kind), shard_base=each) for each in (False, True))
+    whole, sharded = (start_policy(tiny(kind), shards=each) for each in (None, Shards()))
     assert all(
         torch.equal(each.full_tensor(), sharded.trained()[name].full_tensor()) for name, each in whole.trained().items()
     )
@@ -99,7 +95,7 @@ def test_a_saved_model_keeps_its_vision_tower_and_the_bases_names(one_rank, tiny
 def from_four_ranks(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     shared = os.environ | {"WORLD_SIZE": "4", "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-P", __file__, folder, *map(tiny, SPREADS)]
+    command = [sys.executable, "-P", "-m", "support.four_ranks", folder, *map(tiny, SPREADS)]
     processes = [subprocess.Popen(command, env=shared | {"RANK": str(rank)}) for rank in range(4)]
     try:
         assert [process.wait(300) for process in processes] == [0] * 4
@@ -109,7 +105,6 @@ def from_four_ranks(tiny, tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", SPREADS)
 def test_four_ranks_with_copies_or_offload_save_resume_and_end_as_plain_adamw(from_four_ranks, tiny, kind):
     """Five experts leave the last of four ranks with none."""
@@ -126,25 +121,3 @@ def test_four_ranks_with_copies_or_offload_save_resume_and_end_as_plain_adamw(fr
         torch.cat([(each[name] - before[name]).flatten() for name in before]) for each in (ours, model.state_dict())
     ]
     assert (moves[0] - moves[1]).norm() < 0.01 * moves[1].norm()
-
-
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    ranks.join("cpu", str(folder / "meeting"))
-    for (kind, spread), base in zip(SPREADS.items(), sys.argv[2:], strict=True):
-        for step in (1, 2):
-            policy = start_policy(base, lora=FULL, shard_base=spread or True)
-            assert all(len(ranks.local(each)) < len(each) for each in policy.parameters())
-            optimizer = AdamW(policy.trained().values(), Optimizer())
-            if step == 2:
-                policy.load(earlier := files.partial(folder / f"{kind}-1"))
-                checkpoint.restore(earlier, policy, optimizer)
-            gradient(policy, random_batch(step), 60)
-            norm = optimizer.update(RATE)
-            checkpoint.write(folder / f"{kind}-{step}", policy, optimizer)
-            finish = ModelWriter(policy, base).stage(folder / f"{kind}-{step}", served=False)
-            if dist.get_rank() == 0:
-                finish()
-                (folder / f"{kind}.norm").write_text(str(norm))
-            dist.barrier()
-    dist.destroy_process_group()

@@ -9,12 +9,14 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from rl_checks import reference
+from rl_checks.batches import random_trees
+from rl_checks.training import GRPO, gradient, objective, start_policy
 from rl_core.config import Lora, Sampling
-from support import reference
-from support.batches import random_batch, random_trees
+from support.batches import random_batch
 from support.objectives import SETTINGS
 from support.objectives import plain as plain_objective
-from support.training import GRPO, batch_named, gradient, objective, start_policy
+from support.training import batch_named
 from trainer.gradient import accumulate_gradient
 from trainer.losses.builtin import grpo
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rl_checks import reference
 from rl_core.config import Sampling
-from support import reference
 from trainer import logprobs
 from trainer.logprobs import chunked_logprobs, token_logprobs
 

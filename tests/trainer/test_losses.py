@@ -9,8 +9,8 @@ import pytest
 import torch
 from trl import GRPOConfig, GRPOTrainer
 
+from rl_checks.training import objective
 from rl_core.errors import InputError
-from support.training import objective
 from trainer.lab.check import apply, example
 from trainer.losses import builtin, loss
 

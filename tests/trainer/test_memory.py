@@ -5,13 +5,14 @@ import torch
 
 from rl.memory import GAPS, Memory
 from rl.models import describe_model
+from rl_checks import reference
+from rl_checks.batches import random_trees
+from rl_checks.models import build
+from rl_checks.training import gradient, start_policy
 from rl_core.config import Config
 from rl_core.errors import RunError
 from rl_core.service import Sizes
-from support import reference
-from support.batches import random_trees
-from support.models import build
-from support.training import gradient, run_out_of_memory, start_policy
+from support.training import run_out_of_memory
 from trainer.memory import Budget
 from trainer.trial import worst_batch
 

@@ -1,10 +1,10 @@
 import pytest
 
+from rl_checks import reference
+from rl_checks.training import GRPO, gradient, gradient_of, objective, start_policy
 from rl_core.config import Sampling
-from support import reference
 from support.batches import random_batch
 from support.objectives import SETTINGS, plain, reinforce
-from support.training import GRPO, gradient, gradient_of, objective, start_policy
 from trainer.gradient import accumulate_gradient
 
 

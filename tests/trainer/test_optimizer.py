@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from rl_checks import reference
+from rl_checks.training import gradient, start_policy
 from rl_core.config import Optimizer
-from support import reference
 from support.batches import random_batch
-from support.training import gradient, start_policy
 from trainer.optimizer import AdamW, learning_rate_at
 
 

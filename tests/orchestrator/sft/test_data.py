@@ -6,11 +6,11 @@ from datasets import Dataset
 from orchestrator.chat import Chat
 from orchestrator.sft.data import read_data
 from orchestrator.sft.supply import Supply
+from rl_checks import models
 from rl_core.config import Config
 from rl_core.config.schema import Sft
 from rl_core.errors import InputError
 from rl_core.events import Reporter
-from support import models
 
 USER, REPLY = {"role": "user", "content": "Qué?"}, {"role": "assistant", "content": "4"}
 THINKER = (

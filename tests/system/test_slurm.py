@@ -73,7 +73,6 @@ def slurm(tmp_path_factory):
                 daemon.wait()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("spread", [{}, {"trainer": {"machines": 1}}], ids=["one node", "two nodes"])
 def test_a_job_saves_and_resumes_when_it_is_requeued_or_runs_out_of_time(spread, slurm, tiny, tmp_path):
     (folder := tmp_path / "it's 100% $odd").mkdir()

@@ -6,8 +6,6 @@ import sys
 import time
 from contextlib import ExitStack
 
-import pytest
-
 from support.live import Live
 from support.network import Network
 from support.runs import COMMAND, rl, rows, write_config
@@ -84,7 +82,6 @@ def test_a_machine_waits_for_as_long_as_the_orchestrator_downloads(tiny, tmp_pat
     assert "no orchestrator came" in trainer.said
 
 
-@pytest.mark.slow
 def test_each_machine_may_be_lost_and_replaced(tiny, tmp_path):
     settings = {"lora": {"enabled": False}, "learning_rate": 1e-5, "max_flat_steps": 0, "trainer": {"machines": 2}}
     config = write_config(tmp_path, tiny(), max_steps=10**6, checkpoints={"interval": 5}, **settings)

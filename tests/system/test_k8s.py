@@ -56,7 +56,6 @@ def kubectl(tmp_path_factory):
             daemon.wait()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("config", "jobs"), [("gsm8k.toml", 1), ("two-nodes.toml", 3), ("sft.toml", 1)])
 def test_the_api_server_accepts_them_strictly_and_without_a_warning(config, jobs, kubectl):
     apply, text = ["apply", "--validate=strict", "--warnings-as-errors", "-f", "-"], manifests(config)

@@ -1,0 +1,81 @@
+"""Hands a new Python process over to the fork server, which has the slow libraries imported. See `server.py`.
+
+Python runs this file at start-up, because the tests put its folder on PYTHONPATH.
+The process stays as a stand-in: it forwards every signal to the fork, and it ends as the fork ends.
+"""
+
+import os
+import sys
+
+# The server that takes each module. Any other program starts as usual.
+SERVERS = {
+    "trainer": "torch",
+    "trainer.lab": "torch",
+    "trainer.merge": "torch",
+    "trainer.convert": "torch",
+    "inference": "torch",
+    "torch.distributed.run": "torch",
+    "support.training": "torch",
+    "support.four_ranks": "torch",
+    "orchestrator": "tokenizer",
+    "orchestrator.evaluate": "tokenizer",
+    "orchestrator.sft": "tokenizer",
+    "orchestrator.worker": "verifiers",
+    "rl": "launcher",
+}
+
+
+def hand_over(socket_path, arguments):
+    import json
+    import signal
+    import socket
+
+    inherited = [number for number in range(256) if is_inherited(number)]
+    request = {
+        "arguments": arguments,
+        "descriptors": inherited,
+        "variables": dict(os.environ),
+        "directory": os.getcwd(),
+        "path": sys.path,
+    }
+    with socket.socket(socket.AF_UNIX) as server:
+        server.connect(socket_path)
+        socket.send_fds(server, [b"."], inherited)
+        server.sendall(json.dumps(request).encode() + b"\n")
+        answers = server.makefile()
+        pid = int(answers.readline())
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGABRT, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, lambda number, _: forward(pid, number))
+        status = int(answers.readline())
+    if status < 0:
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    os._exit(status)
+
+
+def is_inherited(descriptor):
+    try:
+        return os.get_inheritable(descriptor)
+    except OSError:
+        return False
+
+
+def forward(pid, number):
+    try:  # noqa: SIM105 (importing contextlib would slow every Python process)
+        os.kill(pid, number)
+    except ProcessLookupError:
+        pass
+
+
+def main():
+    folder = os.environ.get("FORKSERVER")
+    if not folder or os.environ["FORKSERVER_PREFIX"] != sys.prefix or "-m" not in sys.orig_argv[1:3]:
+        return
+    arguments = sys.orig_argv[sys.orig_argv.index("-m") + 1 :]
+    module = arguments[1] if arguments[0] == "rl_core.start" else arguments[0]
+    if module in SERVERS:
+        hand_over(f"{folder}/{SERVERS[module]}", arguments)
+
+
+main()

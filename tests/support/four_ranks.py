@@ -1,0 +1,39 @@
+"""One of the ranks that `trainer/test_full.py` starts. It trains, saves, resumes and trains again."""
+
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+
+from rl_checks.training import gradient, start_policy
+from rl_core import files
+from rl_core.config import Lora, Optimizer
+from support.batches import random_batch
+from trainer import checkpoint, ranks
+from trainer.optimizer import AdamW
+from trainer.sharding import Shards
+from trainer.writers import ModelWriter
+
+FULL, RATE = Lora(enabled=False), 1e-3
+SPREADS = {"qwen3_moe": Shards(), "llama": Shards(copies=2), "glm4_moe": Shards(offload=True)}
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    ranks.join("cpu", str(folder / "meeting"))
+    for (kind, spread), base in zip(SPREADS.items(), sys.argv[2:], strict=True):
+        for step in (1, 2):
+            policy = start_policy(base, lora=FULL, shards=spread)
+            assert all(len(ranks.local(each)) < len(each) for each in policy.parameters())
+            optimizer = AdamW(policy.trained().values(), Optimizer())
+            if step == 2:
+                policy.load(earlier := files.partial(folder / f"{kind}-1"))
+                checkpoint.restore(earlier, policy, optimizer)
+            gradient(policy, random_batch(step), 60)
+            norm = optimizer.update(RATE)
+            checkpoint.write(folder / f"{kind}-{step}", policy, optimizer)
+            finish = ModelWriter(policy, base).stage(folder / f"{kind}-{step}", served=False)
+            if dist.get_rank() == 0:
+                finish()
+                (folder / f"{kind}.norm").write_text(str(norm))
+            dist.barrier()
+    dist.destroy_process_group()

@@ -1,0 +1,87 @@
+"""A whole trainer step at full size on fake CUDA tensors, as rank 0 of a fake process group.
+
+It runs the real policy, FSDP2, loss and optimizer, and measures their peak memory. The model needs only config.json.
+"""
+
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch.distributed._tools.mem_tracker import MemTracker
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from rl.memory import GIB
+from rl_checks.training import GRPO
+from support.rehearsal import plan, run_cases
+from support.rehearsal.fake_cuda import DEVICE, fake_cuda
+from trainer import checks, loading
+from trainer.gradient import accumulate_gradient
+from trainer.optimizer import AdamW
+from trainer.policy import Policy
+from trainer.sharding import Shards
+from trainer.trial import worst_batch
+
+FAULTS = {
+    "a tensor left on the CPU": ("trainer.gradient.upload", lambda values, device: values),
+    "a changed shape": ("trainer.attention.Varlen.attend", lambda self, query, key, *_: query[:, : key.shape[1]]),
+}
+build_real = loading.build
+
+
+def do_nothing(*_):
+    pass
+
+
+class PeakTracker(MemTracker):
+    """Without the accounts for each module, which are slow, and fail on frozen weights."""
+
+    _pre_fw_hook = _post_fw_hook = _pre_bw_hook = _post_bw_hook = do_nothing
+
+
+def build_fake(folder, dtype, empty, trust_remote_code):
+    model = build_real(folder, dtype, True, trust_remote_code)
+    return model if empty else model.to_empty(device=DEVICE)
+
+
+def rehearse(arguments, gpus, gib, capability=89, fault=None):
+    config, _, placement = plan(arguments, gpus, gib, "trainer", capability)
+    sizes = placement.sizes
+    with ExitStack() as stack:
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=placement.ranks)
+        stack.callback(dist.destroy_process_group)
+        stack.enter_context(fake_cuda(divmod(capability, 10)))
+        stack.enter_context(patch.multiple(loading, build=build_fake, fill_model=do_nothing, fill=do_nothing))
+        stack.enter_context(patch("trainer.gradient.gather", lambda value: [value]))  # the other ranks say nothing
+        if fault:
+            stack.enter_context(patch(*FAULTS[fault]))
+
+        shards = Shards(config.trainer.copies) if sizes.shard_base else None
+        policy = Policy(config.model, config.lora, getattr(torch, placement.dtype), DEVICE, 0, shards)
+        policy.recompute(sizes.recomputed_blocks)
+        policy.use([path for path in checks._candidates(policy) if path != "compilation"])
+        optimizer = AdamW(policy.trained().values(), config.optimizer)
+        for weight in policy.trained().values():  # so that the optimizer has its moments, as in any later step
+            weight.grad = torch.zeros_like(weight)
+        optimizer.update(config.learning_rate)
+
+        # Two micro-batches for each rank: the second runs beside the gradient of the first.
+        budget = sizes.micro_batch_tokens
+        batch = worst_batch(budget, config.max_seq_len, config.sampling.max_tokens, 2 * placement.ranks)
+        tracker = PeakTracker()
+        tracker.track_external(*policy.parameters(), *(each for state in optimizer.state() for each in state.values()))
+        with tracker:
+            accumulate_gradient(policy, batch, GRPO, config.sampling, budget)
+            optimizer.update(config.learning_rate)
+    planned = placement.needs["trainer"]
+    return {
+        "peak_gib": tracker.get_tracker_snapshot("peak")[DEVICE]["Total"] / GIB,
+        "planned_gib": (sum(planned.values()) - planned["runtime"]) / GIB,  # the tracker sees only tensors
+        "ranks": placement.ranks,
+        "fast_paths": policy.fast_paths,
+        "recomputed_blocks": sizes.recomputed_blocks,
+    }
+
+
+if __name__ == "__main__":
+    run_cases(rehearse)

@@ -1,0 +1,58 @@
+"""A pytest plugin that sorts the tests into three tiers, and starts the fork server for their processes.
+
+1. The default: what one process can test, and three whole runs.
+2. `tests/runs`, `tests/rehearsals`, and whatever needs real vLLM. `.ci/run` adds these.
+3. `tests/system`: Slurm, Kubernetes, network namespaces and chaos. `scripts/system_tests` runs these.
+
+`@pytest.mark.tier(N)` overrides the tier that a test's folder gives it.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+FOLDERS = {"runs": 2, "rehearsals": 2, "system": 3}
+FORKSERVER = Path(__file__).with_name("forkserver")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tiers", help="such as 1,2. The default is 1, or every tier of the paths that you name")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "tier(number): the tier of this test, if it is not that of its folder")
+    if not hasattr(config, "workerinput"):  # xdist's workers share their parent's server
+        start_forkserver(config)
+
+
+def start_forkserver(config):
+    folder = tempfile.TemporaryDirectory(prefix="forkserver-", dir="/tmp")  # a socket's path must be short
+    command = [sys.executable, "-P", "-u", FORKSERVER / "server.py", folder.name]
+    server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    server.stdout.read()
+    config.add_cleanup(folder.cleanup)
+    config.add_cleanup(server.communicate)
+    os.environ["FORKSERVER"] = folder.name
+    os.environ["FORKSERVER_PREFIX"] = sys.prefix
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(FORKSERVER), os.environ.get("PYTHONPATH")]))
+
+
+def tier_of(item):
+    if marker := item.get_closest_marker("tier"):
+        return marker.args[0]
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    needs_vllm = "vllm_python" in item.fixturenames or any(
+        isinstance(each, str) and each == "vllm" for each in parameters
+    )
+    return max(FOLDERS.get(item.path.parent.name, 1), 2 if needs_vllm else 1)
+
+
+def pytest_collection_modifyitems(config, items):
+    named_paths = config.args_source == pytest.Config.ArgsSource.ARGS
+    tiers = (config.getoption("tiers") or ("1,2,3" if named_paths else "1")).split(",")
+    config.hook.pytest_deselected(items=[item for item in items if str(tier_of(item)) not in tiers])
+    items[:] = [item for item in items if str(tier_of(item)) in tiers]
