@@ -57,6 +57,12 @@ def vllm_python():
 
 
 @pytest.fixture(scope="session")
+def on_vllm(vllm_python):
+    """The [inference] table for real vLLM. It is named, so no other engine can stand in for it."""
+    return {"backend": "vllm", "python": vllm_python}
+
+
+@pytest.fixture(scope="session")
 def verifiers_04(tmp_path_factory):
     """An interpreter that has verifiers 0.4.0, and neither torch nor Tercet."""
     if not shutil.which("uv"):
@@ -83,3 +89,14 @@ def server(request, started):
     """The address of each engine in turn, serving tiny("llama")."""
     settings = {"python": request.getfixturevalue("vllm_python")} if request.param == "vllm" else {}
     return started(backend=request.param, **settings)
+
+
+@pytest.fixture(scope="session")
+def one_rank(tmp_path_factory):
+    import torch.distributed as dist
+
+    from trainer import ranks
+
+    ranks.join("cpu", str(tmp_path_factory.mktemp("ranks") / "meeting"))
+    yield
+    dist.destroy_process_group()

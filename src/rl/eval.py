@@ -49,6 +49,8 @@ def evaluate(arguments: list[str]) -> None:
     options, config = _read(arguments)
     names = options.model or [config.model]
     targets = [find_target(name, options.base_url, options.api_key_var) for name in names]
+    if not all(each.url for each in targets):  # before any download
+        enforce(check_machine(config, find_machine(), "inference"), View(stderr=options.json).warn)
     found = [None if each.url else find_weights(each.model) for each in targets]  # all, before the first long run
     adapters = [as_adapter(folder) if folder else None for folder in found]
     root = Path(options.output_dir).expanduser() if options.output_dir else new_folder(config, "eval-")
@@ -105,10 +107,8 @@ def _run(config: Config, adapter: Adapter | None, target: Target, quiet: bool) -
     job: dict[str, Any]
     model, placement, job = NO_MODEL, NOWHERE, {"endpoint": target.url, "api_key_var": target.api_key_var}
     if not target.url:
-        machine = find_machine()
-        enforce(check_machine(config, machine, "inference"), view.warn)
         model = fetch_model(config.model, config.max_seq_len, to_train=False, with_code=config.trust_remote_code)
-        placement, job = place(config, machine, model, "inference"), {}
+        placement, job = place(config, find_machine(), model, "inference"), {}
         check_inference(config, placement, model)
         announce(placement, view)
     if adapter:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 QWEN = {"vocab_size": 151936, "max_position_embeddings": 32768, "initializer_range": 0.02, "head_dim": 128}
 
@@ -19,6 +20,7 @@ SHAPES = {
     "Qwen2.5-1.5B": _shape("qwen2", 1536, 8960, 28, 12, 2),
     "Qwen3-0.6B": _shape("qwen3", 1024, 3072, 28, 16, 8),
     "Qwen3-4B": _shape("qwen3", 2560, 9728, 36, 32, 8),
+    "Qwen3.5-4B": _shape("qwen3_5_text", 2560, 9216, 32, 16, 4, head_dim=256, vocab_size=248320),
     "Qwen3-30B-A3B": _shape("qwen3_moe", 2048, 6144, 48, 32, 4, tie_word_embeddings=False, **EXPERTS),
 }
 
@@ -26,6 +28,6 @@ SHAPES = {
 def write_config(name: str, folder: Path, **changes: Any) -> Path:
     """A folder with config.json alone, which is all that the plan and a model on fake tensors need."""
     config = AutoConfig.for_model(**SHAPES[name] | changes, dtype="bfloat16")
-    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
     config.save_pretrained(folder)
     return folder

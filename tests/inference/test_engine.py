@@ -70,6 +70,13 @@ def test_a_tree_that_disagrees_with_the_plain_model_is_turned_off(tiny, adapter,
     check_mixed_requests(engine, tiny("gemma2"), [adapter("gemma2", 0), adapter("gemma2", 1)])
 
 
+def test_a_dropped_mask_turns_the_tree_off_in_bf16(tiny, monkeypatch):
+    arguments = str(tiny("qwen2")), "cpu", "bfloat16", 2**22, 64
+    assert isinstance(load_runner(*arguments, pytest.fail), tree_runner.TreeRunner)
+    monkeypatch.setattr("inference.attention._mask", lambda *_: None)
+    assert isinstance(load_runner(*arguments, print), RowRunner)
+
+
 @pytest.mark.parametrize("kind", ["llama", "qwen3.5"])
 def test_a_groups_prompt_is_prefilled_once(tiny, kind):
     engine, passes = start(tiny(kind))

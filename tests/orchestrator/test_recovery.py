@@ -1,11 +1,14 @@
 """The orchestrator is killed and resumed, and its workers die, between a server and a trainer that take no time."""
 
-import random
 from collections import Counter
 
 from rl_core import files
 from support.instant import orchestrate
 from support.runs import env
+
+
+def trained_examples(result):
+    return Counter(each["example_id"] for step in range(1, 21) for each in result.rows(f"rollouts/step_{step}.jsonl"))
 
 
 async def test_a_resume_trains_what_was_in_flight_once_and_makes_up_an_unfinished_eval(tiny, tmp_path):
@@ -24,8 +27,9 @@ async def test_a_resume_trains_what_was_in_flight_once_and_makes_up_an_unfinishe
     result = await orchestrate(tmp_path, tiny(), resume=saved, **settings)
     assert result.status == 0, result.said
     assert [row["step"] for row in result.rows("metrics.jsonl")] == list(range(1, 21))
-    trained = Counter(each["example_id"] for n in range(1, 21) for each in result.rows(f"rollouts/step_{n}.jsonl"))
-    assert trained == dict.fromkeys(random.Random("0/0/0").sample(range(500), 500)[:80], 4)
+    unbroken = await orchestrate(tmp_path / "unbroken", tiny(), **settings | {"eval": {"num_examples": 0}})
+    assert trained_examples(result) == trained_examples(unbroken)
+    assert list(trained_examples(result).values()) == [4] * 80
     evals = [row for row in result.rows("evals.jsonl") if row["env"] == "held"]
     assert [(row["step"], result.rows(row["file"])[0]["turns"][0]["version"]) for row in evals] == [
         (0, 0),

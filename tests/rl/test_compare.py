@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rl.compare.statistics import difference
+from rl.compare.statistics import difference, paired_interval
 
 
 def test_the_interval_is_students_over_seeds():
@@ -32,3 +32,15 @@ def test_examples_that_seeds_share_count_once():
     rng, baseline = random.Random(0), {seed: dict.fromkeys(range(100), 0.0) for seed in range(10)}
     arms = (dict.fromkeys(baseline, dict(enumerate(rng.choices((-1, 1), k=100)))) for _ in range(200))  # noqa: RUF024
     assert sum(difference(arm, baseline).verdict != "within noise" for arm in arms) <= 20
+
+
+@pytest.mark.parametrize(("examples", "gains", "losses"), [(32, 0.02, 0.0), (32, 0.2, 0.1), (300, 0.1, 0.05)])
+def test_a_paired_interval_covers_the_true_difference_19_times_in_20(examples, gains, losses):
+    rng, weights = random.Random(0), [gains, losses, 1 - gains - losses]
+    intervals = [paired_interval(rng.choices([1, -1, 0], weights, k=examples), 1) for _ in range(600)]
+    assert sum(low <= gains - losses <= high for low, high in intervals) >= 0.935 * 600
+
+
+def test_a_paired_interval_is_close_to_bonett_and_prices():
+    """For 30 gains and 10 losses in 200 pairs, their formula gives 0.099 plus or minus 0.0614."""
+    assert paired_interval([1] * 30 + [-1] * 10 + [0] * 160, 1) == pytest.approx((0.0376, 0.1604), abs=1e-3)

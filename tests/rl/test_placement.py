@@ -45,8 +45,7 @@ def test_gpus_are_read_from_nvidia_smi(tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a")
-    assert find_machine().gpus == [Gpu(0, "GPU-a", "One", 2 * GIB, GIB, has_bf16=False)]
-    assert "the NVIDIA driver is 550.1" in find_machine().trouble
+    assert find_machine().gpus == [Gpu(0, "GPU-a", "One", 2 * GIB, GIB, (7, 5), "550.1")]
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'version mismatch'; exit 18")
     assert "version mismatch" in find_machine().trouble
 
@@ -56,7 +55,7 @@ def test_the_gsm8k_config_shares_one_24_gb_gpu():
     found = place(config, Machine(gpus(1), 8, 32 * GIB), QWEN)
     assert (found.backend, found.dtype, found.shares_a_gpu) == ("vllm", "bfloat16", True)
     assert 8 * GIB < found.inference_bytes < 14 * GIB
-    assert not found.shortage
+    assert (found.shortage, found.caution, found.sizes.recomputed_blocks) == ("", "", 0)
 
 
 @pytest.mark.parametrize(("count", "ranks", "serving"), [(2, None, 1), (3, None, 1), (8, None, 4), (8, 6, 2)])
@@ -76,8 +75,41 @@ def test_with_less_memory_the_budget_shrinks_before_blocks_are_recomputed():
     assert choices == sorted(choices, reverse=True)
     assert choices[0][0] > 8192
     assert {tokens for tokens, blocks in choices if blocks} == {4096}
-    for each in (each for each in found if not each.shortage):
-        assert max(sum(parts.values()) for parts in each.needs.values()) < each.trainer_gpus[0].free_bytes
+
+
+def test_what_the_plan_accepts_holds_the_tensors_that_memtracker_measured():
+    """A pass of Qwen2.5-1.5B over 4,096 tokens peaks at 15.7 GiB, or at 9.2 with 18 blocks recomputed."""
+    for size in range(8, 25):
+        found = placed(gpus(2, size), trainer={"micro_batch_tokens": 4096})
+        measured = 15.7 - (15.7 - 9.2) * found.sizes.recomputed_blocks / 18
+        assert found.shortage or measured < size - 0.5
+        assert size < 22 or (found.shortage, found.sizes.recomputed_blocks) == ("", 0)
+
+
+def test_a_kv_cache_that_holds_less_than_a_group_does_not_fit():
+    token = 2 * 28 * 2 * 128 * 2  # keys and values, layers, heads, their size, and bytes
+    settings = {"max_seq_len": 32768, "rollouts_per_example": 16, "sampling": {"max_tokens": 32768}}
+    config = Config(model="m", env=[{"id": "e"}], **settings)
+    small, large = (place(config, Machine(gpus(1, size), 8, 32 * GIB), QWEN, "inference") for size in (12, 24))
+    assert "inference needs about" in small.shortage  # though the weights take 3 GiB, and one rollout 0.9
+    assert (large.shortage, large.sizes.cache_bytes >= 16 * 32768 * token) == ("", True)
+
+
+def test_the_reference_model_and_every_lora_slot_are_counted():
+    def trainer_bytes(**loss):
+        found = placed(gpus(2, 200), lora={"enabled": False}, loss=loss, trainer={"micro_batch_tokens": 4096})
+        return sum(found.needs["trainer"].values())
+
+    assert trainer_bytes(kl_weight=0.1) - trainer_bytes() == pytest.approx(2 * QWEN.parameters, rel=0.2)
+    adapter = 36_929_536 * 2  # PEFT's count for rank 32 on Qwen2.5-1.5B, in bf16. vLLM rounds rank 20 up to that
+    slots = [placed(gpus(2), lora={"r": 20}, max_staleness=lag).needs["inference"]["adapter"] for lag in (0, 4)]
+    assert slots == pytest.approx([3 * adapter, 7 * adapter], rel=0.01)
+
+
+def test_a_recurrent_model_gets_no_more_requests_than_its_cache_has_states_for():
+    state = 2**21  # of one layer and one request
+    found = placed(gpus(1), replace(QWEN, recurrent_state_bytes=state))
+    assert 8 <= found.sizes.requests <= found.sizes.cache_bytes // (28 * state) < placed(gpus(1)).sizes.requests
 
 
 def test_the_base_is_sharded_only_when_it_must_be():
@@ -152,7 +184,9 @@ def test_every_machine_gets_a_layout_that_fits_or_the_number_of_gpus_that_would(
         for count, each in found.items():
             if not each.shortage:
                 assert count * size * GIB > least
-                assert max(sum(parts.values()) for parts in each.needs.values()) <= size * GIB
+                # Apart from any activations: 2 bytes a weight, or 16 with its gradient and moments.
+                assert model.parameters * (2 if lora else 16) < each.ranks * size * GIB
+                assert model.parameters * 2 < each.tensor_parallel * size * GIB
             elif needed := each.gpus_needed:
                 assert f"needs at least {needed} GPUs" in each.shortage
                 assert least < needed * size * GIB < 3 * least + 2 * size * GIB
@@ -161,9 +195,14 @@ def test_every_machine_gets_a_layout_that_fits_or_the_number_of_gpus_that_would(
                 assert (billions, size, "No number of GPUs" in each.shortage) == (235, 24, True)
 
 
-def test_vllm_is_not_used_on_a_gpu_without_bf16():
-    old = placed([replace(gpus(1)[0], has_bf16=False)], SMALL)
-    assert (old.backend, old.dtype) == ("embedded", "float32")
+def test_a_t4_runs_vllm_in_fp16_unless_the_model_overflows_in_it():
+    t4, gemma = [replace(gpus(1)[0], capability=(7, 5))], replace(SMALL, model_type="gemma2")
+    assert [(each.backend, each.dtype) for each in (placed(t4, SMALL), placed(t4, gemma))] == [
+        ("vllm", "float16"),
+        ("embedded", "float32"),
+    ]
+    with pytest.raises(InputError, match="overflows in float16"):
+        placed(t4, gemma, dtype="float16")
     with pytest.raises(InputError, match="only in 16 bits"):
         placed(gpus(1), SMALL, dtype="float32", inference={"backend": "vllm"})
 

@@ -19,7 +19,9 @@ def config(tmp_path, tiny):
 
 def test_a_plan_for_this_machine_names_the_memory_and_starts_nothing(config, tmp_path):
     said = rl("plan", *config).stdout
-    assert all(words in said for words in ("embedded on", "micro-batches of 512 tokens", "GiB", "It fits."))
+    assert all(
+        words in said for words in ("embedded on", "micro-batches of 512 tokens", "GiB", "an estimate", "It fits.")
+    )
     assert not (tmp_path / "run").exists()
 
 

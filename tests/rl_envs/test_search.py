@@ -31,6 +31,7 @@ def test_keywords_need_a_word_embeddings_do_not_and_hybrid_takes_both(encoder):
     assert hybrid.search("cat " + "z" * 30).startswith("page 0 (pets)")
 
 
+@pytest.mark.tier(2)  # it downloads that model
 def test_the_default_model_finds_a_page_by_its_meaning():
     search = Search(Corpus(DOCUMENTS).pages, "embedding")
     assert [search.search(query)[:6] for query in ("stock market", "kitten napping")] == ["page 1", "page 0"]

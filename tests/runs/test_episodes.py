@@ -10,7 +10,7 @@ from orchestrator.chat import Chat
 from orchestrator.worker.protocol import AskTurn
 from rl_checks import models, reference
 from support.envs import episodes
-from support.runs import env, rl, rows, turns_of, write_config
+from support.runs import assert_vllm_sampled, env, rl, rows, turns_of, write_config
 
 CALL = '<tool_call>{{"name":"echo","arguments":{{"x":"{}"}}}}</tool_call><|im_end|>'
 
@@ -47,6 +47,8 @@ def run(request, caller, tmp_path_factory):
     settings = {"max_steps": 3, "batch_size": 4 * len(envs), "max_seq_len": 1024, "learning_rate": 1e-3}
     sampling = {"temperature": 0.7, "max_tokens": 70}
     rl(*write_config(folder, caller, env=envs, inference=inference, sampling=sampling, **settings))
+    if request.param == "vllm":
+        assert_vllm_sampled(folder / "run")
     return rows(folder / "run/metrics.jsonl"), [rows(folder / f"run/rollouts/step_{step}.jsonl") for step in (1, 2, 3)]
 
 

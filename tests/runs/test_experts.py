@@ -1,5 +1,6 @@
 """Tiny mixtures of experts, through the real command. Each run passes the start-up proof, or it would fail."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from rl_checks import reference
-from support.runs import rl, rows, turns_of, write_config
+from support.runs import assert_vllm_sampled, rl, rows, turns_of, write_config
 from support.servers import serve, url_of
 
 KINDS = ["qwen3_moe", "glm4_moe"]
@@ -33,15 +34,8 @@ def has(names, part):
     return any(part in name for name in names)
 
 
-@pytest.mark.parametrize(
-    ("kind", "lora"),
-    [
-        ("glm4_moe", True),
-        ("qwen3_moe", False),
-        ("qwen3_moe", True),
-        ("glm4_moe", False),
-    ],
-)
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_it_trains_on_the_embedded_engine_and_routers_stay(kind, lora, tiny, tmp_path):
     _, changed = train(tmp_path, tiny(kind), lora)
     assert (has(changed, "q_proj"), has(changed, ".experts."), has(changed, ".gate.")) == (True, not lora, False)
@@ -49,22 +43,23 @@ def test_it_trains_on_the_embedded_engine_and_routers_stay(kind, lora, tiny, tmp
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_stock_vllm_on_a_cpu_takes_all_weights_but_the_routed_experts(kind, tiny, tmp_path, vllm_python):
-    said, changed = train(tmp_path, tiny(kind), False, inference={"python": vllm_python})
+def test_stock_vllm_on_a_cpu_takes_all_weights_but_the_routed_experts(kind, tiny, tmp_path, on_vllm):
+    said, changed = train(tmp_path, tiny(kind), False, inference=on_vllm)
     assert "so they are frozen" in said
+    assert_vllm_sampled(tmp_path / "run")
     assert (has(changed, "q_proj"), has(changed, ".experts.")) == (True, False)
 
 
-def test_adapters_are_refused_there(tiny, tmp_path, vllm_python):
-    config = write_config(tmp_path, tiny("qwen3_moe"), inference={"python": vllm_python})
+def test_adapters_are_refused_there(tiny, tmp_path, on_vllm):
+    config = write_config(tmp_path, tiny("qwen3_moe"), inference=on_vllm)
     assert "--inference.backend embedded" in rl(*config, status=2).stderr
 
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_vllm_applies_every_name_once_its_cpu_kernel_is_mended(kind, lora, tiny, tmp_path, vllm_python, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+def test_vllm_applies_every_name_once_its_cpu_kernel_is_mended(kind, lora, tiny, tmp_path, on_vllm, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
     args = ["--worker-extension-cls", "support.cpu_experts.Extension"]
-    with serve(tiny(kind), tmp_path / "server", lora, python=vllm_python, args=args) as address, url_of(address) as url:
+    with serve(tiny(kind), tmp_path / "server", lora, args=args, **on_vllm) as address, url_of(address) as url:
         _, changed = train(tmp_path, tiny(kind), lora, inference={"url": url})
     assert has(changed, ".experts.") == (not lora)

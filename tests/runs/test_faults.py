@@ -3,15 +3,9 @@
 import os
 import signal
 import subprocess
-import sys
 
 from support.live import Live
-from support.runs import COMMAND, ROOT, WITHOUT_GPU, env, rl, rows, write_config
-
-
-def test_a_short_run_of_chaos_loses_nothing():
-    done = subprocess.run([sys.executable, ROOT / "scripts/chaos", "--short", "--stall-timeout", "20"], text=True)
-    assert done.returncode == 0
+from support.runs import COMMAND, WITHOUT_GPU, assert_vllm_sampled, env, rl, rows, write_config
 
 
 def test_a_failed_reward_is_counted_and_shown_but_not_trained_on(tiny, tmp_path):
@@ -56,8 +50,8 @@ def test_a_crash_that_returns_ends_the_run_with_its_traceback(tiny, tmp_path):
     assert first.read_bytes() == second.read_bytes()
 
 
-def test_real_vllm_is_restarted_without_a_lost_step_and_outlives_a_rollback(tiny, tmp_path, vllm_python):
-    settings = {"max_steps": 10**6, "checkpoints": {"interval": 6}, "inference": {"python": vllm_python}}
+def test_real_vllm_is_restarted_without_a_lost_step_and_outlives_a_rollback(tiny, tmp_path, on_vllm):
+    settings = {"max_steps": 10**6, "checkpoints": {"interval": 6}, "inference": on_vllm}
     with Live(tmp_path, write_config(tmp_path, tiny(), learning_rate=1e-3, **settings), deadline=500).start() as live:
         live.advance(2)
         (trainer,), (server,) = live.processes("trainer"), live.processes("inference")
@@ -75,6 +69,7 @@ def test_real_vllm_is_restarted_without_a_lost_step_and_outlives_a_rollback(tiny
         assert live.processes("inference") == [server]
         live.launcher.send_signal(signal.SIGINT)
         assert live.end() == 1
+    assert_vllm_sampled(live.run)
     metrics = rows(live.run / "metrics.jsonl")
     assert [row["step"] for row in metrics] == list(range(1, live.saved[-1] + 1))
     assert all(row["mismatch_kl"] < 1e-4 and row["grad_norm"] > 0 and not row["rollouts/errors"] for row in metrics)

@@ -14,7 +14,7 @@ from rl_core.client import InferenceClient, ServerLost
 from rl_core.config import Sampling
 from rl_core.messages import Weights
 from support.live import Live
-from support.runs import rl, rows, turns_of, write_config
+from support.runs import assert_engines_agree, rl, rows, turns_of, write_config
 from support.servers import serve, url_of
 
 FULL = {"lora": {"enabled": False}, "learning_rate": 1e-4}
@@ -28,7 +28,7 @@ def turns(path):
 @pytest.mark.parametrize("settings", [{"learning_rate": 1e-3}, FULL], ids=["lora", "full"])
 def test_two_ranks_and_two_replicas_agree_while_one_is_lost_and_returns(settings, tiny, tmp_path):
     spread = {"trainer": {"ranks": 2}, "inference": {"replicas": 2}, "max_steps": 10**6, "max_flat_steps": 0}
-    with Live(tmp_path, write_config(tmp_path, tiny(), **settings, **spread)).start() as live:
+    with Live(tmp_path, write_config(tmp_path, tiny(), **settings, **spread)).start(fresh="inference") as live:
         live.advance(3)
         first, second = live.processes("inference")
         second.kill()
@@ -44,7 +44,7 @@ def test_two_ranks_and_two_replicas_agree_while_one_is_lost_and_returns(settings
     metrics = rows(live.run / "metrics.jsonl")
     assert live.said.count("No step is lost") == 2
     assert live.said.count("] step ") == len(metrics)
-    assert all((row["mismatch_kl"] or 0) < 1e-4 and not row["rollouts/errors"] for row in metrics)
+    assert_engines_agree(metrics)
     assert reference.mismatch(reference.load(tiny()), turns(live.run / "rollouts/step_6.jsonl"))[0] > 1e-3
 
 

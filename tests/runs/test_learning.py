@@ -17,6 +17,7 @@ def flat_run(tiny, tmp_path_factory):
     return folder / "run", rl(*write_config(folder, tiny(), {"flat_rollouts": 10**6}, max_steps=2))
 
 
+@pytest.mark.tier(1)
 def test_a_flat_batch_completes_its_step_with_a_warning_and_no_update(flat_run):
     run, done = flat_run
     assert "step 1: every group is flat" in done.stdout + done.stderr
@@ -28,6 +29,7 @@ def test_a_flat_batch_completes_its_step_with_a_warning_and_no_update(flat_run):
     assert not any(tensor.any() for name, tensor in adapter.items() if "lora_B" in name)
 
 
+@pytest.mark.tier(1)
 def test_two_ranks_end_with_the_adapter_of_plain_grpo_on_the_same_rollouts(flat_run, tiny, tmp_path):
     settings = {"max_steps": 5, "sampling": {"temperature": 0.7}, "trainer": {"ranks": 2, "micro_batch_tokens": 128}}
     rl(*write_config(tmp_path, tiny(), {"flat_rollouts": 20}, **settings))  # all of step 1, and a group of step 2

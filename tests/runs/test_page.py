@@ -4,8 +4,7 @@ import http.client
 import json
 import os
 import re
-import subprocess
-import sys
+import runpy
 import tomllib
 import zipfile
 from urllib.parse import urlsplit
@@ -16,10 +15,11 @@ import pytest
 from nbclient import NotebookClient
 from playwright.sync_api import expect
 
+import rl as package
 from rl import Run
 from rl_checks import models, reference
 from support.page import CHROMIUM, browsing, served
-from support.runs import rl, rows
+from support.runs import rl, rows, write_config
 
 HTML = "<img src=x onerror=document.title='run'><b>bold</b>"
 PROMPT = f'It\'s """ \\ {{x}}\n{HTML}'
@@ -154,31 +154,41 @@ def launched(link, folder, tiny):
 def test_a_run_that_was_launched_watched_and_stopped_there_is_downloaded(launched, folder, tiny):
     assert launched.status()["state"] == "stopped"
     assert reference.load(tiny(), folder / "adapter").peft_config["default"].r == 32
-    assert not [path for path in launched.path.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
-def test_each_exported_format_gives_the_same_config_and_trains(launched, folder):
-    for kind in ("toml", "json"):
-        rl("@", f"train-my-data.{kind}", cwd=folder / kind)
-    subprocess.run([sys.executable, "train-my-data.py"], cwd=folder / "py", check=True)
+class Submitted(Exception):
+    pass
+
+
+def test_each_exported_format_gives_the_same_config_and_the_notebook_trains(launched, folder, monkeypatch):
     nbformat.validate(notebook := nbformat.read(folder / "ipynb/train-my-data.ipynb", as_version=4))
     NotebookClient(notebook, resources={"metadata": {"path": folder / "ipynb"}}).execute()
+    (run,) = folder.glob("ipynb/outputs/*")
+    assert len(Run(run).metrics()) == 2
 
-    runs = [next(folder.glob(f"{kind}/outputs/*")) for kind in ("toml", "json", "py", "ipynb")]
-    assert [len(Run(run).metrics()) for run in runs] == [2] * 4
-    original, exported, *others = (tomllib.loads((run / "config.toml").read_text()) for run in [launched.path, *runs])
-    assert others == [exported] * 3
+    def submit(config, **_):
+        raise Submitted(config.to_toml())
+
+    monkeypatch.setattr(package.api.jobs, "submit", submit)
+    monkeypatch.chdir(folder / "py")
+    with pytest.raises(Submitted) as script:
+        runpy.run_path("train-my-data.py", run_name="__main__")
+    files = [rl("config", "@", f"train-my-data.{kind}", cwd=folder / kind).stdout for kind in ("toml", "json")]
+    original, exported = (tomllib.loads((each / "config.toml").read_text()) for each in (launched.path, run))
+    assert [tomllib.loads(text) for text in [*files, str(script.value)]] == [exported] * 3
     assert exported["env"][0]["args"]["system_prompt"] == PROMPT
     original["env"][0]["args"]["path"] = "data/my data.csv"
     assert original | {"max_steps": 2, "eval": exported["eval"]} == exported
 
 
-def test_a_secret_wins_over_env_file_in_a_job(link, folder):
+def test_a_secret_wins_over_env_file_in_a_job_and_is_stored_nowhere_in_its_run(link, tiny, tmp_path):
     ask(link, "POST", "/api/secret", body={"name": "MY_KEY", "value": "from the page"})
-    (folder / "a.env").write_text("MY_KEY=from the file\n")
-    code = "from rl.jobs.home import *; from rl_core.config.load import *; apply_secrets(); apply_env_files(['a.env'])"
-    said = subprocess.check_output(
-        [sys.executable, "-c", f"{code}; print(os.environ['MY_KEY'])"], cwd=folder, text=True
-    )
-    assert said == "from the page\n"
     assert "from the page" not in ask(link, "GET", "/api/secrets")[1]
+    (tmp_path / "a.env").write_text("MY_KEY=from the file\n")
+    task = {"secret": "MY_KEY", "copy_secret_to": str(tmp_path / "seen")}
+    config = write_config(tmp_path, tiny(), task, max_steps=1, env_file=["a.env"])
+    job = Run(json.loads(rl("submit", *config, "--json").stdout)["id"])
+    assert job.wait()["state"] == "completed"
+    assert (tmp_path / "seen").read_text() == "from the page"
+    assert "my key is [MY_KEY]" in (job.path / "logs/env-0.log").read_text()
+    assert not [path for path in job.path.rglob("*") if path.is_file() and b"from the page" in path.read_bytes()]

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from rl_checks import reference
-from support.runs import rl, rows, turns_of, write_config
+from support.runs import assert_vllm_sampled, rl, rows, turns_of, write_config
 from support.servers import url_of
 
 
@@ -34,10 +34,11 @@ def test_sampler_and_trainer_agree_after_updates(tiny, tmp_path):
     assert all("language_model" in name for name in load_file(tmp_path / "adapter/vllm/adapter_model.safetensors"))
 
 
-def test_vllm_applies_the_adapter_of_a_checkpoint_with_a_vision_tower(tiny, tmp_path, vllm_python):
+def test_vllm_applies_the_adapter_of_a_checkpoint_with_a_vision_tower(tiny, tmp_path, on_vllm):
     # On a CPU, vLLM runs recurrent layers only in bf16 and without its prefix cache.
-    inference = {"python": vllm_python, "args": ["--no-enable-prefix-caching"]}
+    inference = on_vllm | {"args": ["--no-enable-prefix-caching"]}
     rl(*write_config(tmp_path, tiny("qwen3.5-vl"), dtype="bfloat16", inference=inference))
+    assert_vllm_sampled(tmp_path / "run")
 
     turns = [turn for rollout in rows(tmp_path / "run/rollouts/step_4.jsonl") for turn in turns_of(rollout)]
     assert (

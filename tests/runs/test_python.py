@@ -1,5 +1,6 @@
 """`rl.train` from a script and from a real notebook."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import sys
 import nbformat
 import pytest
 import verifiers as vf
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 from nbclient import NotebookClient
 
 import rl
@@ -84,14 +87,27 @@ def test_a_dry_run_reports_a_broken_reward_and_starts_no_job(tiny, tmp_path, mon
     assert not [*tmp_path.iterdir()]
 
 
-def test_evaluate_runs_a_search_environment(tiny, tmp_path, monkeypatch):
+async def test_evaluate_rewards_a_model_that_finds_the_answer_by_search(tmp_path, monkeypatch):
+    async def chat(request):
+        """It searches for the question, and answers with the last word of what it finds."""
+        last = (await request.json())["messages"][-1]
+        if last["role"] == "tool":
+            message = {"content": f"<answer>{last['content'].split()[-1]}</answer>"}
+        else:
+            function = {"name": "search", "arguments": json.dumps({"query": last["content"]})}
+            message = {"content": None, "tool_calls": [{"id": "1", "type": "function", "function": function}]}
+        return web.json_response({"choices": [{"message": message | {"role": "assistant"}, "finish_reason": "stop"}]})
+
     monkeypatch.chdir(tmp_path)
-    task = {
-        "env_args": {"corpus": rl.Corpus(["Rome is old."])},
-        "train_dataset": [{"question": "Old?", "answer": "Rome"}],
-    }
-    (report,) = rl.evaluate(model=tiny(), env_class=rl.SearchEnv, **task, **SMALL | {"max_seq_len": 2048})
-    assert (report["env"], report["reward"], report["errors"], report["rollouts"]) == ("SearchEnv", 0, 0, 8)
+    corpus = rl.Corpus(["Italy's capital: Rome", "Spain's capital: Madrid"])
+    questions = [{"question": "Italy", "answer": "Rome"}, {"question": "Peru", "answer": "Lima"}]
+    app = web.Application()
+    app.router.add_post("/v1/chat/completions", chat)
+    async with TestServer(app) as server:
+        (tmp_path / "endpoints.toml").write_text(f'[searcher]\nmodel = "m"\nurl = "{server.make_url("/v1")}"\n')
+        task = {"env_class": rl.SearchEnv, "env_args": {"corpus": corpus}, "train_dataset": questions}
+        (report,) = await asyncio.to_thread(rl.evaluate, model="searcher", **task)
+    assert (report["env"], report["reward"], report["errors"], report["rollouts"]) == ("SearchEnv", 0.5, 0, 16)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from support.runs import env, rl, rows, turns_of, write_config
 from support.servers import serve
 
 STEPS = 30
+PARENTS = "orchestrator orchestrator.worker"  # of the processes that must not be left as orphans
 
 
 def config(folder, model):
@@ -48,12 +49,12 @@ def calm(tiny, tmp_path_factory):
 @pytest.fixture(scope="module")
 def broken(tiny, tmp_path_factory):
     folder, said = tmp_path_factory.mktemp("broken"), {}
-    with Live(folder, config(folder, tiny())).start() as live:
+    with Live(folder, config(folder, tiny())).start(fresh=PARENTS) as live:
         live.until(lambda: live.step >= 6)
         live.launcher.kill()
         live.end()
 
-        live.start("--resume").until(lambda: "starting the services" in live.said)
+        live.start("--resume", fresh=PARENTS).until(lambda: "starting the services" in live.said)
         said["second launch"] = [rl("@", folder / "config.toml", *more, status=2).stderr for more in ([], ["--resume"])]
         live.until(lambda: live.step >= 13)
         live.launcher.send_signal(signal.SIGINT)
@@ -64,6 +65,7 @@ def broken(tiny, tmp_path_factory):
     return live.run, said
 
 
+@pytest.mark.tier(1)
 def test_a_killed_and_resumed_run_samples_and_ends_as_an_unbroken_one(calm, broken):
     run, _ = broken
     for step in range(1, STEPS + 1):
@@ -80,6 +82,7 @@ def test_a_killed_and_resumed_run_samples_and_ends_as_an_unbroken_one(calm, brok
     assert reference.relative_error(ours, theirs) < 1e-4
 
 
+@pytest.mark.tier(1)
 def test_ctrl_c_saves_the_last_step_and_a_live_folder_is_refused(broken):
     _, said = broken
     assert f"Step {said['stopped at']} is saved. Continue with: rl --resume" in said["stop"]
@@ -121,6 +124,7 @@ def test_a_checkpoint_moves_from_one_rank_to_two_and_back(calm, broken, tmp_path
     assert reference.relative_error(*moves) < 1e-3
 
 
+@pytest.mark.tier(1)
 def test_the_last_checkpoints_the_best_and_the_snapshots_are_kept(calm):
     evals = {row["step"]: row["reward"] for row in rows(calm / "evals.jsonl") if row["step"]}
     assert list(evals) == [10, 20, 30]
@@ -191,8 +195,8 @@ async def test_a_server_applies_the_exported_adapter(server, tiny, exported):
 
 
 @pytest.fixture
-def merged_server(exported, vllm_python, tmp_path):
-    with serve(exported / "merged", tmp_path, backend="vllm", python=vllm_python) as address:
+def merged_server(exported, on_vllm, tmp_path):
+    with serve(exported / "merged", tmp_path, **on_vllm) as address:
         yield address
 
 

@@ -8,7 +8,11 @@ import pytest
 import tomli_w
 import torch
 
+from orchestrator.chat import Chat
+from orchestrator.sft.data import read_data
+from orchestrator.sft.supply import Supply
 from rl_checks import models, reference
+from rl_core.config.load import load_config
 from support.runs import env, rl, rows, write_config
 
 
@@ -45,6 +49,14 @@ def sft_config(folder, model, data, **settings):
     return "@", folder / "sft.toml"
 
 
+def order_of_an_unbroken_run(config, model, examples):
+    """The rows that are held out, and the first rows that are trained on. The seed decides which they are."""
+    config = load_config([*map(str, config)]).config
+    supply = Supply(config, read_data(config.sft, config.model), Chat(str(model)), reporter=None, seen=0)
+    return ([group.example_id for group in groups] for groups in (supply.validation(), supply.take(examples)))
+
+
+@pytest.mark.tier(1)
 def test_losses_are_those_of_plain_transformers_across_ranks_and_a_resume(tiny, tmp_path):
     data, settings = chats(30), {"learning_rate": 1e-3, "batch_size": 10, "lora": {"enabled": False}}
     config = sft_config(
@@ -54,9 +66,10 @@ def test_losses_are_those_of_plain_transformers_across_ranks_and_a_resume(tiny, 
     said = rl("sft", *config, "--max-steps", 2, "--trainer.ranks", 2, "--trainer.micro-batch-tokens", 64).stdout
     rl("--resume", tmp_path / "sft", "--max-steps", 4, "--trainer.ranks", 1)
 
-    order = random.Random(0).sample(range(30), 30)
-    held_out = [data[row] for row in order[:3]]
-    stream = [data[row] for number in (0, 1) for row in random.Random(f"0/{number}").sample(order[3:], 27)]
+    held_out, stream = order_of_an_unbroken_run(config, tiny(), 54)
+    assert sorted(held_out + stream[:27]) == sorted(held_out + stream[27:]) == list(range(30))
+    assert stream[:27] != stream[27:]
+    held_out, stream = ([data[row] for row in part] for part in (held_out, stream))
     model, metrics = reference.load(tiny()), rows(tmp_path / "sft/metrics.jsonl")
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0)
     assert f"before training: {plain_loss(model, held_out):.3f}"[:-1] in said

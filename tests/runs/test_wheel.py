@@ -26,7 +26,8 @@ def test_from_the_wheel_jobs_outlive_their_shell_queue_and_are_downloaded(tiny, 
     install = ["uv", "pip", "install", "--quiet", "--no-deps", "--python", sys.executable, "--target", site]
     subprocess.run([*install, *tmp_path.glob("*.whl")], check=True)
     work.mkdir()
-    variables = WITHOUT_GPU | {"PYTHONPATH": str(site), "TERCET_HOME": str(tmp_path / "home")}
+    search_path = os.pathsep.join([str(site), os.environ["PYTHONPATH"]])
+    variables = WITHOUT_GPU | {"PYTHONPATH": search_path, "TERCET_HOME": str(tmp_path / "home")}
     where = [sys.executable, "-P", "-c", "import trainer; print(trainer.__file__)"]
     assert subprocess.check_output(where, env=os.environ | variables, text=True).startswith(str(site))
     assert (site / "rl/ui/static/app.js").exists()

@@ -22,12 +22,13 @@ class Live:
         self._output, self.tag = output or folder / "output.txt", uuid.uuid4().hex
         self.launcher, self._command = None, command
 
-    def start(self, *more):
+    def start(self, *more, fresh=""):
+        """`fresh` names the modules that do not start from the fork server."""
         with self._output.open("ab") as output:
             self._read_from = output.tell()
             self.launcher = subprocess.Popen(
                 [*self._command, *map(str, [*self._arguments, *more])],
-                env=os.environ | WITHOUT_GPU | {"LIVE_TAG": self.tag},
+                env=os.environ | WITHOUT_GPU | {"LIVE_TAG": self.tag, "FORKSERVER_SKIPS": fresh},
                 stdout=output,
                 stderr=output,
             )

@@ -42,6 +42,20 @@ def write_config(folder, model, task=None, **settings):
     return "@", folder / "config.toml"
 
 
+def assert_engines_agree(metrics):
+    """In fp32. mismatch_kl is null for a batch with nothing to compute, but also if it is NaN."""
+    computed = [row for row in metrics if row["tokens/computed"]]
+    assert computed
+    assert all(row["mismatch_kl"] is not None and row["mismatch_kl"] < 1e-4 for row in computed)
+    assert not any(row["rollouts/errors"] for row in metrics)
+
+
+def assert_vllm_sampled(run):
+    """vLLM's own log has a line for each version that it was given."""
+    log = (run / "logs/inference.log").read_text()
+    assert "vLLM" in log and ("Loaded new LoRA adapter" in log or "Reloading" in log), log
+
+
 def rows(path):
     return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
 

@@ -24,7 +24,7 @@ MAX_SEQ_LEN = 256
 
 
 @contextmanager
-def serve(model_dir, folder, lora=True, **inference):
+def serve(model_dir, folder, lora=True, dtype="float32", **inference):
     """Yields the server's address."""
     config = Config(
         model=str(model_dir),
@@ -32,6 +32,7 @@ def serve(model_dir, folder, lora=True, **inference):
         output_dir=str(folder),
         max_seq_len=MAX_SEQ_LEN,
         device="cpu",
+        dtype=dtype,
         lora={"enabled": lora},
         inference=inference,
     )
@@ -40,7 +41,7 @@ def serve(model_dir, folder, lora=True, **inference):
     with claim(config) as run, Processes(run.reaper_lock) as processes:
         address = os.path.join(processes.socket_dir, "inference")
         where = str(run.path), str(model_dir), processes.socket_dir, {"inference": address}
-        launch = Launch(*where, "cpu", "cpu", "float32", placement.sizes)
+        launch = Launch(*where, "cpu", "cpu", dtype, placement.sizes)
         launch.save()
         service = services(config, launch, placement, model)["inference"]
         processes.start("inference", service)
@@ -53,6 +54,7 @@ def serve(model_dir, folder, lora=True, **inference):
                     await asyncio.sleep(0.2)
 
         asyncio.run(wait())
+        assert ("vLLM" in run.log("inference").read_text()) == (inference["backend"] == "vllm")
         yield address
 
 

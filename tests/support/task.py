@@ -3,15 +3,18 @@
 import asyncio
 import os
 from itertools import count
+from pathlib import Path
 
 import verifiers as vf
 from datasets import Dataset
 
 
-def load_environment(seconds=0.0, slow_rollouts=0, flat_rollouts=0, fail_every=0, secret=None):
+def load_environment(seconds=0.0, slow_rollouts=0, flat_rollouts=0, fail_every=0, secret=None, copy_secret_to=None):
     """The first `slow_rollouts` take 50 times `seconds` to score, and the first `flat_rollouts` all score 0."""
     if secret and secret not in os.environ:
         raise ValueError(f"{secret} is not set")
+    if copy_secret_to:
+        Path(copy_secret_to).write_text(os.environ[secret])
     calls = count()
 
     async def letters(completion):

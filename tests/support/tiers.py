@@ -1,7 +1,7 @@
 """A pytest plugin that sorts the tests into three tiers, and starts the fork server for their processes.
 
 1. The default: what one process can test, and three whole runs.
-2. `tests/runs`, `tests/rehearsals`, and whatever needs real vLLM. `.ci/run` adds these.
+2. `tests/runs`, `tests/rehearsals`, and whatever needs real vLLM or another verifiers. `.ci/run` adds these.
 3. `tests/system`: Slurm, Kubernetes, network namespaces and chaos. `scripts/system_tests` runs these.
 
 `@pytest.mark.tier(N)` overrides the tier that a test's folder gives it.
@@ -45,10 +45,9 @@ def tier_of(item):
     if marker := item.get_closest_marker("tier"):
         return marker.args[0]
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    needs_vllm = "vllm_python" in item.fixturenames or any(
-        isinstance(each, str) and each == "vllm" for each in parameters
-    )
-    return max(FOLDERS.get(item.path.parent.name, 1), 2 if needs_vllm else 1)
+    on_vllm = any(isinstance(each, str) and each == "vllm" for each in parameters)
+    needs_another_venv = on_vllm or {"vllm_python", "verifiers_04"} & set(item.fixturenames)
+    return max(FOLDERS.get(item.path.parent.name, 1), 2 if needs_another_venv else 1)
 
 
 def pytest_collection_modifyitems(config, items):

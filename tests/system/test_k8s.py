@@ -4,10 +4,8 @@ import shutil
 import socket
 import subprocess
 import time
-import tomllib
 
 import pytest
-import yaml
 
 from support.runs import ROOT, rl
 
@@ -62,18 +60,3 @@ def test_the_api_server_accepts_them_strictly_and_without_a_warning(config, jobs
     done = kubectl(*apply, text=text)
     assert (done.returncode, done.stdout.count("job.batch/")) == (0, jobs), done.stderr
     assert "unknown field" in kubectl(*apply, text=text.replace("livenessProbe", "lifeProbe")).stderr
-
-
-def test_a_pods_command_reads_the_config_and_no_secret_is_printed(tmp_path):
-    (tmp_path / "a.env").write_text("HF_TOKEN=hunter2hunter2\n")
-    text = manifests("two-nodes.toml", "--env-file", tmp_path / "a.env", "--name", "Ünï: ${x}\n---")
-    found = {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(text)}
-    stored = tomllib.loads(found["ConfigMap", "rl-n-x"]["data"]["config.toml"])
-    assert (stored["output_dir"], stored["name"], "slurm" in stored) == (
-        "/shared/outputs/rl-n-x",
-        "Ünï: ${x}\n---",
-        False,
-    )
-    (container,) = found["Job", "rl-n-x-trainer"]["spec"]["template"]["spec"]["containers"]
-    assert [each["secretRef"]["name"] for each in container["envFrom"]] == ["rl-n-x", "rl-n-x-env"]
-    assert "hunter2" not in text

@@ -6,10 +6,13 @@ import sys
 import time
 from contextlib import ExitStack
 
+import pytest
+
 from support.live import Live
 from support.network import Network
-from support.runs import COMMAND, rl, rows, write_config
+from support.runs import COMMAND, assert_engines_agree, rl, rows, write_config
 
+pytestmark = pytest.mark.usefixtures("fresh_processes")  # a fork would stay in the server's namespace
 ROLES = {
     "inference": ["inference"],
     "second": ["trainer", "--machine", 1],
@@ -35,7 +38,7 @@ def machines(stack, network, folder, config):
 def assert_sound(run):
     metrics = rows(run / "metrics.jsonl")
     assert [row["step"] for row in metrics] == list(range(1, len(metrics) + 1))
-    assert all((row["mismatch_kl"] or 0) < 1e-4 and not row["rollouts/errors"] for row in metrics)
+    assert_engines_agree(metrics)
     assert (run / "final").exists()
 
 

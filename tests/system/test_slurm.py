@@ -13,6 +13,7 @@ from rl import Run
 from support.live import Live
 from support.runs import rl, rows, write_config
 
+pytestmark = pytest.mark.usefixtures("fresh_processes")  # Slurm must see the real processes
 SETTINGS = """
 ClusterName=tests
 SlurmctldHost={host}(127.0.0.1)
@@ -99,12 +100,3 @@ def test_a_job_saves_and_resumes_when_it_is_requeued_or_runs_out_of_time(spread,
     assert log.read_text().count("] resuming ") == 2
     assert [row["step"] for row in rows(live.run / "metrics.jsonl")] == list(range(1, 61))
     assert Run(live.run).status()["state"] == "completed"
-
-
-def test_a_dry_run_prints_a_script_that_bash_accepts_and_a_second_line_is_refused(tiny, tmp_path):
-    config = write_config(tmp_path, tiny(), slurm={"gpus": 8, "time": "1:00:00"}, inference={"machines": 3})
-    script = rl(*config, "--dry-run", "--slurm.args", "--mem=0").stdout
-    assert all(f"#SBATCH --{flag}\n" in script for flag in ("nodes=4", "gpus-per-node=8", "time=1:00:00", "mem=0"))
-    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
-    assert "line break" in rl(*config, "--dry-run", "--slurm.partition", "a\nls", status=2).stderr
-    assert not (tmp_path / "run").exists()

@@ -3,13 +3,14 @@ import torch
 
 from rl_core.config import Lora
 from rl_core.errors import InputError
-from trainer import checks, logprobs
+from trainer import checks, logprobs, lora
+from trainer.attention import Tiles
 from trainer.policy import Policy
 from trainer.probe import Probe
 
 
-def plain_policy(model_dir, **lora):
-    return Policy(str(model_dir), Lora(**lora), torch.float32, torch.device("cpu"), seed=0)
+def plain_policy(model_dir, dtype=torch.float32, **lora):
+    return Policy(str(model_dir), Lora(**lora), dtype, torch.device("cpu"), seed=0)
 
 
 def test_packing_that_leaks_between_sequences_is_turned_off(one_rank, tiny, monkeypatch):
@@ -26,6 +27,47 @@ def test_a_head_that_disagrees_with_the_models_own_is_turned_off(one_rank, tiny,
     [warning] = checks.enable_fast_paths(policy)
     assert "chunked head" in warning
     assert policy.fast_paths == ["fused adapter"]
+
+
+def halved(function):
+    """The same values, with half the gradient."""
+
+    def faulty(*arguments):
+        result = function(*arguments)
+        return result.detach() + (result - result.detach()) / 2
+
+    return faulty
+
+
+def without_a_mask(tiles, window, dtype):
+    return [torch.zeros(shape, dtype=dtype) for shape in zip(tiles._query_counts, tiles._key_counts, strict=True)]
+
+
+def only_causal(tiles, window, dtype):
+    return [None] * len(tiles._key_counts)
+
+
+FAULTS = {
+    "no mask": (Tiles, "_make_masks", without_a_mask, "packing"),
+    "a mask that joins sequences": (Tiles, "_make_masks", only_causal, "packing"),
+    "half of attention's gradient": (Tiles, "attend", halved(Tiles.attend), "packing"),
+    "half of the adapter's gradient": (
+        lora._FusedLinear,
+        "forward",
+        halved(lora._FusedLinear.forward),
+        "fused adapter",
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_dropped_mask_or_a_halved_gradient_fails_in_16_bits(one_rank, tiny, fault, dtype, monkeypatch):
+    *patch, path = FAULTS[fault]
+    assert checks.enable_fast_paths(plain_policy(tiny("qwen2"), dtype)) == []
+    monkeypatch.setattr(*patch)
+    [warning] = checks.enable_fast_paths(plain_policy(tiny("qwen2"), dtype))
+    assert f'"{path}"' in warning
 
 
 def test_a_kernel_that_the_device_lacks_is_turned_off(one_rank, tiny):

@@ -14,9 +14,9 @@ SLEEPER = ["/bin/sh", "-c", "sleep 3600; :"]
 
 
 def load_environment(orders, size=500, children=False, fatal_row=None):
-    if children:  # one leaves our process group, and one our variables
+    if children and "LIVE_TAG" in os.environ:  # one leaves our process group, and one our variables
         subprocess.Popen(SLEEPER, start_new_session=True)
-        subprocess.Popen([*SLEEPER, os.environ.get("LIVE_TAG", "")], env={})
+        subprocess.Popen([*SLEEPER, os.environ["LIVE_TAG"]], env={})
 
     def ordered(name):
         with suppress(FileNotFoundError):

@@ -2,7 +2,8 @@
 
 Those imports take nine tenths of a short run. A fork gets the arguments, variables, directory and open files of the
 process that it replaces, and imports Tercet's own code afresh. It has another parent and another session, so a test
-of orphans, of ports or of what is imported uses the `fresh_processes` fixture instead.
+of orphans, of ports or of what is imported uses the `fresh_processes` fixture instead, or names the modules that must
+start afresh in the variable FORKSERVER_SKIPS.
 
 The argument is the folder for the sockets. The servers end when their standard input closes.
 """

@@ -74,7 +74,7 @@ def main():
         return
     arguments = sys.orig_argv[sys.orig_argv.index("-m") + 1 :]
     module = arguments[1] if arguments[0] == "rl_core.start" else arguments[0]
-    if module in SERVERS:
+    if module in SERVERS and module not in os.environ.get("FORKSERVER_SKIPS", "").split():
         hand_over(f"{folder}/{SERVERS[module]}", arguments)
 
 

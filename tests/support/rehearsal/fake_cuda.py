@@ -62,6 +62,15 @@ def convert_module(root, convert, recurse=True):
     return root
 
 
+def efficient_attention(
+    query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False
+):
+    """The kernel that SDPA takes on a GPU without FlashAttention. SDPA's own choice would ask the real driver."""
+    assert not enable_gqa
+    bias = None if attn_mask is None else attn_mask.expand(*query.shape[:3], -1)
+    return aten._scaled_dot_product_efficient_attention(query, key, value, bias, True, 0.0, is_causal, scale=scale)[0]
+
+
 @contextmanager
 def fake_cuda(capability):
     stand_ins = {
@@ -81,6 +90,7 @@ def fake_cuda(capability):
         stack.enter_context(patch.multiple(torch.cuda, **stand_ins))
         stack.enter_context(patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor))
         stack.enter_context(patch.object(torch.nn.Module, "_apply", convert_module))
+        stack.enter_context(patch.object(torch.nn.functional, "scaled_dot_product_attention", efficient_attention))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         torch._C._ensureCUDADeviceGuardSet()  # while torch counts no device, this makes streams do nothing
         stack.enter_context(patch.dict(os.environ, FAKE_TORCH_DEVICES="8"))  # as many as those streams claim
