@@ -49,7 +49,7 @@ def adapter(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def vllm_python():
-    from support.servers import VLLM_PYTHON
+    from support.tiers import VLLM_PYTHON
 
     if not VLLM_PYTHON.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("real vLLM is tested after scripts/install_vllm_cpu")

@@ -39,7 +39,7 @@ RECURRENT = {
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
 EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2, "norm_topk_prob": True}
 # As Qwen2.5's: a head with more rows than the tokenizer has tokens, and sampling defaults that must not be used.
-QWEN2 = {"tie_word_embeddings": True, "vocab_size": 320}
+QWEN2 = {"tie_word_embeddings": True, "vocab_size": 320, "hidden_size": 128}  # vLLM ignores its head_dim
 QWEN2_GENERATION = {
     "eos_token_id": [END, END_OF_TEXT],
     "do_sample": True,

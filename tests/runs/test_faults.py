@@ -52,7 +52,7 @@ def test_a_crash_that_returns_ends_the_run_with_its_traceback(tiny, tmp_path):
 
 def test_real_vllm_is_restarted_without_a_lost_step_and_outlives_a_rollback(tiny, tmp_path, on_vllm):
     settings = {"max_steps": 10**6, "checkpoints": {"interval": 6}, "inference": on_vllm}
-    with Live(tmp_path, write_config(tmp_path, tiny(), learning_rate=1e-3, **settings), deadline=500).start() as live:
+    with Live(tmp_path, write_config(tmp_path, tiny(), learning_rate=1e-3, **settings), deadline=500).start(fresh="vllm") as live:
         live.advance(2)
         (trainer,), (server,) = live.processes("trainer"), live.processes("inference")
         listening = [each for process in live.processes() for each in process.net_connections() if not each.raddr]

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 TASK = str(Path(__file__).with_name("task.py"))
 COMMAND = [sys.executable, "-P", "-m", "rl"]
 WITHOUT_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+VLLMS_MARK = "(APIServer pid="  # with which its server begins each line of its log
 
 
 def rl(*arguments, status=0, cwd=None, variables=WITHOUT_GPU, command=COMMAND):
@@ -51,9 +52,8 @@ def assert_engines_agree(metrics):
 
 
 def assert_vllm_sampled(run):
-    """vLLM's own log has a line for each version that it was given."""
-    log = (run / "logs/inference.log").read_text()
-    assert "vLLM" in log and ("Loaded new LoRA adapter" in log or "Reloading" in log), log
+    assert VLLMS_MARK in (run / "logs/inference.log").read_text()
+    assert "goes on with" not in (run / "logs/events.jsonl").read_text()
 
 
 def rows(path):

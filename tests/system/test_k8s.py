@@ -1,5 +1,6 @@
 """The manifests, before a real API server. It needs conda-forge's kubernetes-server, kubernetes-client and etcd."""
 
+import os
 import shutil
 import socket
 import subprocess
@@ -17,7 +18,7 @@ def manifests(config, *flags):
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
     if not all(map(shutil.which, ["kube-apiserver", "kubectl", "etcd"])):
-        pytest.skip("kube-apiserver, kubectl and etcd must be on PATH")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("kube-apiserver, kubectl and etcd must be on PATH")
     folder, held = tmp_path_factory.mktemp("k8s"), [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
     store, peer, api = [(each.getsockname()[1], each.close())[0] for each in held]
     subprocess.run(["openssl", "genrsa", "-out", folder / "key"], check=True)

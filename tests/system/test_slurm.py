@@ -48,7 +48,7 @@ def until(condition, log=None):
 @pytest.fixture(scope="module")
 def slurm(tmp_path_factory):
     if os.geteuid() or not shutil.which("slurmctld"):
-        pytest.skip("it needs root, and: apt-get install slurm-wlm")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("it needs root, and: apt-get install slurm-wlm")
     folder, held = tmp_path_factory.mktemp("slurm"), [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
     ports = [(each.getsockname()[1], each.close())[0] for each in held]
     (folder / "slurm.conf").write_text(

@@ -1,11 +1,11 @@
-"""Starts the tests' processes by forking one that has already imported torch, transformers or verifiers.
+"""Starts the tests' processes by forking one that has imported torch, transformers, verifiers or vLLM.
 
 Those imports take nine tenths of a short run. A fork gets the arguments, variables, directory and open files of the
 process that it replaces, and imports Tercet's own code afresh. It has another parent and another session, so a test
 of orphans, of ports or of what is imported uses the `fresh_processes` fixture instead, or names the modules that must
 start afresh in the variable FORKSERVER_SKIPS.
 
-The argument is the folder for the sockets. The servers end when their standard input closes.
+The arguments are the folder for the sockets, and the servers' names. The servers end when their standard input closes.
 """
 
 import atexit
@@ -36,6 +36,12 @@ LIBRARIES = {
         "torch.distributed.run",
         "transformers.models.llama.modeling_llama",
     ],
+    "vllm": [
+        "vllm.entrypoints.launchers.api_server.entry",
+        "vllm.model_executor.models.llama",
+        "vllm.v1.engine.core",
+        "vllm.v1.worker.cpu_worker",
+    ],
 }
 
 
@@ -61,7 +67,7 @@ def import_libraries(name):
     if name == "tokenizer":  # the orchestrator hides torch from transformers in the same way
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
         sys.modules["torch"] = None
-    for library in COMMON + LIBRARIES[name]:
+    for library in LIBRARIES[name] if name == "vllm" else COMMON + LIBRARIES[name]:
         importlib.import_module(library)
     if name == "tokenizer":
         del sys.modules["torch"]
@@ -101,7 +107,10 @@ def run(module):
     """Ends as Python would, but does not spend a second on taking the libraries apart."""
     status = 0
     try:
-        runpy.run_module(module, run_name="__main__", alter_sys=True)
+        if module == "-c":
+            exec(sys.argv.pop(1), {})
+        else:
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
     except SystemExit as stop:
         if isinstance(stop.code, str):
             print(stop.code, file=sys.stderr)
@@ -114,8 +123,8 @@ def run(module):
     os._exit(status)  # the streams are unbuffered
 
 
-def main(folder):
-    for name in LIBRARIES:
+def main(folder, *names):
+    for name in names:
         listener = socket.create_server(f"{folder}/{name}", family=socket.AF_UNIX)
         if os.fork() == 0:
             break
@@ -137,4 +146,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

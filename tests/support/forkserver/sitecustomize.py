@@ -7,7 +7,7 @@ The process stays as a stand-in: it forwards every signal to the fork, and it en
 import os
 import sys
 
-# The server that takes each module. Any other program starts as usual.
+# The server that takes each module. vLLM's interpreter has one more. Any other program starts as usual.
 SERVERS = {
     "trainer": "torch",
     "trainer.lab": "torch",
@@ -68,14 +68,24 @@ def forward(pid, number):
         pass
 
 
+def choose_server(arguments):
+    """`arguments` are a module and its own, or "-c" and its own."""
+    prefix = os.path.realpath(sys.prefix)
+    if prefix == os.environ["FORKSERVER_VLLM_PREFIX"]:
+        is_vllms = arguments[0].startswith("vllm.") or arguments[-1] == "--multiprocessing-fork"
+        module, server = "vllm", "vllm" if is_vllms else None
+    else:
+        module = arguments[1] if arguments[0] == "rl_core.start" else arguments[0]
+        server = SERVERS.get(module) if prefix == os.environ["FORKSERVER_PREFIX"] else None
+    return None if module in os.environ.get("FORKSERVER_SKIPS", "").split() else server
+
+
 def main():
-    folder = os.environ.get("FORKSERVER")
-    if not folder or os.environ["FORKSERVER_PREFIX"] != sys.prefix or "-m" not in sys.orig_argv[1:3]:
-        return
-    arguments = sys.orig_argv[sys.orig_argv.index("-m") + 1 :]
-    module = arguments[1] if arguments[0] == "rl_core.start" else arguments[0]
-    if module in SERVERS and module not in os.environ.get("FORKSERVER_SKIPS", "").split():
-        hand_over(f"{folder}/{SERVERS[module]}", arguments)
+    arguments = [word for word in sys.orig_argv[1:2] if word != "-P"] + sys.orig_argv[2:]
+    if os.environ.get("FORKSERVER") and arguments[:1] in (["-m"], ["-c"]):
+        arguments = arguments[1:] if arguments[0] == "-m" else arguments
+        if server := choose_server(arguments):
+            hand_over(f"{os.environ['FORKSERVER']}/{server}", arguments)
 
 
 main()

@@ -28,6 +28,19 @@ int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { *acti
 
 /* vLLM's libraries link against these. They report that there is no device. */
 #define NO_DEVICE(name) int name(void) { return 100; }
+NO_DEVICE(cuCtxGetCurrent)
+NO_DEVICE(cuCtxSetCurrent)
+NO_DEVICE(cuDeviceGetAttribute)
+NO_DEVICE(cuDevicePrimaryCtxRetain)
+NO_DEVICE(cuGetErrorString)
 NO_DEVICE(cuGetProcAddress_v2)
+NO_DEVICE(cuMemAddressFree)
+NO_DEVICE(cuMemAddressReserve)
+NO_DEVICE(cuMemCreate)
+NO_DEVICE(cuMemGetAllocationGranularity)
+NO_DEVICE(cuMemMap)
+NO_DEVICE(cuMemRelease)
+NO_DEVICE(cuMemSetAccess)
+NO_DEVICE(cuMemUnmap)
 NO_DEVICE(cuPointerGetAttribute)
 NO_DEVICE(cuTensorMapEncodeTiled)
