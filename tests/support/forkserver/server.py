@@ -89,6 +89,7 @@ def report_on(pid, connection):
 
 def become(request, received):
     """Takes on the state of the stand-in."""
+    os.setsid()  # a run ends whole process groups, and must not end another test's forks
     out_of_the_way = [fcntl.fcntl(descriptor, fcntl.F_DUPFD, 256) for descriptor in received]
     for descriptor in received:
         os.close(descriptor)

@@ -46,7 +46,7 @@ def hand_over(socket_path, arguments):
         pid = int(answers.readline())
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGABRT, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda number, _: forward(pid, number))
-        status = int(answers.readline())
+        status = int(answers.readline() or 1)  # an error here would start the program a second time
     if status < 0:
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
