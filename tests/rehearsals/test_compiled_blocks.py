@@ -46,6 +46,7 @@ def rehearse(one_rank, tiny, adapter):
         policy.load(adapter("qwen2"))
         policy.recompute(recomputed)
         plain, graphs = reference.load(tiny("qwen2"), adapter("qwen2")), Graphs(backend)
+        plain_bf16 = reference.load(tiny("qwen2"), adapter("qwen2"), dtype=torch.bfloat16)
         with flash_attention_on_the_cpu(), torch.compiler.set_stance(force_backend=graphs):
             assert enable_fast_paths(policy, ON_A_GPU) == []
             Probe(policy)
@@ -53,8 +54,9 @@ def rehearse(one_rank, tiny, adapter):
             at_start_up = graphs.compiled
             graphs.runs.clear()
             for batch in map(random_trees, range(steps)):
-                error = reference.relative_error(gradient(policy, batch, 300)[0], reference.grpo_gradient(plain, batch))
-                assert error < 0.25
+                exact = reference.grpo_gradient(plain, batch)
+                rounding = reference.relative_error(reference.grpo_gradient(plain_bf16, batch), exact)
+                assert reference.relative_error(gradient(policy, batch, 300)[0], exact) < 2 * rounding
         assert graphs.compiled == at_start_up > 0, "a step compiled a graph"
         assert len(graphs.runs) == at_start_up, "a graph served only the start-up"
 
