@@ -48,7 +48,7 @@ def serve(config: Config, launch: Launch, device: str, reporter: Reporter) -> No
     server = Server(engine, tokenizer, config.model, config.max_seq_len)
 
     loop = asyncio.new_event_loop()
-    loop.run_until_complete(server.start(launch.servers[sys.argv[2]]))
+    loop.run_until_complete(server.start(launch.servers[sys.argv[2]], launch.socket_dir))
     threading.Thread(target=loop.run_forever, daemon=True).start()
     while True:
         engine.wait_for_work()

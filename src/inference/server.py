@@ -1,6 +1,7 @@
 """The embedded engine's HTTP routes: the part of vLLM's API that Tercet uses."""
 
 import asyncio
+import ssl
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -15,6 +16,7 @@ from inference.adapters import Adapter
 from inference.cohorts import Cohorts
 from inference.engine import Engine
 from inference.request import Request
+from rl_core import tls
 from rl_core.client import COHORT, LIFE
 from rl_core.errors import InputError
 
@@ -29,6 +31,7 @@ class CompletionBody(msgspec.Struct, forbid_unknown_fields=True):
     seed: int | None = None
     stop: list[Annotated[str, Meta(min_length=1)]] = []
     stop_token_ids: list[int] = []
+    skip_special_tokens: bool = True
     ignore_eos: bool = False
     logprobs: Literal[0] | None = None
     return_token_ids: bool = False
@@ -58,7 +61,7 @@ class Server:
         self._vocabulary = engine.runner.model.get_input_embeddings().num_embeddings
         self._models: dict[str, Adapter | None] = {name: None}
 
-    async def start(self, address: str) -> web.AppRunner:
+    async def start(self, address: str, socket_dir: str) -> web.AppRunner:
         app = web.Application(middlewares=[_guard], client_max_size=2**26)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
@@ -71,7 +74,9 @@ class Server:
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await runner.setup()
         if (url := urlsplit(address)).scheme:
-            await web.TCPSite(runner, url.hostname, url.port, backlog=2048).start()
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            context.load_cert_chain(tls.write_server_file(Path(socket_dir), url.hostname or ""))
+            await web.TCPSite(runner, url.hostname, url.port, backlog=2048, ssl_context=context).start()
         else:
             await web.UnixSite(runner, address, backlog=2048).start()
         return runner
@@ -98,7 +103,7 @@ class Server:
         window = max((len(stop.encode()) + 1 for stop in body.stop), default=0)  # a token is at least one byte
 
         def should_stop(ids: list[int]) -> bool:
-            tail = self._text(ids[-window:]) if window else ""
+            tail = self._text(ids[-window:], body) if window else ""
             return ids[-1] in stop_ids or any(stop in tail for stop in body.stop)
 
         request = Request(
@@ -114,7 +119,7 @@ class Server:
         )
         self._cohorts.submit(request, http.headers.get(COHORT, ""))
         finish_reason = await asyncio.wrap_future(request.finish_reason)
-        text = self._text(request.sampled_ids)
+        text = self._text(request.sampled_ids, body)
         for stop in body.stop:
             text = text.partition(stop)[0]
         choice = {
@@ -162,8 +167,10 @@ class Server:
             return _error(400, f"cannot load the weights: {error}")
         return web.Response()
 
-    def _text(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def _text(self, ids: list[int], body: CompletionBody) -> str:
+        return self._tokenizer.decode(
+            ids, skip_special_tokens=body.skip_special_tokens, clean_up_tokenization_spaces=False
+        )
 
 
 @web.middleware

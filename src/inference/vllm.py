@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from inference import guard
+from rl_core import tls
 from rl_core.config import Config
 from rl_core.service import Launch
 
@@ -49,7 +50,10 @@ def profiles_memory(config: Config) -> bool:
 
 def command(config: Config, launch: Launch, address: str, deployment: Deployment) -> list[str]:
     url = urlsplit(address)
-    flags: Flags = {"--host": url.hostname, "--port": url.port} if url.scheme else {"--uds": address}
+    flags: Flags = {"--uds": address}
+    if url.hostname:
+        file = tls.write_server_file(Path(launch.socket_dir), url.hostname)
+        flags = {"--host": url.hostname, "--port": url.port, "--ssl-keyfile": file, "--ssl-certfile": file}
     flags |= {
         "--middleware": "tercet_guard.Guard",
         "--model": launch.model_dir,

@@ -20,8 +20,8 @@ from orchestrator.schedule import Schedule
 from orchestrator.signals import Signals
 from orchestrator.tracking import Tracker
 from orchestrator.versions import Versions
-from orchestrator.workers import start_workers
-from rl_core import files
+from orchestrator.workers import Workers, start_workers
+from rl_core import files, fingerprints
 from rl_core.config import Config
 from rl_core.errors import Stopped
 from rl_core.events import Reporter
@@ -55,6 +55,7 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
             await trainer.send(Finish())
             await steps.receive(Finish)
             return
+        changed = check_fingerprints(workers, launch, reporter)
         if not launch.step:
             await evals.baseline()
 
@@ -65,7 +66,7 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
         groups = Groups(config, workers.training, sampler, records.elapsed, reporter, together=repeatable)
         checkpoints = RlCheckpoints(config, launch, groups, evals)
         if launch.step:
-            await checkpoints.restore()
+            await checkpoints.restore(changed)
         schedule = Schedule(config.groups_per_batch, config.max_steps, config.max_staleness, launch.step)
 
         async def record(done: StepDone) -> None:
@@ -77,10 +78,27 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
             await run_loop(schedule, groups, advantage, ledger, versions, evals, health, records, reporter)
         checkpoints.complete()
 
-        if health.without_signal:
+        if health.without_signal and health.is_solved:
+            reporter.stage(
+                f"solved: the model has had high rewards and nothing to learn for {config.max_flat_steps} steps"
+            )
+        elif health.without_signal:
             raise Stopped(health.diagnosis())
-        if schedule.last_step < config.max_steps:
+        elif schedule.last_step < config.max_steps:
             reporter.stage(f"stopped early at step {schedule.last_step}: the evals stopped improving (eval.patience)")
+
+
+def check_fingerprints(workers: Workers, launch: Launch, reporter: Reporter) -> list[str]:
+    """Says what has changed since the checkpoint. Returns the environments that have other training examples."""
+    changed = []
+    for environment in dict.fromkeys([*workers.training, *(each.environment for each in workers.evaluated)]):
+        label = environment.label if environment in workers.training else f"eval/{environment.label}"
+        if keys := fingerprints.record(launch.folder, launch.step, label, environment.loaded.result().fingerprints):
+            effect = " Evals from now on are not compared with those before." if keys != ["train"] else ""
+            text = f'env "{environment.label}": its {fingerprints.in_words(keys)} changed after step {launch.step}.'
+            reporter.write("caveat", text + effect)
+            changed += [label] if "train" in keys else []
+    return changed
 
 
 async def load_first_version(replicas: Replicas, trainer: AsyncChannel, chat: Chat, reporter: Reporter) -> Ready:

@@ -22,9 +22,7 @@ def load_advantage(name: str, args: dict[str, Any], launch: Launch, reporter: Re
         reporter.stage(f"the edited advantage trains from step {launch.step + 1} on")
 
     def assign(groups: list[Group]) -> None:
-        # It may edit the rewards that it is given, and the logged ones must stay as they are.
-        copies = [replace(group, rollouts=list(map(replace, group.rollouts))) for group in groups]
-        result, sizes = function(copies), [len(group.rollouts) for group in groups]
+        result, sizes = function(list(map(_copy_for_ranking, groups))), [len(group.rollouts) for group in groups]
         try:
             rows = [[float(value) for value in row] for row in result]
         except (TypeError, ValueError):
@@ -35,7 +33,22 @@ def load_advantage(name: str, args: dict[str, Any], launch: Launch, reporter: Re
                 f"For {len(groups)} groups it returned {result!r:.300}"
             )
         for group, row in zip(groups, rows, strict=True):
-            for rollout, advantage in zip(group.rollouts, row, strict=True):
+            for rollout, advantage in zip(group.rollouts, _failures_last(group, row), strict=True):
                 rollout.advantage = advantage
 
     return assign
+
+
+def _copy_for_ranking(group: Group) -> Group:
+    """The function may edit the rewards that it is given, and the logged ones must stay as they are."""
+    rewards = _failures_last(group, group.rewards)
+    return replace(
+        group, rollouts=[replace(each, reward=reward) for each, reward in zip(group.rollouts, rewards, strict=True)]
+    )
+
+
+def _failures_last(group: Group, values: list[float]) -> list[float]:
+    """Lowers the value of each failed rollout to the lowest of the others, so that failing never pays."""
+    pairs = list(zip(group.rollouts, values, strict=True))
+    ceiling = min((value for rollout, value in pairs if not rollout.error), default=math.inf)
+    return [min(value, ceiling) if rollout.error else value for rollout, value in pairs]

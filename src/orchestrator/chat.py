@@ -12,10 +12,9 @@ from typing import Any
 from jinja2 import TemplateError
 
 from orchestrator import tools as tool_text
+from orchestrator.turn_tokens import REPLY, TurnTokens
 from orchestrator.worker.protocol import Answer, AskTurn, Json
 from rl_core.errors import InputError
-
-MARK = "tercet-reply-2f6c1d0e"  # stands for a reply while the template is asked what follows one
 
 
 def import_transformers_without_torch() -> None:
@@ -33,7 +32,6 @@ class Chat:
 
         self._tokenizer = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=trust_remote_code)
         self._encode = lru_cache(maxsize=256)(self._encode_json)  # a group's rollouts all ask for one prompt
-        self.stop_ids = sorted({self._tokenizer.eos_token_id, *_generation_stop_ids(Path(model_dir))} - {None})
         self._eos = [each for each in [self._tokenizer.eos_token_id] if each is not None]
         template = str(self._tokenizer.chat_template)
         self.has_thinking_switch = "enable_thinking" in template
@@ -41,38 +39,61 @@ class Chat:
         self.thinks = "</think>" in template or "<think>" in template
         qwen, llama = "<tool_call>" in template and "<arg_key>" not in template, "ipython" in template
         self._has_tools = "tools" in template and (qwen or llama)
+        self._turn_tokens = TurnTokens(
+            self._tokenizer,
+            lambda messages, to_answer: self._apply_template(list(map(_for_template, messages)), [], None, to_answer),
+            {*self._eos, *_generation_stop_ids(Path(model_dir))} - {None},
+        )
+        self.stop_ids = self._turn_tokens.stop_ids
 
     def prompt_ids(self, ask: AskTurn, history: Sequence[tuple[AskTurn, Answer]], thinking: bool | None) -> list[int]:
         """If the messages go on from an earlier turn, so do the ids: nothing sampled is tokenized again."""
         for earlier, answer in reversed(history):
             if _continues(ask, earlier, answer) and (rest := self._after_reply(ask, earlier, answer, thinking)):
                 return answer.prompt_ids + answer.sampled_ids + rest
-        return self._encode(json.dumps([ask.messages, ask.tools, thinking]))
+        ends_with_own_turn = bool(history) and _same(history[-1][1].message, ask.messages[-1])
+        return self._encode(json.dumps([ask.messages, ask.tools, thinking, not ends_with_own_turn]))
 
     def written_turn(
-        self, before: list[Json], reply: Json, tools: list[Json], thinking: bool | None
+        self, before: list[Json], reply: Json, tools: list[Json], thinking: bool | None, may_continue: bool = False
     ) -> tuple[list[int], list[int]]:
         """The prompt's ids, and those that the model would have to sample to give this reply and end its turn."""
         if not self._tokenizer.chat_template or _is_text(before):
             prompt, text = ("".join(_as_text(each["content"]) for each in part) for part in (before, [reply]))
             return self.text_ids(prompt), [*self._tokenizer.encode(text, add_special_tokens=False), *self._eos]
-        prompt, whole = self._render(before, tools, thinking), self._render([*before, reply], tools, thinking, False)
-        content, reasoning = _as_text(reply.get("content")), reply.get("reasoning_content") or ""
-        if ending := set(self._tokenizer.encode(content + reasoning, add_special_tokens=False)) & {*self.stop_ids}:
-            raise InputError(f"a reply holds {self._tokenizer.decode(min(ending))}, which would end the turn")
-        text, parts = whole.removeprefix(prompt), [reasoning, *re.split("</?think>", content)]
-        if not (whole.startswith(prompt) and all(part.strip() in text for part in parts)):
-            # The template writes a past reply otherwise than it was sampled, as by dropping its reasoning.
-            if reply.get("tool_calls"):
-                raise InputError("the template rewrites past replies, so the text of a tool call is unknown")
-            text = f"<think>\n{reasoning}\n</think>\n\n{content}" if reasoning else content
-            if prompt.rstrip().endswith("<think>"):
-                text = text.lstrip().removeprefix("<think>").lstrip() if "</think>" in text else f"</think>\n\n{text}"
-            marked = self._render([*before, {"role": "assistant", "content": MARK}], tools, thinking, False)
-            text += marked.partition(MARK)[2]
-        prompt_ids, ids = (self._tokenizer.encode(each, add_special_tokens=False) for each in (prompt, text))
+        if may_continue and _is_begun(before):
+            prompt = self._render_begun(before, tools, thinking)
+            text = self._turn_tokens.escape(_as_text(reply["content"])) + self._closing(before[:-1], tools, thinking)
+        else:
+            prompt = self._render(before, tools, thinking)
+            text = self._written_reply(prompt, before, reply, tools, thinking)
+        prompt_ids, ids = map(self._turn_tokens.encode, (prompt, text))
         ends = [at for at, token in enumerate(ids) if token in self.stop_ids]
         return prompt_ids, ids[: ends[0] + 1] if ends else ids + self._eos
+
+    def _written_reply(
+        self, prompt: str, before: list[Json], reply: Json, tools: list[Json], thinking: bool | None
+    ) -> str:
+        whole, shown = (
+            self._render([*before, reply], tools, thinking, False),
+            self._turn_tokens.escape(_for_template(reply)),
+        )
+        content, reasoning = shown["content"], shown.get("reasoning_content", "")
+        text, parts = whole.removeprefix(prompt), [reasoning, *re.split("</?think>", content)]
+        if whole.startswith(prompt) and all(part.strip() in text for part in parts):
+            return text
+        # The template writes a past reply otherwise than it was sampled, as by dropping its reasoning.
+        if reply.get("tool_calls"):
+            raise InputError("the template rewrites past replies, so the text of a tool call is unknown")
+        text = f"<think>\n{reasoning}\n</think>\n\n{content}" if reasoning else content
+        if prompt.rstrip().endswith("<think>"):
+            text = text.lstrip().removeprefix("<think>").lstrip() if "</think>" in text else f"</think>\n\n{text}"
+        return text + self._closing(before, tools, thinking)
+
+    def _closing(self, before: list[Json], tools: list[Json], thinking: bool | None) -> str:
+        """What the template writes after a reply."""
+        marked = self._render([*before, {"role": "assistant", "content": REPLY}], tools, thinking, False)
+        return marked.partition(REPLY)[2]
 
     def text_ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text)
@@ -81,10 +102,14 @@ class Chat:
         """What the environment sees: the answer, with any stop string, apart from reasoning and tool calls."""
         text = self._text(sampled_ids[:-1] if sampled_ids[-1] in self.stop_ids else sampled_ids)
         message: Json = {"role": "assistant"}
-        if self.thinks and (text.lstrip().startswith("<think>") or self._opens_thinking(prompt_ids)):
-            reasoning, _, text = text.lstrip().removeprefix("<think>").partition("</think>")
-            message["reasoning_content"], text = reasoning.strip(), text.lstrip()
-        message["content"], calls = tool_text.parse_calls(text, ask.tools) if ask.tools else (text, [])
+        block, opening = "", self._opened_thinking(ask, prompt_ids) if self.thinks else ""
+        if opening or (self.thinks and text.lstrip().startswith("<think>")):
+            reasoning, closed, rest = text.partition("</think>")
+            message["reasoning_content"], text = reasoning.lstrip().removeprefix("<think>").strip(), rest.lstrip()
+            if closed and ask.keeps_thinking:  # reasoning that was cut off must never pass for an answer
+                block = (opening + reasoning).lstrip() + closed + rest.removesuffix(text)
+        text, calls = tool_text.parse_calls(text, ask.tools) if ask.tools else (text, [])
+        message["content"] = block + text
         if calls:
             message["tool_calls"] = [
                 {"id": f"call_{len(ask.messages)}_{number}", "type": "function"}
@@ -93,17 +118,22 @@ class Chat:
             ]
         return message
 
-    def _opens_thinking(self, prompt_ids: list[int]) -> bool:
-        return self._text(prompt_ids[-12:]).rstrip().endswith("<think>")
+    def _opened_thinking(self, ask: AskTurn, prompt_ids: list[int]) -> str:
+        """Returns the part of the thinking block that the prompt holds, if it ends within one."""
+        if _is_begun(ask.messages) and _is_within_thinking(begun := _as_text(ask.messages[-1]["content"])):
+            return begun
+        opened = re.search(r"<think>\s*$", self._text(prompt_ids[-12:]))
+        return opened[0] if opened else ""
 
     def _text(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def _after_reply(self, ask: AskTurn, earlier: AskTurn, answer: Answer, thinking: bool | None) -> list[int]:
         """The ids that the template puts between a reply and the next. Empty if that cannot be told."""
         later = ask.messages[len(earlier.messages) + 1 :]
-        text = self._render([*earlier.messages, {"role": "assistant", "content": MARK}, *later], ask.tools, thinking)
-        ids = self._tokenizer.encode(text.partition(MARK)[2], add_special_tokens=False)
+        before = earlier.messages[:-1] if _is_begun(earlier.messages) else earlier.messages
+        text = self._render([*before, {"role": "assistant", "content": REPLY}, *later], ask.tools, thinking)
+        ids = self._turn_tokens.encode(text.partition(REPLY)[2])
         if answer.sampled_ids[-1] in self.stop_ids:  # the model closed its turn itself
             end = next((at for at, token in enumerate(ids) if token in self.stop_ids), None)
             if end is not None and not self._text(ids[:end]).strip():
@@ -111,13 +141,30 @@ class Chat:
         return ids
 
     def _encode_json(self, serialised: str) -> list[int]:
-        messages, tools, thinking = json.loads(serialised)
-        return self._tokenizer.encode(self._render(messages, tools, thinking), add_special_tokens=_is_text(messages))
+        messages, tools, thinking, may_continue = json.loads(serialised)
+        if _is_text(messages):
+            return self.text_ids(self._render(messages, tools, thinking))
+        render = self._render_begun if may_continue and _is_begun(messages) else self._render
+        return self._turn_tokens.encode(render(messages, tools, thinking))
+
+    def _render_begun(self, messages: list[Json], tools: list[Json], thinking: bool | None) -> str:
+        """Renders a chat whose last message the model is to continue."""
+        *before, last = messages
+        begun = _as_text(last["content"])
+        if not (self.thinks and begun.lstrip().startswith("<think>")):
+            whole = self._render([*before, last | {"content": begun + REPLY}], tools, thinking, to_answer=False)
+            return whole.partition(REPLY)[0]
+        prompt = self._render(before, tools, thinking)
+        return re.sub(r"<think>\s*(</think>\s*)?$", "", prompt) + self._turn_tokens.escape(begun)
 
     def _render(self, messages: list[Json], tools: list[Json], thinking: bool | None, to_answer: bool = True) -> str:
         messages = [_for_template(message) for message in messages]
         if _is_text(messages):
             return "".join(message["content"] for message in messages)
+        escape = self._turn_tokens.escape
+        return self._apply_template(escape(messages), escape(tools), thinking, to_answer)
+
+    def _apply_template(self, messages: list[Json], tools: list[Json], thinking: bool | None, to_answer: bool) -> str:
         if not self._tokenizer.chat_template:
             raise InputError("the model has no chat template, and the prompts are chats. Use an instruct model.")
         if not self._has_tools:
@@ -144,6 +191,15 @@ def _is_text(messages: list[Json]) -> bool:
     return bool(messages) and messages[0]["role"] == "text"
 
 
+def _is_begun(messages: list[Json]) -> bool:
+    """Whether the prompt ends with the start of the assistant's reply."""
+    return len(messages) > 1 and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+
+
+def _is_within_thinking(text: str) -> bool:
+    return text.lstrip().startswith("<think>") and "</think>" not in text
+
+
 def _continues(ask: AskTurn, earlier: AskTurn, answer: Answer) -> bool:
     before, now = [*earlier.messages, answer.message], ask.messages
     return ask.tools == earlier.tools and len(now) > len(before) and all(map(_same, before, now))
@@ -164,6 +220,8 @@ def _for_template(message: Json) -> Json:
     found: Json = {key: value for key, value in message.items() if value} | {
         "content": _as_text(message.get("content"))
     }
+    if "</think>" in found["content"]:  # the content has kept its thinking block
+        found.pop("reasoning_content", None)
     if calls := found.get("tool_calls"):
         found["tool_calls"] = [
             call | {"function": call["function"] | {"arguments": tool_text.value_of(call["function"]["arguments"])}}

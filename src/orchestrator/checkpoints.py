@@ -9,7 +9,7 @@ import msgspec
 from orchestrator.evals import Evals
 from orchestrator.groups import Groups, Position
 from orchestrator.schedule import BATCHES_AHEAD
-from rl_core import checkpoints, files
+from rl_core import checkpoints, files, ranking
 from rl_core.config import Config
 from rl_core.messages import Batch, Weights
 from rl_core.service import Launch
@@ -41,12 +41,13 @@ class Checkpoints:
         """Writes `final/`, which marks the run as complete."""
         shutil.rmtree(made := files.partial(self._folder.final), ignore_errors=True)
         checkpoints.copy_weights(self._folder.checkpoint(self._newest), made)
+        checkpoints.note_base(made, self._launch.base)
         files.reveal(self._folder.final)
         self._prune(self._config.checkpoints.keep_last, [])
 
     def _prune(self, keep_last: int, spared: Collection[int]) -> None:
-        best = checkpoints.best_step(self._folder, self._config)
-        checkpoints.prune(self._folder.checkpoints, keep_last, [best, *spared])
+        best = ranking.best_steps(self._folder, self._config)
+        checkpoints.prune(self._folder.checkpoints, keep_last, [*best, *spared])
 
 
 class State(msgspec.Struct):
@@ -60,10 +61,11 @@ class RlCheckpoints(Checkpoints):
         self._groups, self._evals = groups, evals
         self._positions: dict[int, Position] = {}  # for each step at which the trainer could still stop
 
-    async def restore(self) -> None:
+    async def restore(self, changed: Collection[str]) -> None:
+        """`changed` names the environments whose training examples are not those of the checkpoint."""
         path = self._folder.checkpoint(self._launch.step)
         state = msgspec.json.decode((path / checkpoints.STATE).read_bytes(), type=State)
-        self._groups.restore(state.position)
+        self._groups.restore(state.position, changed)
         for step in state.unevaluated:
             (source,) = (path / "unevaluated").glob(f"policy-{step}-*")
             await asyncio.to_thread(checkpoints.copy_weights, source, self._folder.weights / source.name)

@@ -6,7 +6,8 @@ from typing import Any
 
 import openai
 
-from orchestrator.environments import History
+from orchestrator.scores import History
+from orchestrator.worker.blame import blame
 from orchestrator.worker.protocol import Answer, AskTurn
 from rl_core.config import Sampling
 
@@ -32,6 +33,8 @@ class Endpoint:
     async def answer(self, group: int | str, ask: AskTurn, history: History) -> Answer:
         messages = [{key: value for key, value in each.items() if key != "reasoning_content"} for each in ask.messages]
         body = self._body | {"messages": messages} | ({"tools": ask.tools} if ask.tools else {})
+        if ask.messages[-1]["role"] == "assistant" and not history:  # as vLLM and SGLang spell it
+            body |= {"continue_final_message": True, "add_generation_prompt": False}
         try:
             async with self._slots:
                 reply: Any = await self._client.post("/chat/completions", body=body, cast_to=object)
@@ -40,10 +43,13 @@ class Endpoint:
             text = f"the endpoint {self._client.base_url} gave no answer: {type(error).__name__}: {error}"[:500]
             if isinstance(error, openai.NotFoundError) and "/v1" not in str(self._client.base_url):
                 text += " (most such URLs end in /v1)"
-            return Answer(ask.call, error=text, too_long="context length" in text.replace("_", " "))
+            too_long = "context length" in text.replace("_", " ")
+            return Answer(ask.call, error=text, blame=blame(error), too_long=too_long)
         message = {"role": "assistant", "content": given.get("content") or ""}
         if reasoning := given.get("reasoning_content") or given.get("reasoning"):
             message["reasoning_content"] = reasoning
+            if ask.keeps_thinking and message["content"]:
+                message["content"] = f"<think>\n{reasoning.strip()}\n</think>\n\n{message['content'].lstrip()}"
         if given.get("tool_calls"):
             message["tool_calls"] = given["tool_calls"]
         return Answer(ask.call, message, "length" if reason == "length" else "stop")

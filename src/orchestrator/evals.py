@@ -10,12 +10,13 @@ import msgspec
 from orchestrator.eval_sampling import choose_eval_sampling
 from orchestrator.evaluation import Evaluator, Plan
 from orchestrator.sampler import Sampler
+from orchestrator.verdict import Report
 from orchestrator.versions import Versions
 from orchestrator.workers import Workers
-from rl_core import files
+from rl_core import eval_rows
 from rl_core.config import Config
 from rl_core.config.schema import Eval
-from rl_core.errors import Stopped
+from rl_core.errors import RunError
 from rl_core.messages import Weights
 
 BASELINE_GROUPS = (8, 16)  # a batch's worth, within these bounds
@@ -28,7 +29,8 @@ def planned(workers: Workers) -> list[tuple[int, Plan]]:
     for each in workers.evaluated:
         env = each.settings
         examples, rollouts = env.num_examples or -1, env.rollouts_per_example or 1
-        found.append((env.interval or 1, Plan(env.label, each.environment, "eval", examples, rollouts, each.held_out)))
+        plan = Plan(env.label, each.environment, each.split, examples, rollouts, each.held_out, each.skipped_rows)
+        found.append((env.interval or 1, plan))
     return found
 
 
@@ -57,10 +59,12 @@ class Evals:
         self._since_best: dict[str, int] = {}
         self.owed: dict[int, Weights] = {}  # versions whose round is due or under way
         self._listed: set[tuple[str, int]] = set()  # before the run was resumed
-        earlier = [row for row in files.read_rows(evaluator.folder.evals) if row["split"] == "eval"]
+        earlier = eval_rows.read_evals(evaluator.folder)
+        tests = {plan.label: plan.fingerprint for _, plan in self._plans}
         for row in earlier:
             self._listed.add((row["env"], row["step"]))
-            self._rank(row["env"], None if row["verdict"] == "broken" else row["reward"])
+            if not eval_rows.flaw(row) and row.get("fingerprint") == tests.get(row["env"]):
+                self._rank(row["env"], row["reward"])
         self._sampling = choose_eval_sampling(config, model_dir, sampler.chat.thinks, earlier)
 
     @property
@@ -73,15 +77,15 @@ class Evals:
         if self._settings.eval_base_model and self._settings.num_examples:
             evaluated = {env.label for env in self._config.eval_envs}
             for plan in self._baselines:
-                await self._diagnose("baseline", plan, self._sampler, listed=plan.label not in evaluated, limit=1)
+                report = await self._diagnose(plan, self._sampler, listed=plan.label not in evaluated)
+                self._announce("baseline", report, is_fatal=report.errors == 1)
 
     async def dry_run(self) -> None:
         for plan in [*self._baselines, *(plan for _, plan in self._plans)]:
             sampling = self._config.sampling if plan.split == "train" else self._sampling
             sampler = self._sampler.fixed(self._versions.newest, sampling)
-            await self._diagnose(
-                f"dry run ({plan.split})", replace(plan, examples=DRY_RUN_GROUPS), sampler, listed=True, limit=0.5
-            )
+            report = await self._diagnose(replace(plan, examples=DRY_RUN_GROUPS), sampler, listed=True)
+            self._announce(f"dry run ({plan.split})", report, is_fatal=report.verdict == "broken")
 
     def due(self, step: int, last: bool = False) -> list[Plan]:
         last = last or step == self._config.max_steps
@@ -135,23 +139,24 @@ class Evals:
         self.owed.pop(weights.version, None)
         for report in reports:
             self._evaluator.reporter.stage(f'eval of "{report.env}" at step {weights.version}: {report.figures()}')
-            if report.verdict == "broken":
+            if report.missing or report.verdict == "broken" or report.reward is None:
                 self._evaluator.reporter.warn(f'eval of "{report.env}":\n{report.diagnosis()}', f"eval {report.env}")
             else:
                 self._rank(report.env, report.reward)
 
-    def _rank(self, env: str, reward: float | None) -> None:
-        if reward is not None:
-            better = reward > self._best.get(env, -math.inf)
-            self._since_best[env] = 0 if better else self._since_best[env] + 1
-            self._best[env] = reward if better else self._best[env]
+    def _rank(self, env: str, reward: float) -> None:
+        better = reward > self._best.get(env, -math.inf)
+        self._since_best[env] = 0 if better else self._since_best[env] + 1
+        self._best[env] = reward if better else self._best[env]
 
-    async def _diagnose(self, title: str, plan: Plan, sampler: Sampler, listed: bool, limit: float) -> None:
-        """Ends the run if the share of errors reaches `limit`."""
+    async def _diagnose(self, plan: Plan, sampler: Sampler, listed: bool) -> Report:
         report = await self._evaluator.run(plan, sampler.answer, sampler.sampling, 0, listed)
         with self._evaluator.folder.baselines.open("ab") as file:
             file.write(msgspec.json.encode(report) + b"\n")
-        text = f'{title} of "{plan.label}": {report.figures()}\n{report.diagnosis()}'
-        if report.errors >= limit:
-            raise Stopped(text)
+        return report
+
+    def _announce(self, title: str, report: Report, is_fatal: bool) -> None:
+        text = f'{title} of "{report.env}": {report.figures()}\n{report.diagnosis()}'
+        if is_fatal:
+            raise RunError(text)
         self._evaluator.reporter.write("stage" if report.verdict in ("learnable", None) else "warning", text)

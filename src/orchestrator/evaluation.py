@@ -4,20 +4,21 @@ import asyncio
 import logging
 import random
 import re
+import zlib
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 
 import msgspec
 
-from orchestrator.environments import Environment, History
+from orchestrator.environments import Environment
 from orchestrator.records import rollout_rows
+from orchestrator.scores import History, Played
 from orchestrator.tracking import Tracker
 from orchestrator.verdict import ADVICE, Report, assess
-from orchestrator.worker.protocol import Answer, AskTurn, Failed, Split
+from orchestrator.worker.protocol import Answer, AskTurn, Split
 from rl_core.config import Sampling
 from rl_core.events import Reporter
-from rl_core.messages import Group
 from rl_core.run_folder import RunFolder
 
 Player = Callable[[str, AskTurn, History], Awaitable[Answer]]
@@ -34,6 +35,13 @@ class Plan:
     examples: int  # -1: all
     rollouts: int  # of each
     held_out: bool = False
+    skipped_rows: frozenset[int] = frozenset()  # eval examples that are trained on too
+
+    @property
+    def fingerprint(self) -> str:
+        """Two evals are the same test only if this is equal."""
+        fingerprints = self.environment.loaded.result().fingerprints
+        return f"{fingerprints['source']}-{fingerprints[self.split]}"
 
 
 @dataclass
@@ -45,12 +53,14 @@ class Evaluator:
 
     async def run(self, plan: Plan, player: Player, sampling: Sampling, step: int, listed: bool = True) -> Report:
         """Every step gets the same examples and seeds, so that a difference is the model's."""
-        loaded = plan.environment.loaded.result()
-        size = loaded.sizes[plan.split]
-        rows = random.Random(self.seed).sample(range(size), size if plan.examples < 0 else min(plan.examples, size))
+        size = plan.environment.loaded.result().sizes[plan.split]
+        usable = [row for row in range(size) if row not in plan.skipped_rows]
+        rows = random.Random(self.seed).sample(
+            usable, len(usable) if plan.examples < 0 else min(plan.examples, len(usable))
+        )
         slots, left = asyncio.Semaphore(max(1, MAX_ROLLOUTS // plan.rollouts)), len(rows)
 
-        async def play(row: int) -> tuple[Group, list[Failed]]:
+        async def play(row: int) -> Played:
             nonlocal left
             async with slots:
                 played = await plan.environment.run_group(
@@ -62,20 +72,26 @@ class Evaluator:
 
         self.reporter.status(f'evaluating "{plan.label}": waiting for {len(rows)} examples')
         played = await asyncio.gather(*map(play, rows))
-        groups, failures = [group for group, _ in played], [failure for _, failed in played for failure in failed]
+        scale = plan.environment.scale
+        groups, failures = scale.score(played), [failure for each in played for failure in each.failures]
         for failure in failures:
             logger.error('eval of "%s": %s\n%s', plan.label, failure.error, failure.details)
-        report = assess(plan.label, groups, failures, loaded.reward_range)
+        report = assess(plan.label, groups, failures, scale.is_certain)
 
-        name = re.sub(r"[^\w.]+", "-", plan.label).strip("-.")[-100:]
-        file = self.folder.eval_rollouts / f"{name}-{plan.split}-step_{step}.jsonl"
+        file = self.folder.eval_rollouts / f"{_file_name(plan.label)}-{plan.split}-step_{step}.jsonl"
         file.parent.mkdir(exist_ok=True)
         file.write_bytes(msgspec.json.Encoder().encode_lines(rollout_rows(groups)))
         if listed:
             row = {"step": step, "split": plan.split} | asdict(report) | {"advice": ADVICE.get(report.cause or "")}
-            row |= {"held_out": plan.held_out, "reward_range": loaded.reward_range, "sampling": sampling.model_dump()}
+            row |= {"held_out": plan.held_out, "fingerprint": plan.fingerprint, "sampling": sampling.model_dump()}
             with self.folder.evals.open("ab") as evals:
                 evals.write(msgspec.json.encode(row | {"file": str(file.relative_to(self.folder.path))}) + b"\n")
         if self.tracker and plan.split == "eval":
             self.tracker.log_eval(step, report)
         return report
+
+
+def _file_name(label: str) -> str:
+    """A label that had to be changed gets its hash, so that two environments never share a file."""
+    name = re.sub(r"[^\w.]+", "-", label).strip("-.")[-100:]
+    return name if name == label else f"{name}-{zlib.crc32(label.encode()):08x}"

@@ -58,14 +58,14 @@ class Examples:
         self._untrained[pick.number] = pick
         return pick
 
-    def note(self, pick: Pick, group: Group, reward_range: Sequence[float]) -> None:
+    def note(self, pick: Pick, group: Group) -> None:
         if len(group.rollouts) < 2:  # it says nothing of the example
             return
         buffer, mean = self._buffer, group.mean
         easy = buffer.easy_threshold is not None and mean >= buffer.easy_threshold
         hard = buffer.hard_threshold is not None and mean <= buffer.hard_threshold
         if buffer.online_difficulty_filtering and group.flat and not (easy or hard):
-            easy = mean > sum(reward_range) / 2
+            easy = mean > sum(group.reward_range) / 2
             hard = not easy
         if easy or hard:
             self._supplies[pick.env].aside[pick.row] = easy, mean

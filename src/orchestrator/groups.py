@@ -1,7 +1,7 @@
 """The supply of training groups: it picks examples, runs them, and decides which groups go to the trainer."""
 
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 
 from msgspec import Struct
@@ -10,7 +10,7 @@ from orchestrator.environments import Environment
 from orchestrator.examples import Examples, Pick, Supply
 from orchestrator.failures import Failures
 from orchestrator.sampler import Sampler
-from orchestrator.worker.protocol import Failed
+from orchestrator.worker.protocol import Failure
 from rl_core.config import Buffer, Config
 from rl_core.events import Reporter
 from rl_core.messages import Batch, Group
@@ -60,7 +60,7 @@ class Groups:
         holder = "the inference server" if environment.sampling else "the environment"
         return f'{len(self._running)} groups; the oldest, row {oldest.row} of "{environment.label}", waits for {holder}'
 
-    def close_batch(self, batch: Batch) -> tuple[list[Group], list[tuple[str, Failed]]]:
+    def close_batch(self, batch: Batch) -> tuple[list[Group], list[tuple[str, Failure]]]:
         """Returns the flat groups that were replaced, and the failed rollouts, since the batch before."""
         for group in batch.groups:
             self._examples.trained(group.number)
@@ -70,22 +70,28 @@ class Groups:
     def position(self) -> Position:
         return Position(self._examples.picked, dict(zip(self._sizes, self._examples.snapshot(), strict=True)))
 
-    def restore(self, position: Position) -> None:
-        stored = {label: each for label, each in position.supplies.items() if self._sizes.get(label) == each.size}
+    def restore(self, position: Position, changed: Collection[str]) -> None:
+        stored = {
+            label: each
+            for label, each in position.supplies.items()
+            if self._sizes.get(label) == each.size and label not in changed
+        }
         for label in self._sizes.keys() - stored.keys():
-            self._reporter.warn(f'env "{label}" is new, or has another number of examples. Its first pass begins.')
+            self._reporter.warn(f'env "{label}" is new, or has other examples. Its first pass begins.')
         self._examples.restore(position.picked, [stored.get(label) for label in self._sizes])
 
     async def _run(self, pick: Pick, cohort: str) -> Group | None:
         environment, started = self._environments[pick.env], self._clock()
-        group, failed = await environment.run_group(
+        played = await environment.run_group(
             "train", pick.row, self._size, partial(self._sampler.answer, pick.number, cohort=cohort)
         )
         del self._running[pick.number]
+        (group,) = environment.scale.score([played])
+        group.rollouts = [rollout for rollout in group.rollouts if rollout.turns]  # the others have nothing to train
         group.number, group.started, group.finished = pick.number, started, self._clock()
         group.skipped, group.skipped_reward = pick.skipped, pick.skipped_reward
-        self._failures.note(group, failed)
-        self._examples.note(pick, group, environment.loaded.result().reward_range)
+        self._failures.note(group, played.failures)
+        self._examples.note(pick, group)
         if len(group.rollouts) > 1:  # a lone survivor has nothing to be compared with
             if not (group.flat and len(self._replaced) < self._buffer.max_refills):
                 return group

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, median, variance
 
-from orchestrator.verdict import assess
-from orchestrator.worker.protocol import Failed
+from orchestrator.verdict import WORKS, assess, level_of
+from orchestrator.worker.protocol import Failure
 from rl_core.events import Reporter
 from rl_core.messages import Batch, Metrics
 
@@ -15,9 +15,9 @@ BATCHES_KEPT = 4  # for the verdict
 
 class Health:
     def __init__(self, max_flat_steps: int, reward_ranges: Mapping[str, Sequence[float]], reporter: Reporter) -> None:
-        self._limit, self._ranges, self._reporter = max_flat_steps, reward_ranges, reporter
+        self._limit, self._ranges, self._reporter = max_flat_steps, dict(reward_ranges), reporter
         self._flat_steps = 0
-        self._flat: deque[tuple[Batch, list[tuple[str, Failed]]]] = deque(maxlen=BATCHES_KEPT)
+        self._flat: deque[tuple[Batch, list[tuple[str, Failure]]]] = deque(maxlen=BATCHES_KEPT)
         self._series: dict[str, list[float]] = {"level": [], "entropy": [], "rollouts/truncated": []}
         self._mismatches: list[float] = []
         self._warned: set[str] = set()
@@ -26,7 +26,15 @@ class Health:
     def without_signal(self) -> bool:
         return 0 < self._limit <= self._flat_steps
 
-    def note_batch(self, batch: Batch, failed: list[tuple[str, Failed]]) -> None:
+    @property
+    def is_solved(self) -> bool:
+        """Whether the batches without signal had high rewards in every environment."""
+        groups = [group for batch, _ in self._flat for group in batch.groups]
+        by_env = ([group for group in groups if group.env == env] for env in {group.env for group in groups})
+        return bool(groups) and all(level_of(own) > WORKS[1] for own in by_env)
+
+    def note_batch(self, batch: Batch, failed: list[tuple[str, Failure]]) -> None:
+        self._ranges |= {group.env: group.reward_range for group in batch.groups}
         if not all(group.flat and not any(each.advantage for each in group.rollouts) for group in batch.groups):
             self._flat_steps = 0
             self._flat.clear()
@@ -42,10 +50,11 @@ class Health:
 
     def diagnosis(self) -> str:
         lines = [f"stopped after {self._flat_steps} steps in a row without signal (max_flat_steps)."]
-        for env, reward_range in self._ranges.items():
+        for env in self._ranges:
             if groups := [group for batch, _ in self._flat for group in batch.groups if group.env == env]:
                 failures = [failure for _, failed in self._flat for label, failure in failed if label == env]
-                report = assess(env, groups, failures, reward_range)
+                report = assess(env, groups, failures)
+                report.pass_at = {}  # these groups are no fair sample
                 lines += [f'env "{env}": {report.figures()}', report.diagnosis()]
         return "\n".join(lines)
 

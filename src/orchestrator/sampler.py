@@ -7,10 +7,10 @@ from typing import Self
 from jinja2 import TemplateError
 
 from orchestrator.chat import Chat
-from orchestrator.environments import History
 from orchestrator.replicas import Replicas
+from orchestrator.scores import History
 from orchestrator.worker.protocol import Answer, AskTurn
-from rl_core.client import InferenceError
+from rl_core.client import InferenceError, KeyRefused, ServerLost
 from rl_core.config import Sampling
 from rl_core.events import Reporter
 from rl_core.messages import Weights
@@ -48,6 +48,10 @@ class Sampler:
         try:
             with versions.use(self.weights or versions.newest) as weights:
                 turn = await self.replicas.sample(group, weights, *request, cohort="" if history else cohort)
+        except KeyRefused as error:
+            return Answer(ask.call, error=str(error), blame="credentials")
+        except ServerLost as error:
+            return Answer(ask.call, error=str(error), blame="outage")
         except InferenceError as error:
             return Answer(ask.call, error=str(error))
         if turn.finish_reason == "length" and room < self.sampling.max_tokens:

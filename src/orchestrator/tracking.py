@@ -90,6 +90,8 @@ class Tracker:
     def log_eval(self, step: int, report: Report) -> None:
         figures = {"reward": report.reward, "truncated": report.truncated, "errors": report.errors}
         figures |= {f"pass@{k}": share for k, share in report.pass_at.items()}
+        if report.missing or report.verdict == "broken":  # a point on a curve would be a claim
+            figures = {"errors": report.errors, "missing": report.missing}
         self._send(f"eval/{report.env}", step, {f"eval/{report.env}/{key}": it for key, it in figures.items()}, [])
 
     def finish(self, failed: bool) -> None:

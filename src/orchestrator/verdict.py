@@ -6,17 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, variance
 
-from orchestrator.worker.protocol import Failed
+from orchestrator.worker.protocol import Failure
 from rl_core.messages import Group, Rollout
 
 MIN_SIGNAL = 0.1
-MANY_ERRORS, MOST_ERRORS = 0.1, 0.5
+MANY_ERRORS, MOST_UNANSWERED = 0.1, 0.5
 WORKS, BEST = (0.05, 0.8), (0.3, 0.7)  # mean rewards, as shares of the reward's range
 Z = 1.96
-LEFT_OUT = "Failed rollouts are left out of training and of these figures, which they may flatter."
 ADVICE = {
-    "reward_failing": "Mend the reward function; for a bad answer it must return a low reward, not raise. " + LEFT_OUT,
-    "rollouts_failing": "Mend what the error names. " + LEFT_OUT,
+    "reward_failing": "A reward function often fails, and then takes its worst value. If it fails on good replies too, "
+    "mend it.",
+    "rollouts_failing": "Rollouts often fail, and then take the lowest reward. Mend what the error names.",
+    "outage": "A service kept failing, so rollouts are missing. Check that it is up, and within its rate limit.",
     "cut_off": "Most weak rollouts were cut off. Raise sampling.max_tokens and max_seq_len, ask for shorter answers, "
     "or set sampling.enable_thinking = false.",
     "never_parsed": "In most weak rollouts the parser found no answer. Show the format in the prompt with an example, "
@@ -34,8 +35,10 @@ ADVICE = {
 class Report:
     env: str
     examples: int
-    rollouts: int  # failed ones too
+    rollouts: int  # all that it set out to make
     errors: float  # shares of the rollouts
+    missing: int = 0  # rollouts that an outage has taken. They count with the lowest reward
+    reward_range: tuple[float, float] = (0.0, 1.0)  # the widest of its examples'
     truncated: float = 0.0
     reward: float | None = None  # the mean of the examples' means
     interval: tuple[float, float] | None = None  # 95%
@@ -55,7 +58,10 @@ class Report:
             parts += [f"pass@{k} {share:.0%}" for k, share in self.pass_at.items()]
         if self.signal is not None:
             parts.append(f"signal in {self.signal:.0%} of groups")
-        return ", ".join([*parts, f"{self.truncated:.0%} truncated", f"{self.errors:.0%} errors"])
+        parts += [f"{self.truncated:.0%} truncated", f"{self.errors:.0%} errors"]
+        if self.missing:
+            parts.append(f"INCOMPLETE: {self.missing:,} missing rollouts count with the lowest reward")
+        return ", ".join(parts)
 
     def diagnosis(self) -> str:
         verdict = self.verdict or "none, since it takes two or more rollouts of each example"
@@ -69,40 +75,64 @@ class Report:
         return "\n".join(f"  {line}" for line in lines)
 
 
-def assess(env: str, groups: Sequence[Group], failures: Sequence[Failed], reward_range: Sequence[float]) -> Report:
-    scored = [group for group in groups if group.rollouts]
-    rollouts = [rollout for group in scored for rollout in group.rollouts]
-    total = len(rollouts) + len(failures)
-    report = Report(env, len(groups), total, errors=len(failures) / total)
+def assess(env: str, groups: Sequence[Group], failures: Sequence[Failure], range_is_certain: bool = True) -> Report:
+    """Every rollout that the groups set out to make counts. pass@k is given only if the range is certain."""
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    missing = sum(group.missing for group in groups)
+    total = len(rollouts) + missing
+    lows, highs = zip(*(group.reward_range for group in groups), strict=True)
+    report = Report(env, len(groups), total, min(len(failures) / total, 1), missing, (min(lows), max(highs)))
     if rollouts:
-        _measure(report, scored, rollouts, reward_range)
+        _measure(report, groups, rollouts, range_is_certain)
+        _diagnose(report, groups, rollouts)
     if failures:
         report.error = Counter(failure.error for failure in failures).most_common(1)[0][0]
-    if report.errors >= MANY_ERRORS:
-        in_reward = fmean(failure.in_reward for failure in failures) >= 0.5
-        report.cause, report.example = "reward_failing" if in_reward else "rollouts_failing", report.error
-    if report.errors >= MOST_ERRORS:
+    unanswered = missing + sum(not rollout.turns for rollout in rollouts)
+    if unanswered >= MOST_UNANSWERED * total or all(rollout.error for rollout in rollouts):
         report.verdict = "broken"
+    if report.errors >= MANY_ERRORS:
+        report.cause, report.example = _cause_of(failures), report.error
     return report
 
 
-def _measure(report: Report, groups: list[Group], rollouts: list[Rollout], reward_range: Sequence[float]) -> None:
-    rewards = [rollout.reward for rollout in rollouts]
-    low, high = min(reward_range[0], *rewards), max(reward_range[1], *rewards)
-    means = [(group.mean - low) / (high - low) for group in groups]
-    level = fmean(means)
-    report.reward, report.placing = fmean(group.mean for group in groups), _placing(level)
-    if low < reward_range[0] - 1e-9 or high > reward_range[1] + 1e-9:
-        report.placing += (
-            f" That takes {low:g} to {high:g} for the range: state the true one in the env's reward_range."
-        )
-    lower, upper = _interval(means)
+def _cause_of(failures: Sequence[Failure]) -> str:
+    if fmean(failure.blame == "outage" for failure in failures) >= 0.5:
+        return "outage"
+    return "reward_failing" if fmean(failure.in_reward for failure in failures) >= 0.5 else "rollouts_failing"
+
+
+def _all_rewards(group: Group) -> list[float]:
+    return group.rewards + [group.reward_range[0]] * group.missing
+
+
+def level_of(groups: Sequence[Group]) -> float:
+    """The mean reward, with each example's as a share of its own range."""
+    shares = []
+    for group in groups:
+        low, high = group.reward_range
+        shares.append((fmean(_all_rewards(group)) - low) / (high - low))
+    return fmean(shares)
+
+
+def _measure(report: Report, groups: Sequence[Group], rollouts: list[Rollout], range_is_certain: bool) -> None:
+    low, high = report.reward_range
+    means = [fmean(_all_rewards(group)) for group in groups]
+    report.reward, report.placing = fmean(means), _placing(level_of(groups))
+    lower, upper = _interval([(mean - low) / (high - low) for mean in means])
     report.interval = low + lower * (high - low), low + upper * (high - low)
     report.truncated = fmean(rollout.truncated for rollout in rollouts)
     report.reward_parts = part_means(rollouts)
-    size = max(round(report.rollouts / report.examples), *(len(group.rollouts) for group in groups))
-    report.pass_at = {str(k): _pass_at(k, groups, reward_range[1]) for k in sorted({1, size})}
+    if range_is_certain:
+        size = max(len(_all_rewards(group)) for group in groups)
+        report.pass_at = {str(k): _pass_at(k, groups) for k in sorted({1, size})}
+    else:
+        report.placing += (
+            f" That takes {low:g} to {high:g} for the range. For pass@k, state the true one in the env's reward_range."
+        )
 
+
+def _diagnose(report: Report, groups: Sequence[Group], rollouts: list[Rollout]) -> None:
+    level, rewards = level_of(groups), [rollout.reward for rollout in rollouts]
     if compared := [group for group in groups if len(group.rollouts) > 1]:
         report.signal = fmean(not group.flat for group in compared)
         otherwise = "too_hard" if level < WORKS[0] else "too_easy" if level > WORKS[1] else "no_signal"
@@ -138,11 +168,12 @@ def _interval(means: list[float]) -> tuple[float, float]:
     return max(centre - half, 0), min(centre + half, 1)
 
 
-def _pass_at(k: int, groups: list[Group], full: float) -> float:
+def _pass_at(k: int, groups: Sequence[Group]) -> float:
     """The chance that k of an example's rollouts, drawn without replacement, hold one with full reward."""
     chances = []
     for group in groups:
-        size, missed = len(group.rollouts), sum(rollout.reward < full - 1e-9 for rollout in group.rollouts)
+        rewards = _all_rewards(group)
+        size, missed = len(rewards), sum(reward < group.reward_range[1] - 1e-9 for reward in rewards)
         chances.append(1 - math.comb(missed, min(k, size)) / math.comb(size, min(k, size)))
     return fmean(chances)
 

@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
-from statistics import fmean
+
+import numpy as np
 
 from orchestrator.environments import Environment
 from orchestrator.worker.protocol import Load, Split
-from rl_core import files
+from rl_core import eval_rows
 from rl_core.config import Config, Env
 from rl_core.config.schema import EvalEnv
 from rl_core.events import LOADING, Reporter
@@ -24,6 +25,8 @@ class Evaluated:
     settings: EvalEnv
     environment: Environment
     held_out: bool  # whether training never sees its examples
+    skipped_rows: frozenset[int] = frozenset()  # the few eval examples that training does see
+    split: Split = "eval"
 
 
 @dataclass
@@ -44,8 +47,8 @@ async def start_workers(
         place = next((at for at, (other, _) in enumerate(wanted) if other.source == env.source), len(wanted))
         if place == len(wanted):
             wanted.append((env, []))
-        if "eval" not in wanted[place][1]:
-            wanted[place][1].append("eval")
+        if launch.split not in wanted[place][1]:
+            wanted[place][1].append(launch.split)
         places.append(place)
 
     async with asyncio.TaskGroup() as tasks:
@@ -60,7 +63,9 @@ async def start_workers(
                     config.seed,
                     config.model,
                     each.threads,
-                    hashed=bool(training) and config.may_evaluate,
+                    timeout=each.timeout,
+                    time_limit=each.time_limit,
+                    split_rule=launch.folder.split_rule(),
                     eval_is_optional=not config.eval,
                 )
                 log = launch.folder.log(f"env-{index}")
@@ -72,22 +77,25 @@ async def start_workers(
                 sizes = ", ".join(f"{size:,} {split} examples" for split, size in loaded.sizes.items())
                 reporter.stage(f"{name} ready: {sizes}")
             trained = started[: len(training)]
-            if config.eval:
-                stated = zip(config.eval_envs, places, strict=True)
+            stated = zip(config.eval_envs, places, strict=True)
+            if launch.split == "train":
+                yield Workers(trained, [Evaluated(env, started[at], False, split="train") for env, at in stated])
+            elif config.eval:
                 yield Workers(trained, [_stated_eval(env, started[at], trained, reporter) for env, at in stated])
             else:
                 yield Workers(trained, _default_evals(config, trained, launch, reporter))
 
 
 def _stated_eval(env: EvalEnv, worker: Environment, trained: list[Environment], reporter: Reporter) -> Evaluated:
-    share = _share_in_training(worker, trained)
+    seen, share = _trained_on(worker, trained)
     if share > MAX_OVERLAP:
         reporter.write(
             "caveat",
             f'env "{env.label}": {share:.0%} of the eval set is the training set, so evals will flatter a model '
             "trained on it. Give it an eval_dataset, or name a held-out [[eval.env]].",
         )
-    return Evaluated(env, worker, held_out=share <= MAX_OVERLAP)
+        return Evaluated(env, worker, held_out=False)
+    return Evaluated(env, worker, held_out=True, skipped_rows=seen)
 
 
 def _default_evals(config: Config, trained: list[Environment], launch: Launch, reporter: Reporter) -> list[Evaluated]:
@@ -95,24 +103,32 @@ def _default_evals(config: Config, trained: list[Environment], launch: Launch, r
     fewest, most = DEFAULT_EVAL_EXAMPLES
     affordable = int(config.max_steps * config.batch_size * DEFAULT_EVAL_SHARE / len(trained))
     # A resumed run keeps its examples, even if it now has more steps.
-    earlier = {row["env"]: row["examples"] for row in files.read_rows(launch.folder.evals) if row["split"] == "eval"}
+    earlier = {row["env"]: row["examples"] for row in eval_rows.read_evals(launch.folder)}
     found = []
     for env, worker in zip(config.env, trained, strict=True):
         if "eval" not in worker.loaded.result().sizes:
             reporter.stage(f'env "{env.label}" has no eval examples, so it gets no held-out score')
-        elif (share := _share_in_training(worker, trained)) > MAX_OVERLAP:
+            continue
+        seen, share = _trained_on(worker, trained)
+        if share > MAX_OVERLAP:
             reporter.stage(f'env "{env.label}" gets no held-out score: {share:.0%} of its eval examples are trained on')
         else:
             count = earlier.get(env.label, min(max(affordable, fewest), most))
             settings = EvalEnv(**env.model_dump(), interval=config.max_steps, num_examples=count)
-            found.append(Evaluated(settings, worker, held_out=True))
+            found.append(Evaluated(settings, worker, held_out=True, skipped_rows=seen))
     return found
 
 
-def _share_in_training(worker: Environment, trained: list[Environment]) -> float:
-    """The share of the worker's eval examples that are training examples too."""
-    loaded = worker.loaded.result()
-    if loaded.lacks_eval and (worker in trained or not trained):
-        return 1.0
-    seen = {each for other in trained for each in other.loaded.result().hashes["train"]}
-    return fmean(each in seen for each in loaded.hashes["eval"]) if seen else 0.0
+def _trained_on(worker: Environment, trained: list[Environment]) -> tuple[frozenset[int], float]:
+    """Returns the rows of the worker's eval examples that are training examples too, and their share."""
+
+    def hashes(environment: Environment, split: Split) -> np.ndarray:
+        return np.frombuffer(bytes.fromhex(environment.loaded.result().hashes[split]), np.uint64)
+
+    if worker.loaded.result().lacks_eval and (worker in trained or not trained):
+        return frozenset(), 1.0
+    own = hashes(worker, "eval")
+    seen = np.zeros(len(own), bool)
+    for other in trained:
+        seen |= np.isin(own, hashes(other, "train"))
+    return frozenset(np.flatnonzero(seen).tolist()), float(seen.mean())

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from rl_core.checkpoints import ADAPTER_CONFIG as CONFIG
 from rl_core.checkpoints import ADAPTER_WEIGHTS as WEIGHTS
 from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder
+from rl_core.run_folder import RunFolder, SplitRule
 
 
 @dataclass
@@ -52,11 +53,26 @@ def weights_of_run(run: RunFolder) -> Path:
 def find_weights(name: str) -> Path:
     """The folder of a model or an adapter. A run stands for its weights."""
     folder = fetch_folder(name)
-    if (run := RunFolder(folder)).stamp.exists():
+    if (run := RunFolder(folder)).is_run:
         return weights_of_run(run)
     if (folder / checkpoints.MANIFEST).exists():
         checkpoints.Checkpoint(folder)  # which checks its files
     return folder
+
+
+def run_of(weights: Path) -> RunFolder | None:
+    """The run whose final/, checkpoint or snapshot this is."""
+    folder = weights.resolve()
+    if folder.name != "final" and folder.parent.name not in ("checkpoints", "adapters"):
+        return None
+    run = RunFolder(folder.parent if folder.name == "final" else folder.parents[1])
+    return run if run.is_run else None
+
+
+def inherited_split_rule(weights: Iterable[Path | None]) -> SplitRule:
+    """Weights keep the split that they were trained with, so that no row which they have seen is called held out."""
+    runs = (run_of(folder) for folder in weights if folder)
+    return next((run.split_rule() for run in runs if run), "by-row")
 
 
 def as_adapter(folder: Path) -> Adapter | None:

@@ -1,4 +1,4 @@
-"""The `rl` command. Exit status: 0 done, 2 bad input, 1 failed while running."""
+"""The `rl` command. Exit status: 0 done, 1 failed while running, 2 bad input, 3 nothing to learn, 130 stopped."""
 
 import errno
 import json
@@ -14,6 +14,7 @@ from rl.help import help_text
 from rl.training import train_command
 from rl_core.config.load import load_config
 from rl_core.errors import InputError, Interrupted, RunError
+from rl_core.secrets import by_name, redact
 
 
 def main() -> None:
@@ -29,11 +30,11 @@ def exiting() -> Iterator[None]:
     try:
         yield
     except Interrupted as error:
-        print(error, file=sys.stderr)
-        sys.exit(1)
+        print(redact(str(error)), file=sys.stderr)
+        sys.exit(error.status)
     except (InputError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        print(f"error: {redact(str(error))}", file=sys.stderr)
+        sys.exit(error.status)
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
@@ -44,7 +45,7 @@ def exiting() -> Iterator[None]:
         sys.exit(1)
     except KeyboardInterrupt:
         print("interrupted.", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(Interrupted.status)
 
 
 def run(arguments: list[str]) -> None:
@@ -110,7 +111,7 @@ def show_config(arguments: list[str]) -> None:
     loaded = load_config([word for word in arguments if word != "--json"])
     _warn(loaded.notices + [f"{blocker} Training would be refused." for blocker in loaded.blockers])
     if "--json" in arguments:
-        print(json.dumps(loaded.config.model_dump(mode="json"), indent=2))
+        print(json.dumps(by_name(loaded.config.model_dump(mode="json")), indent=2))
     else:
         print(loaded.config.to_toml(), end="")
 

@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rl_core.events import Event
+from rl_core.secrets import redact
 
 QUIET_SECONDS = 60  # without a terminal, say what is awaited after this long without a line
 RECENT_STEPS = 10
@@ -58,7 +59,7 @@ class View:
 
     def say(self, text: str, style: str = "") -> None:
         self._last_line = time.time()
-        printable = "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
+        printable = "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in redact(text))
         self._console.print(Text.assemble((f"[{_clock(time.time() - self._began)}] ", "dim"), (printable, style)))
 
     def warn(self, text: str) -> None:
@@ -118,7 +119,7 @@ class View:
         if self._values and not self._updates:
             self.warn("no step had a gradient, so the result is untrained.")
         if self._errors:
-            self.warn(f"{self._errors} rollouts failed and were left out. See logs/orchestrator.log.")
+            self.warn(f"{self._errors} rollouts failed. The tracebacks are in logs/orchestrator.log.")
         if self._restarts:
             self.warn(f"services were restarted {self._restarts} time{'s' * (self._restarts > 1)}.")
         for text in self._caveats:

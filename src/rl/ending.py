@@ -8,7 +8,7 @@ from pathlib import Path
 from rl import state
 from rl.console import View
 from rl.final_score import final_scores
-from rl_core import checkpoints, files
+from rl_core import files, ranking
 from rl_core.config import Config
 from rl_core.errors import Interrupted, RunError
 from rl_core.run_folder import RunFolder
@@ -44,7 +44,7 @@ def _summarise(config: Config, folder: RunFolder, view: View) -> None:
     view.repeat_warnings()
     if folder.final.exists():
         view.say(f"{'adapter' if config.lora.enabled else 'model'}: {shown(folder.final)}")
-    best = checkpoints.best_step(folder, config)
+    best = ranking.best_step(folder, config)
     if best and (config.eval or config.is_sft):  # otherwise only the last step was evaluated
         view.say(f"best by {'validation' if config.is_sft else 'eval'}: {shown(folder.checkpoint(best))}")
     view.conclude(final_scores(folder))

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rl.adapters import Adapter, as_adapter, find_weights
+from rl.adapters import Adapter, as_adapter, find_weights, inherited_split_rule
+from rl.bases import base_name, check_base
 from rl.console import View
 from rl.devices import find_machine
 from rl.doctor.findings import enforce
@@ -17,11 +18,12 @@ from rl.launcher import announce, run_services
 from rl.models import Model, fetch_model
 from rl.placement import NOWHERE, place
 from rl.preflight import check_inference, check_interpreters
+from rl_core import eval_rows
 from rl_core.config import Config
-from rl_core.config.load import apply_env_files, load_config
+from rl_core.config.load import apply_env_files, load_config, with_secrets
 from rl_core.config.schema import Eval, EvalEnv
 from rl_core.errors import InputError, RunError
-from rl_core.run_folder import RunFolder, claim, new_folder
+from rl_core.run_folder import RunFolder, SplitRule, claim, new_folder
 
 NO_MODEL = Model(Path(), 0, 0, 0, 1)
 
@@ -40,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-r", "--rollouts-per-example", type=int, metavar="N", help="default: the config's, or 8")
     add("-b", "--base-url", metavar="URL", help="an OpenAI-compatible endpoint; -m then names its models")
     add("-k", "--api-key-var", default="", metavar="NAME", help="the variable that holds the endpoint's key")
+    add("--split", choices=["eval", "train"], default="eval", help="whose examples. `rl sft` needs train")
     add("--output-dir", metavar="DIR", help="default: a new folder under outputs/, never the config's")
     add("--json", action="store_true", help="print the reports as JSON")
     return parser
@@ -56,16 +59,17 @@ def evaluate(arguments: list[str]) -> None:
     root = Path(options.output_dir).expanduser() if options.output_dir else new_folder(config, "eval-")
     reports = []
     for at, (name, target, weights, adapter) in enumerate(zip(names, targets, found, adapters, strict=True), 1):
-        whole = str(weights) if weights and RunFolder(Path(target.model).expanduser()).stamp.exists() else target.model
+        whole = str(weights) if weights and RunFolder(Path(target.model).expanduser()).is_run else target.model
         folder = root / str(at) if len(names) > 1 else root
-        own = config.model_copy(update={"model": adapter.base if adapter else whole, "output_dir": str(folder)})
-        reports += [{"model": name} | row for row in _run(own, adapter, target, options.json)]
+        own = config.model_copy(update={"model": base_name(adapter) if adapter else whole, "output_dir": str(folder)})
+        split_rule = inherited_split_rule([weights, *found])  # a model from no run is scored on the same rows
+        reports += [{"model": name} | row for row in _run(own, adapter, target, split_rule, options)]
     if options.json:
         print(json.dumps(reports, indent=2))
     elif len(reports) > 1:
         print("\n" + _table(reports))
     if broken := [report["env"] for report in reports if report["verdict"] == "broken"]:
-        raise RunError(f'most rollouts of "{broken[0]}" failed. The tracebacks are in logs/ under {shown(root)}')
+        raise RunError(f'the eval of "{broken[0]}" is broken. The tracebacks are in logs/ under {shown(root)}')
 
 
 def _read(arguments: list[str]) -> tuple[argparse.Namespace, Config]:
@@ -84,7 +88,7 @@ def _read(arguments: list[str]) -> tuple[argparse.Namespace, Config]:
     for notice in loaded.notices:
         print(f"warning: {notice}", file=sys.stderr)
     apply_env_files(config.env_file)
-    check_interpreters(config)
+    check_interpreters(config := with_secrets(config))
 
     rollouts = config.rollouts_per_example if options.rollouts_per_example is None else options.rollouts_per_example
     if options.num_examples < -1 or options.num_examples == 0 or not 1 <= rollouts <= 4096:
@@ -93,7 +97,7 @@ def _read(arguments: list[str]) -> tuple[argparse.Namespace, Config]:
     for held_out in config.eval_envs:
         if all(held_out.source != env.source for env in envs):
             name = held_out.label + "-held-out" * any(held_out.label == env.label for env in envs)
-            envs.append(EvalEnv(**held_out.source, name=name, timeout=held_out.timeout))
+            envs.append(EvalEnv(**held_out.source, name=name, timeout=held_out.timeout, time_limit=held_out.time_limit))
     # A verdict is about training, so groups are sampled as in training.
     sampling = config.eval.sampling if config.eval and rollouts == 1 else None
     asked = Eval(num_examples=options.num_examples, rollouts_per_example=rollouts, sampling=sampling, env=envs)
@@ -101,8 +105,10 @@ def _read(arguments: list[str]) -> tuple[argparse.Namespace, Config]:
     return options, config.model_copy(update={"eval": asked, "wandb": None, "lora": lora})
 
 
-def _run(config: Config, adapter: Adapter | None, target: Target, quiet: bool) -> list[dict[str, Any]]:
-    view = View(stderr=quiet)
+def _run(
+    config: Config, adapter: Adapter | None, target: Target, split_rule: SplitRule, options: argparse.Namespace
+) -> list[dict[str, Any]]:
+    view = View(stderr=options.json)
     view.say(f"evaluating {adapter.folder if adapter else config.model}")
     job: dict[str, Any]
     model, placement, job = NO_MODEL, NOWHERE, {"endpoint": target.url, "api_key_var": target.api_key_var}
@@ -112,11 +118,12 @@ def _run(config: Config, adapter: Adapter | None, target: Target, quiet: bool) -
         check_inference(config, placement, model)
         announce(placement, view)
     if adapter:
+        check_base(adapter, config.model, model.folder)
         config = config.model_copy(update={"lora": config.lora.model_copy(update={"r": adapter.rank})})
-    with claim(config) as folder:
+    with claim(config, split_rule) as folder:
         if adapter:
             job["adapter"] = adapter.copy_for_serving(folder.weights, model.multimodal)
-        run_services(config, folder, model, placement, view, module="orchestrator.evaluate", **job)
+        run_services(config, folder, model, placement, view, module="orchestrator.evaluate", split=options.split, **job)
         view.repeat_warnings()
         view.say(f"rollouts: {shown(folder.eval_rollouts)}")
         view.conclude()
@@ -125,13 +132,15 @@ def _run(config: Config, adapter: Adapter | None, target: Target, quiet: bool) -
 
 
 def _table(reports: list[dict[str, Any]]) -> str:
-    rows = [["model", "env", "reward", "95%", "verdict"]]
+    rows = [["model", "env", "reward", "95%", "verdict", ""]]
     for each in reports:
         scores = (
             ["-", "-"]
             if each["reward"] is None
             else [f"{each['reward']:.3f}", "{:.2f} to {:.2f}".format(*each["interval"])]
         )
-        rows.append([each["model"], each["env"], *scores, each["verdict"] or "-"])
+        first = next(other for other in reports if other["env"] == each["env"])
+        note = eval_rows.flaw(each) or ("" if eval_rows.same_test(each, first) else "on other examples")
+        rows.append([each["model"], each["env"], *scores, each["verdict"] or "-", note and f"not comparable: {note}"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

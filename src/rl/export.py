@@ -13,15 +13,16 @@ from pathlib import Path
 from safetensors.numpy import load_file
 
 from rl.adapters import Adapter, as_adapter, find_weights, weights_of_run
+from rl.bases import base_folder, recorded_base
 from rl.model_card import model_card
-from rl.models import describe_model, fetch_folder, fingerprint
+from rl.models import describe_model
 from rl.services import START
-from rl_core import checkpoints, files
+from rl_core import checkpoints, files, ranking
 from rl_core.checkpoints import Checkpoint
 from rl_core.config import Config
 from rl_core.config.load import apply_env_files
 from rl_core.errors import InputError, RunError
-from rl_core.run_folder import RunFolder
+from rl_core.run_folder import RunFolder, check_outside_runs
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -46,6 +47,7 @@ def export_command(arguments: list[str]) -> None:
     given, output = options.run.expanduser().resolve(), options.output.expanduser().resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{options.output} is not empty. Name a new folder.")
+    check_outside_runs(output, "--output")
     run, source = _locate(given, options.step)
     adapter = as_adapter(find_weights(str(source)))
     if not (adapter or (source / "config.json").exists()):
@@ -54,7 +56,7 @@ def export_command(arguments: list[str]) -> None:
         raise InputError("--dtype is for --merge. An adapter is always float32.")
     own = Checkpoint(source) if (source / checkpoints.MANIFEST).exists() else None
     config = own.config if own else run.read_config()
-    step, checkpoint = (own.step, own) if own else (_step_of(run, source), _any_checkpoint(run))
+    step = own.step if own else _step_of(run, source)
     if adapter and not any(
         tensor.any() for name, tensor in load_file(source / checkpoints.ADAPTER_WEIGHTS).items() if "lora_B" in name
     ):
@@ -68,9 +70,10 @@ def export_command(arguments: list[str]) -> None:
                 if not adapter:
                     _copy_model(source, made, options.dtype)
                 elif options.merge:
-                    _merge(adapter, _base(adapter, config, checkpoint), made, config, options.dtype)
+                    apply_env_files([path for path in config.env_file if Path(path).exists()])
+                    _merge(adapter, base_folder(adapter, config.trust_remote_code), made, config, options.dtype)
                 else:
-                    _copy(adapter, made, checkpoint)
+                    _copy(adapter, made)
             (made / "README.md").write_text(
                 model_card(run, config, step, options.merge or not adapter), encoding="utf-8"
             )
@@ -95,10 +98,10 @@ def _unless_removed(source: Path) -> Iterator[None]:
 
 def _locate(given: Path, step: str | None) -> tuple[RunFolder, Path]:
     run = RunFolder(given)
-    if run.stamp.exists():
+    if run.is_run:
         run.check_format()
         return run, weights_of_run(run) if step in (None, "final") else _saved_step(run, str(step))
-    inside = [RunFolder(parent) for parent in given.parents[:2] if RunFolder(parent).stamp.exists()]
+    inside = [RunFolder(parent) for parent in given.parents[:2] if RunFolder(parent).is_run]
     if not ((given / checkpoints.MANIFEST).exists() or (inside and any(given.glob("*config.json")))):
         raise InputError(f"{given} is neither a run folder, nor a checkpoint or an adapter of one.")
     if step is not None:
@@ -108,8 +111,8 @@ def _locate(given: Path, step: str | None) -> tuple[RunFolder, Path]:
 
 def _saved_step(run: RunFolder, step: str) -> Path:
     if step == "best":
-        if (best := checkpoints.best_step(run, run.read_config())) is None:
-            raise InputError(f"--step best: no checkpoint of {run.path} has been evaluated. That takes [eval].")
+        if (best := ranking.best_step(run, run.read_config())) is None:
+            raise InputError(f"--step best: no checkpoint of {run.path} has a sound eval. That takes [eval].")
         return run.checkpoint(best)
     held = files.by_step(run.adapters) | files.by_step(run.checkpoints)
     if not (path := held.get(int(step) if step.isdecimal() else -1)):
@@ -122,25 +125,6 @@ def _saved_step(run: RunFolder, step: str) -> Path:
 def _step_of(run: RunFolder, source: Path) -> int:
     number = source.name.rpartition("step_")[2]
     return int(number) if number.isdecimal() else max((row["step"] for row in files.read_rows(run.metrics)), default=0)
-
-
-def _any_checkpoint(run: RunFolder) -> Checkpoint | None:
-    try:
-        return checkpoints.newest(run, lambda text: None)
-    except checkpoints.Damaged:
-        return None
-
-
-def _base(adapter: Adapter, config: Config, checkpoint: Checkpoint | None) -> Path:
-    """The very files that were trained on, if they are still there: the Hub may have a newer commit."""
-    if checkpoint and Path(checkpoint.base.folder).is_dir():
-        folder = Path(checkpoint.base.folder)
-    else:
-        apply_env_files([path for path in config.env_file if Path(path).exists()])
-        folder = fetch_folder(adapter.base, with_code=config.trust_remote_code)
-    if checkpoint and fingerprint(folder) != checkpoint.base.fingerprint:
-        raise InputError(f"the base model in {folder} is not the one that this adapter was trained on.")
-    return folder
 
 
 def _merge(adapter: Adapter, base: Path, target: Path, config: Config, dtype: str | None) -> None:
@@ -157,8 +141,10 @@ def _copy_model(source: Path, target: Path, dtype: str | None) -> None:
         raise RunError(f"converting failed with status {status}.")
 
 
-def _copy(adapter: Adapter, target: Path, checkpoint: Checkpoint | None) -> None:
+def _copy(adapter: Adapter, target: Path) -> None:
     checkpoints.copy_weights(adapter.folder, target)
-    if checkpoint.base.multimodal if checkpoint else describe_model(adapter.base, 0).multimodal:
+    if base := recorded_base(adapter.folder):
+        checkpoints.note_base(target, base)
+    if base.multimodal if base else describe_model(adapter.base, 0).multimodal:
         shutil.move(target / adapter.copy_for_serving(target, multimodal=True), target / "vllm")
         print("vLLM names this model's layers differently, and would ignore the adapter. Give it the folder vllm/.")

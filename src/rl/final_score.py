@@ -2,37 +2,36 @@
 
 from collections import defaultdict
 from statistics import fmean
-from typing import Any
 
 from rl.compare.statistics import paired_interval
-from rl_core import files
+from rl_core import eval_rows, files
+from rl_core.eval_rows import Row
 from rl_core.run_folder import RunFolder
-
-Row = dict[str, Any]  # of evals.jsonl
 
 
 def final_scores(folder: RunFolder) -> list[str]:
     """One clause for each environment that was evaluated at the run's last step."""
     last_step = max((row["step"] for row in files.read_rows(folder.metrics)), default=None)
-    evals = [row for row in files.read_rows(folder.evals) if row["split"] == "eval"]
+    evals = eval_rows.read_evals(folder)
     first = {row["env"]: row for row in evals if row["step"] == 0}
     last = [row for row in evals if row["step"] == last_step and "held_out" in row]
     return [_describe(folder, first.get(row["env"]), row) for row in last]
 
 
 def _describe(folder: RunFolder, before: Row | None, after: Row) -> str:
-    rows = [before, after] if before else [after]
     examples = f'{after["examples"]:,} {_kind(after)} examples of "{after["env"]}"'
-    if failed := sum(round(row["errors"] * row["rollouts"]) for row in rows):
-        return f"no score on {examples}, since {failed:,} of the evals' rollouts failed"
+    if flaw := eval_rows.flaw(after):
+        return f"no score on {examples}, since in the last eval {flaw}"
+    obstacle = _obstacle(before, after) if before else ""
+    rows = [before, after] if before and not obstacle else [after]
 
     rewards = [_rewards_by_example(folder, row) for row in rows]
     right_or_wrong = all(reward in (0, 1) for each in rewards for group in each.values() for reward in group)
     name, style = ("accuracy", ".1%") if right_or_wrong and _range(after) == (0, 1) else ("reward", ".3f")
-    if not before:
-        return f"{name} on {examples}: {after['reward']:{style}} after training"
-    if rewards[0].keys() != rewards[1].keys() or before.get("sampling", after["sampling"]) != after["sampling"]:
-        return f"{name} on {examples}: {after['reward']:{style}} after training; the eval before it had other settings"
+    if obstacle or not before:
+        return f"{name} on {examples}: {after['reward']:{style}} after training" + (obstacle and f"; {obstacle}")
+    if rewards[0].keys() != rewards[1].keys():
+        return f"{name} on {examples}: {after['reward']:{style}} after training; the eval before it had other examples"
 
     gaps = [fmean(rewards[1][example]) - fmean(rewards[0][example]) for example in rewards[0]]
     low, high = _range(after)
@@ -41,6 +40,15 @@ def _describe(folder: RunFolder, before: Row | None, after: Row) -> str:
         f"{name} on {examples}: {before['reward']:{style}} before, {after['reward']:{style}} after, "
         f"difference {fmean(gaps):+{style}} (95%: {least:+{style}} to {most:+{style}})"
     )
+
+
+def _obstacle(before: Row, after: Row) -> str:
+    """Says why the two evals cannot be compared. It is empty if they can."""
+    if flaw := eval_rows.flaw(before):
+        return f"in the eval before training, {flaw}"
+    if not eval_rows.same_test(before, after):
+        return "the eval before it had other examples, or another version of the environment"
+    return "" if before["sampling"] == after["sampling"] else "the eval before it had other settings"
 
 
 def _kind(row: Row) -> str:

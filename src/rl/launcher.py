@@ -9,7 +9,8 @@ from typing import Any
 
 from inference import vllm
 from rl import resume as resuming
-from rl.adapters import starting_weights
+from rl.adapters import as_adapter, inherited_split_rule, starting_weights
+from rl.bases import check_base
 from rl.cluster.leader import Cluster, arriving
 from rl.cluster.network import Address
 from rl.console import View
@@ -28,6 +29,7 @@ from rl.supervisor import Supervisor, interrupt_on_signals
 from rl_core import checkpoints, files
 from rl_core.checkpoints import Base
 from rl_core.config import Config
+from rl_core.config.load import with_secrets
 from rl_core.errors import InputError
 from rl_core.run_folder import RunFolder, claim
 from rl_core.service import Launch
@@ -45,9 +47,9 @@ def launch(
             "this run spans machines. Add [slurm], use `rl k8s`, or start `rl orchestrator`, `rl trainer` and "
             "`rl inference` yourself. For this machine alone, add: --trainer.machines 0 --inference.machines 0"
         )
-    view = View(config.max_steps)
+    config, view = with_secrets(config), View(config.max_steps)
     folder = RunFolder(Path(config.output_dir or "").expanduser())
-    if resume or (if_any and folder.stamp.exists() and folder.config.exists()):
+    if resume or (if_any and folder.is_run and folder.config.exists()):
         _resume(config, view, if_any and not resume, address)
     else:
         _begin(config, view, dry_run, address)
@@ -62,11 +64,12 @@ def _begin(config: Config, view: View, dry_run: bool, address: Address | None) -
                 raise
             view.warn(str(error))
     model, base, placement = _prepare(config, view)
-    start_from = starting_weights(config)
+    start_from = _checked_start(config, model)
+    split_rule = inherited_split_rule([Path(start_from) if start_from else None, model.folder])
     scratch = (
         {"output_dir": os.environ.get(DRY_RUN_DIR) or tempfile.mkdtemp(prefix="tercet-dry-run-")} if dry_run else {}
     )
-    with claim(config.model_copy(update=scratch)) as folder:
+    with claim(config.model_copy(update=scratch), split_rule) as folder:
         view.say(f"run folder: {shown(folder.path)}")
         with ending(config, folder, view):
             run_services(
@@ -87,10 +90,10 @@ def _resume(config: Config, view: View, if_any: bool, address: Address | None) -
         if folder.final.exists() and config.max_steps <= (folder.read_config().max_steps if if_any else last):
             view.say(f"{shown(folder.path)} is complete at step {last}. To train it further, raise --max-steps.")
             return
-        if not checkpoint and (folder.final.exists() or not if_any):
+        if (not checkpoint and not if_any) or (folder.final.exists() and not folder.checkpoint(last).exists()):
             raise resuming.nothing_to_resume(folder)
         model, base, placement = _prepare(config, view)
-        step, start_from = (checkpoint.step, "") if checkpoint else (0, starting_weights(config))
+        step, start_from = (checkpoint.step, "") if checkpoint else (0, _checked_start(config, model))
         if checkpoint and base.fingerprint != checkpoint.base.fingerprint:
             raise InputError(
                 f'model "{config.model}" has other weights than the model that {checkpoint.path} was trained on, '
@@ -99,9 +102,11 @@ def _resume(config: Config, view: View, if_any: bool, address: Address | None) -
         view.say(f"resuming {shown(folder.path)} from step {step}" if step else f"run folder: {shown(folder.path)}")
         for change in changes:
             view.say(f"changed: {change}", "yellow")
+        if not checkpoint:
+            folder.mark(inherited_split_rule([Path(start_from) if start_from else None, model.folder]))
         if folder.final.exists():
             view.say(f"final/ moves to {shown(folder.adapters)}, and a new one is written at the end")
-        stored, was_complete = folder.config.read_bytes(), folder.final.exists()
+        stored, was_complete = folder.read_config(), folder.final.exists()
         release_weights(folder, [config.inference.url])
         rewind(folder, step)
         if checkpoint and changes:
@@ -111,6 +116,13 @@ def _resume(config: Config, view: View, if_any: bool, address: Address | None) -
         job = {"base": base, "step": step, "start_from": start_from}
         with ending(config, folder, view), undone_if_fruitless(folder, step, stored, was_complete and last == step):
             run_services(config, folder, model, placement, view, address, "", **job)
+
+
+def _checked_start(config: Config, model: Model) -> str:
+    start_from = starting_weights(config)
+    if start_from and (adapter := as_adapter(Path(start_from))):
+        check_base(adapter, config.model, model.folder)
+    return start_from
 
 
 def _prepare(config: Config, view: View) -> tuple[Model, Base, Placement]:

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from rl_core import files
+from rl_core import eval_rows
 from rl_core.config import Config
 from rl_core.run_folder import RunFolder
 
@@ -37,7 +37,7 @@ def model_card(run: RunFolder, config: Config, step: int, merged: bool) -> str:
     def public(name: str) -> str:
         return Path(name).name if name.startswith(("/", "~", ".")) or Path(name).exists() else name
 
-    base, scores = public(config.model), [row for row in files.read_rows(run.evals) if row["reward"] is not None]
+    base = public(config.model)
     data = public(config.sft.data) if config.sft and config.is_sft else ""
     groups = f"{config.groups_per_batch} groups of {config.rollouts_per_example} rollouts"
     settings = {
@@ -47,9 +47,7 @@ def model_card(run: RunFolder, config: Config, step: int, merged: bool) -> str:
         "Learning rate": f"{config.learning_rate:g}",
         "Batch": f"{config.batch_size} examples" if data else groups,
     } | {
-        f"Eval reward on {public(row['env'])}, step {row['step']}": f"{row['reward']:.3f}"
-        for row in scores
-        if row["split"] == "eval" and row["step"] in (0, step)
+        f"Eval reward on {public(row['env'])}, step {row['step']}": _score(row) for row in _comparable_evals(run, step)
     }
     return CARD.format(
         library="transformers" if merged else "peft",
@@ -63,6 +61,20 @@ def model_card(run: RunFolder, config: Config, step: int, merged: bool) -> str:
         rows="\n".join(f"| {_cell(name)} | {_cell(value)} |" for name, value in settings.items()),
         loader="AutoModelForCausalLM" if merged else "AutoPeftModelForCausalLM",
     )
+
+
+def _comparable_evals(run: RunFolder, step: int) -> list[eval_rows.Row]:
+    """The evals of this step, and those before training that were the same test."""
+    rows = eval_rows.read_evals(run)
+    own = {row["env"]: row for row in rows if row["step"] == step}
+    before = [row for row in rows if row["step"] == 0 and eval_rows.same_test(row, own.get(row["env"], row))]
+    return [*before, *own.values()]
+
+
+def _score(row: eval_rows.Row) -> str:
+    if flaw := eval_rows.flaw(row):
+        return f"none, since {flaw}"
+    return f"{row['reward']:.3f}" + (", on training examples" if row.get("held_out") is False else "")
 
 
 def _cell(text: str) -> str:

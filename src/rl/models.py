@@ -5,6 +5,7 @@ import json
 import math
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -140,6 +141,16 @@ def fetch_folder(name: str, with_weights: bool = True, with_code: bool = False) 
             f'model "{name}" is no folder, and the Hugging Face Hub did not provide it. Check the name and the '
             f"connection; a gated model needs HF_TOKEN.\n{type(error).__name__}: {error}"
         ) from None
+
+
+def local_folder(name: str) -> Path | None:
+    """The folder of a model whose weights are on this machine already."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        with suppress(ValueError):  # it is no name on the Hub
+            cached = try_to_load_from_cache(name, "config.json")
+            folder = Path(cached).parent if isinstance(cached, str) else folder
+    return folder if tensor_files(folder) else None
 
 
 def _shape(folder: Path, stored: dict[str, Any], text: dict[str, Any]) -> Model:

@@ -2,6 +2,7 @@
 
 import glob
 import re
+import tomllib
 from itertools import pairwise
 from pathlib import Path
 
@@ -9,11 +10,21 @@ from rl_core import files
 from rl_core.checkpoints import Checkpoint
 from rl_core.config import Config
 from rl_core.config.keys import flatten
+from rl_core.config.sources import Source, read_file
 from rl_core.errors import InputError
 from rl_core.run_folder import RunFolder, run_name
 
 ADAPTER_SHAPE = ("lora.enabled", "lora.r", "lora.alpha", "lora.target_modules")
 SAME_RUN = {"max_steps", "trainer.ranks"}  # differences that do not suggest another experiment
+WHERE_IT_RUNS = (
+    "device",
+    "env_file",
+    "trainer",
+    "inference",
+    "wandb",
+    "slurm",
+    "k8s",
+)  # a config file decides these anew
 
 
 def with_run_config(arguments: list[str]) -> list[str]:
@@ -24,7 +35,7 @@ def with_run_config(arguments: list[str]) -> list[str]:
     words = [part for word in rest for part in re.split(r"(?<=^@)(?=.)|(?<=^--output[-_]dir)=", word)]
     given = {flag.replace("_", "-"): value for flag, value in pairwise(words)}
     beside = Path(given.get("@", "")).expanduser()
-    stored = [beside.parent] if beside.name == "config.toml" and RunFolder(beside.parent).stamp.exists() else []
+    stored = [beside.parent] if beside.name == "config.toml" and RunFolder(beside.parent).is_run else []
     if named and Path(given.get("--output-dir", named[0])).resolve() != Path(named[0]).resolve():
         raise InputError(f"a run resumes in its own folder. For a new one with its weights: --start-from {named[0]}")
     if not (run := next(iter([*named, *filter(None, [given.get("--output-dir")]), *stored]), None)):
@@ -45,15 +56,33 @@ def find_run(config: Config) -> RunFolder:
     if not runs:
         raise InputError(f'nothing to resume: no run named "{run_name(config)}" under outputs/ has a checkpoint.')
     same = [run for run in runs if changes(run.read_config(), config).keys() <= SAME_RUN]
-    if not same and len(runs) > 1:
+    if not same:
         names = ", ".join(str(run.path) for run in runs[:5])
-        raise InputError(f"no run has just these settings. Say which to continue, as --resume RUN: {names}")
-    return _existing((same or runs)[0].path)
+        raise InputError(f"no run has these settings. Say which to continue, as --resume RUN: {names}")
+    return _existing(same[0].path)
+
+
+def stored_settings(folder: RunFolder, config: Config) -> Source:
+    """The run's settings, to lie beneath those of `config`, so that one which nobody names stays as it was."""
+    stored = read_file(folder.config)
+    for key in WHERE_IT_RUNS:
+        stored.table.pop(key, None)
+    for key in ("loss", "advantage"):  # another function has other arguments
+        given, before = getattr(config, key), stored.table.get(key, {})
+        if "name" in given.model_fields_set and given.name != before.get("name"):
+            stored.table[key] = {name: value for name, value in before.items() if name not in ("args", "average")}
+    return stored
 
 
 def nothing_to_resume(folder: RunFolder) -> InputError:
-    why = "kept no checkpoint" if folder.final.exists() else "ended before its first checkpoint"
-    return InputError(f"nothing to resume: {folder.path} {why}. Start a new run, without --resume.")
+    if folder.final.exists():
+        return InputError(
+            f"nothing to resume: {folder.path} kept no checkpoint of its last step. "
+            f"Start a new run from its weights, with --start-from {folder.path}"
+        )
+    return InputError(
+        f"nothing to resume: {folder.path} ended before its first checkpoint. Start a new run, without --resume."
+    )
 
 
 def check_settings(checkpoint: Checkpoint, config: Config) -> list[str]:
@@ -80,7 +109,7 @@ def check_settings(checkpoint: Checkpoint, config: Config) -> list[str]:
 
 def changes(stored: Config, config: Config) -> dict[str, tuple[object, object]]:
     def settings(config: Config) -> dict[str, object]:
-        flat = flatten(config.model_dump(exclude_none=True, exclude={"output_dir"}))
+        flat = flatten(tomllib.loads(config.model_copy(update={"output_dir": None}).to_toml(to_pass_on=True)))
         targets = sorted(set(config.lora.target_modules or ["all-linear"]))
         return flat | {"lora.target_modules": targets}
 
@@ -92,9 +121,9 @@ def _existing(path: Path) -> RunFolder:
     folder = RunFolder(path.absolute())
     if (path / "checkpoint.json").exists():
         raise InputError(f"{path} is a checkpoint. Resume its run, or start a new one with --start-from {path}")
-    if not folder.stamp.exists() and RunFolder(path.parent).stamp.exists():
+    if not folder.is_run and RunFolder(path.parent).is_run:
         raise InputError(f"{path} is a part of a run. Name its folder: --resume {path.parent}")
-    if not folder.stamp.exists():
+    if not folder.is_run:
         raise InputError(f"nothing to resume: {path} holds no run.")
     folder.check_format()
     return folder

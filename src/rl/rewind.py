@@ -10,8 +10,9 @@ import msgspec
 
 from rl_core import files
 from rl_core.client import InferenceClient, InferenceError
+from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder
+from rl_core.run_folder import RunFolder, write_config
 
 UNLOAD_SECONDS = 3
 
@@ -29,20 +30,26 @@ def rewind(folder: RunFolder, step: int) -> None:
             path.rename(kept)
 
     kept_until = step or -1  # a run that starts over evaluates the base model again
-    for table in (folder.metrics, folder.evals):
+    for table in (folder.metrics, folder.evals, folder.fingerprints):
         if table.exists():
             rows = [row for row in files.read_rows(table) if row["step"] <= kept_until]
             files.replace_file(table, msgspec.json.Encoder().encode_lines(rows))
-    limits = dict.fromkeys([folder.rollouts, folder.tokens, folder.adapters, folder.eval_rollouts], kept_until)
-    for inner, limit in (limits | {folder.sources: step + 1}).items():
+    # Only what has just these names is Tercet's. A user may have put a copy beside it.
+    written = [
+        (folder.rollouts, r"step_(\d+)\.jsonl", kept_until),
+        (folder.tokens, r"step_(\d+)\.safetensors", kept_until),
+        (folder.adapters, r"step_(\d+)", kept_until),
+        (folder.eval_rollouts, r".*-(?:train|eval)-step_(\d+)\.jsonl", kept_until),
+        (folder.sources, r"(?:loss|advantage)-step_(\d+)\.py", step + 1),
+    ]
+    for inner, pattern, limit in written:
         for path in [*inner.glob("*step_*")]:
-            match = re.fullmatch(r"(.*-)?step_(\d+)(\.\w+)?", path.name)
-            if match and int(match[2]) > limit and match[1] != "final-":
+            if (match := re.fullmatch(pattern, path.name)) and int(match[1]) > limit:
                 files.remove(path)
 
 
 @contextmanager
-def undone_if_fruitless(folder: RunFolder, step: int, config: bytes, was_complete: bool) -> Iterator[None]:
+def undone_if_fruitless(folder: RunFolder, step: int, config: Config, was_complete: bool) -> Iterator[None]:
     """A resume that fails before its first step gives the run its settings and its `final/` back."""
     try:
         yield
@@ -52,7 +59,7 @@ def undone_if_fruitless(folder: RunFolder, step: int, config: bytes, was_complet
                 if was_complete and not folder.final.exists():
                     (folder.adapters / f"final-step_{step}").rename(folder.final)
                 if was_complete or isinstance(error, InputError):
-                    files.replace_file(folder.config, config)
+                    write_config(folder.config, config)
         raise
 
 
@@ -70,9 +77,10 @@ def release_weights(folder: RunFolder, addresses: Iterable[str | None]) -> None:
                 if model["id"] in names:
                     await client.unload_adapter(model["id"])
 
-    names = {path.name for path in folder.weights.glob("*")}
+    names = {path.name for path in folder.published()}
     for address in filter(None, addresses if names else ()):
         with suppress(InferenceError, TimeoutError):
             asyncio.run(unload(address))
-    shutil.rmtree(folder.weights, ignore_errors=True)
+    for path in folder.published():
+        shutil.rmtree(path, ignore_errors=True)
     folder.weights.mkdir(exist_ok=True)

@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 
 from rl_core import files
-from rl_core.errors import Interrupted
+from rl_core.errors import Interrupted, Stopped
 from rl_core.run_folder import RunFolder
 from rl_core.secrets import redact
 
@@ -47,7 +47,7 @@ def reported(folder: RunFolder) -> Iterator[None]:
 def reported_failure(folder: RunFolder) -> Iterator[None]:
     try:
         yield
-    except (Interrupted, KeyboardInterrupt) as error:
+    except (Interrupted, Stopped, KeyboardInterrupt) as error:
         say(folder, "stopped", str(error))
         raise
     except Exception as error:

@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 
 from rl.jobs.home import apply_secrets
-from rl.resume import with_run_config
+from rl.resume import find_run, stored_settings, with_run_config
 from rl_core.config import Config
 from rl_core.config.load import apply_env_files, load_config
 from rl_core.errors import InputError
@@ -31,7 +31,10 @@ def read_request(arguments: list[str], sft: bool | None) -> Request:
         raise InputError("--dry-run trains nothing, so it has nothing to resume. Leave one of them out.")
     words = [word for word in arguments if word not in SWITCHES]
     words = with_run_config(words) if resume else words
-    loaded = load_config([*words, *["--env=[]"] * bool(sft)])
+    words += ["--env=[]"] if sft else []
+    loaded = load_config(words)
+    if resume and loaded.config.output_dir:
+        loaded = load_config(words, beneath=stored_settings(find_run(loaded.config), loaded.config))
     if loaded.blockers:
         raise InputError("\n".join(loaded.blockers))
     if loaded.config.is_sft and sft is False and not (resume or if_any):

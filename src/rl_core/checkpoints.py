@@ -6,10 +6,9 @@ and only then gives the folder its name.
 
 import hashlib
 import shutil
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import msgspec
@@ -21,6 +20,7 @@ from rl_core.run_folder import RunFolder
 
 FORMAT = 1
 MANIFEST, CONFIG = "checkpoint.json", "config.toml"
+BASE = "tercet_base.json"  # beside weights that are no checkpoint
 STATE, OPTIMIZER = "orchestrator.json", "optimizer-"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -70,7 +70,7 @@ class Checkpoint:
 
 def seal(path: Path, step: int, base: Base, config: Config) -> None:
     made = files.partial(path)
-    (made / CONFIG).write_text(config.to_toml(), encoding="utf-8")
+    (made / CONFIG).write_text(config.to_toml(to_pass_on=True), encoding="utf-8")
     digests = {str(file.relative_to(made)): _digest(file) for file in sorted(made.rglob("*")) if file.is_file()}
     (made / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(Manifest(FORMAT, step, base, digests))))
     files.reveal(path)
@@ -93,20 +93,18 @@ def newest(folder: RunFolder, warn: Callable[[str], None]) -> Checkpoint | None:
     return None
 
 
-def best_step(folder: RunFolder, config: Config) -> int | None:
-    """Of the checkpoints that every eval has scored, the first with the highest mean reward, or lowest loss."""
-    envs, held = {env.label for env in config.eval_envs}, files.by_step(folder.checkpoints)
-    if config.is_sft:
-        rows = [row for row in files.read_rows(folder.metrics) if row["step"] in held and row["val/loss"] is not None]
-        return min(rows, key=lambda row: row["val/loss"])["step"] if rows else None
-    rewards: dict[int, dict[str, float]] = defaultdict(dict)
-    for row in files.read_rows(folder.evals):
-        if row["step"] in held and row["reward"] is not None and row["verdict"] != "broken":
-            rewards[row["step"]][row["env"]] = row["reward"]
-    if not (envs and any(envs <= own.keys() for own in rewards.values())):  # a resume has changed the evals
-        envs = {*rewards[max(rewards)]} if rewards else envs
-    means = {step: fmean(own[env] for env in envs) for step, own in sorted(rewards.items()) if envs <= own.keys()}
-    return max(means, key=means.__getitem__, default=None)
+def note_base(weights: Path, base: Base) -> None:
+    """Records the base beside an adapter, without the path of this machine, since the folder may be passed on."""
+    if (weights / ADAPTER_CONFIG).exists():
+        (weights / BASE).write_bytes(msgspec.json.encode(msgspec.structs.replace(base, folder="")))
+
+
+def read_base(weights: Path) -> Base | None:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((weights / MANIFEST).read_bytes(), type=Manifest).base
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((weights / BASE).read_bytes(), type=Base)
+    return None
 
 
 def is_copy(folder: Path, checkpoint: Path) -> bool:

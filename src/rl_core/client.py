@@ -7,13 +7,15 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
 
+from rl_core import tls
 from rl_core.config import Sampling
 from rl_core.errors import RunError
-from rl_core.keys import SERVER_KEY
+from rl_core.keys import RUN_KEY, SERVER_KEY
 from rl_core.messages import Turn, Weights
 
 MAX_CONNECTIONS = 1024
@@ -30,6 +32,10 @@ class ServerLost(InferenceError):
     """The request was sound, but the server has died, or has restarted and forgotten its weights."""
 
 
+class KeyRefused(InferenceError):
+    """The server wants another key."""
+
+
 class InferenceClient:
     def __init__(self, address: str) -> None:
         """`address` is a URL, with or without /v1, or the path of a Unix socket."""
@@ -39,6 +45,8 @@ class InferenceClient:
         local = address.startswith("/")
         self._root = "http://localhost" if local else address.rstrip("/").removesuffix("/v1")
         key = os.environ.get(SERVER_KEY)
+        if self._root.startswith("https://") and os.environ.get(RUN_KEY):
+            pool["ssl"] = tls.client_context(urlsplit(self._root).hostname or "")
         self._session = aiohttp.ClientSession(
             connector=aiohttp.UnixConnector(address, **pool) if local else aiohttp.TCPConnector(**pool),
             headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
@@ -111,6 +119,7 @@ class InferenceClient:
             "top_k": max(sampling.top_k, 0),
             "stop": sampling.stop,
             "stop_token_ids": stop_ids,
+            "skip_special_tokens": False,  # a stop string may be one
             "ignore_eos": ignore_eos,
             "seed": seed,
             "logprobs": 0,
@@ -144,6 +153,7 @@ class InferenceClient:
             raise ServerLost(f"the inference server at {self.address} has restarted")
         if response.status != 200:
             detail = answer.decode(errors="replace")[:1000]
-            kind = ServerLost if response.status >= 500 or response.status == 404 else InferenceError
+            is_lost = response.status >= 500 or response.status in (404, 408, 429)
+            kind = ServerLost if is_lost else KeyRefused if response.status in (401, 403) else InferenceError
             raise kind(f"the inference server answered {route} with status {response.status}: {detail}")
         return answer

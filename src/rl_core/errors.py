@@ -7,17 +7,25 @@ from collections.abc import Iterable
 class RunError(Exception):
     """Something failed while running. Exit status 1."""
 
+    status = 1
+
 
 class Stopped(RunError):
     """Nothing broke in Tercet, but going on would teach nothing."""
+
+    status = 3
 
 
 class Interrupted(RunError):
     """The user or a scheduler has ended the run."""
 
+    status = 130
+
 
 class InputError(Exception):
     """The user must change something. Exit status 2."""
+
+    status = 2
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

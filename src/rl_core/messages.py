@@ -34,6 +34,8 @@ class Rollout(Struct):
     parsed: bool = True  # whether the environment's parser found an answer
     prompt: list[ChatMessage] = []
     completion: list[ChatMessage] = []
+    tools: list[dict[str, Any]] = []  # that its first turn was offered
+    error: str = ""  # why it, or one of its reward functions, took the worst score
 
     @property
     def sampled_tokens(self) -> int:
@@ -47,7 +49,7 @@ class Rollout(Struct):
 
 
 class Group(Struct):
-    """The scored rollouts of one example. Failed rollouts are not in it."""
+    """The rollouts of one example, except those that an outage has taken."""
 
     env: str
     example_id: int
@@ -58,6 +60,8 @@ class Group(Struct):
     skipped_reward: float = 0.0  # the sum of their last mean rewards
     number: int = 0  # of the groups that the run has started
     answer: str = ""  # the example's, for people to read
+    missing: int = 0  # rollouts that an outage has taken
+    reward_range: tuple[float, float] = (0.0, 1.0)  # of this example
 
     @property
     def rewards(self) -> list[float]:

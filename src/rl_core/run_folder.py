@@ -1,6 +1,5 @@
 """Where a run keeps things, and who may write there."""
 
-import json
 import re
 import shutil
 import time
@@ -9,15 +8,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Literal
 
+import msgspec
 from filelock import FileLock, Timeout
 
-from rl_core import files
+from rl_core import files, secrets
 from rl_core.config import Config
 from rl_core.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 REAPING_SECONDS = 15  # within which the processes of a killed launcher have ended
+
+
+SplitRule = Literal["by-row", "drawn"]  # see rl_envs/_splits.py
+OWN_WEIGHTS = re.compile(r"\.?(policy|probe|adapter)-[0-9a-f-]+(\.partial)?")
+
+
+class Stamp(msgspec.Struct, forbid_unknown_fields=True):
+    format: int
+    split: SplitRule = "drawn"  # which is the only rule of format 1
 
 
 class RunFolder:
@@ -33,6 +43,7 @@ class RunFolder:
         self.weights = self.path / "weights"
         self.checkpoints = self.path / "checkpoints"
         self.adapters = self.path / "adapters"
+        self.fingerprints = self.path / "fingerprints.jsonl"
         self.tracking = self.path / "wandb.json"
         self.sources = self.path / "sources"
         self.state = self.path / "state.json"
@@ -47,6 +58,33 @@ class RunFolder:
         self.baselines = self.logs / "baselines.jsonl"
         self.job_lock = self.logs / ".job.lock"  # held by a background job, also while it is queued
         self.reaper_lock = self.logs / ".lock"  # held until the last process of a launch has ended
+
+    @property
+    def is_run(self) -> bool:
+        """Other tools write a run.json too. A later format may have more fields, and `check_format` refuses it."""
+        try:
+            stored = msgspec.json.decode(self.stamp.read_bytes(), type=dict[str, object])
+        except (OSError, ValueError):
+            return False
+        stated = stored.get("format")
+        is_later = isinstance(stated, int) and stated > FORMAT and self.config.exists() and self.logs.exists()
+        return is_later or (stated in (1, 2) and stored.keys() <= {"format", "split"})
+
+    def read_stamp(self) -> Stamp:
+        try:
+            stamp = msgspec.json.decode(self.stamp.read_bytes(), type=Stamp)
+        except (OSError, ValueError):
+            stamp = None
+        if not stamp or stamp.format > FORMAT:
+            raise InputError(f"{self.stamp} does not say format 1 or 2. If a later Tercet wrote it, upgrade.")
+        return stamp
+
+    def split_rule(self) -> SplitRule:
+        return self.read_stamp().split
+
+    def published(self) -> list[Path]:
+        """What Tercet has put under weights/."""
+        return [path for path in self.weights.glob("*") if OWN_WEIGHTS.fullmatch(path.name)]
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step_{step}"
@@ -84,9 +122,10 @@ class RunFolder:
 
     def check_free(self) -> None:
         """Only a new folder, an empty one, or a run that ended before its first batch may be trained into."""
+        check_outside_runs(self.path, "--output-dir")
         if not self.path.exists() or (self.path.is_dir() and not any(self.path.iterdir())):
             return
-        if not self.stamp.exists():
+        if not self.is_run:
             raise InputError(f"output_dir {self.path} already holds other files. Choose a new --output-dir.")
         with self.locked():
             evaluated = any(self.eval_rollouts.glob("*-eval-step_*"))  # a baseline alone is not worth keeping
@@ -98,18 +137,16 @@ class RunFolder:
         if trained or evaluated:
             raise InputError(f"output_dir {self.path} already holds a run. Choose a new --output-dir.")
 
-    def mark(self) -> None:
+    def mark(self, split_rule: SplitRule = "by-row") -> None:
         """Makes it a run's folder."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self.stamp.write_text(json.dumps({"format": FORMAT}) + "\n")
+            self.stamp.write_bytes(msgspec.json.encode(Stamp(FORMAT, split_rule)) + b"\n")
         except OSError as error:
             raise _unwritable(error, self.path) from None
 
     def check_format(self) -> None:
-        stored = next(files.read_rows(self.stamp), {}).get("format")
-        if stored != FORMAT:
-            raise InputError(f"{self.stamp} does not say format {FORMAT}. If a later Tercet wrote it, upgrade.")
+        self.read_stamp()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -136,11 +173,28 @@ class RunFolder:
         for inner in (self.logs, self.rollouts, self.tokens, self.weights, self.checkpoints):
             inner.mkdir(exist_ok=True)
         # Without output_dir, running the saved config again makes a new folder.
-        files.replace_file(self.config, config.model_copy(update={"output_dir": None}).to_toml().encode())
+        write_config(self.config, config.model_copy(update={"output_dir": None}))
+
+
+def write_config(path: Path, config: Config) -> None:
+    """Only its owner may read a config into which a credential was typed."""
+    text = config.to_toml()
+    if any(secrets.literals(tomllib.loads(text))):
+        files.partial(path).touch(0o600)
+    files.replace_file(path, text.encode())
+
+
+def check_outside_runs(path: Path, flag: str) -> None:
+    """A run clears and rewrites its own folders, so nothing else may be put there."""
+    path = path.resolve()
+    for run in map(RunFolder, path.parents):
+        own = [each for each in vars(run).values() if each != run.path]
+        if any(path.is_relative_to(each) for each in own) and run.is_run:
+            raise InputError(f"{path} is a place that the run {run.path} writes and clears. Choose another {flag}.")
 
 
 @contextmanager
-def claim(config: Config) -> Iterator[RunFolder]:
+def claim(config: Config, split_rule: SplitRule = "by-row") -> Iterator[RunFolder]:
     """Lays out a new run's folder, and keeps other launches out of it while the block lasts."""
     try:
         folder = RunFolder(Path(config.output_dir).expanduser().absolute() if config.output_dir else new_folder(config))
@@ -149,9 +203,10 @@ def claim(config: Config) -> Iterator[RunFolder]:
     except OSError as error:
         raise _unwritable(error, config.output_dir) from None
     with folder.locked():
-        folder.mark()
-        shutil.rmtree(folder.weights, ignore_errors=True)  # of a start that failed
-        for path in (folder.evals, folder.metrics, folder.tracking):
+        folder.mark(split_rule)
+        for path in folder.published():  # of a start that failed
+            shutil.rmtree(path, ignore_errors=True)
+        for path in (folder.evals, folder.metrics, folder.tracking, folder.fingerprints):
             path.unlink(missing_ok=True)
         folder.lay_out(config)
         yield folder

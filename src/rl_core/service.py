@@ -72,6 +72,7 @@ class Launch(msgspec.Struct):
     adapter: str = ""  # a folder under weights/
     endpoint: str = ""  # an OpenAI-compatible URL, in place of the inference server
     api_key_var: str = ""
+    split: Literal["train", "eval"] = "eval"  # whose examples are evaluated
 
     @property
     def folder(self) -> RunFolder:
@@ -119,7 +120,7 @@ def run_service(name: str, main: Callable[[Config, Launch, Reporter], None]) -> 
     gc.enable()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     launch = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=Launch)
-    config = launch.folder.read_config()
+    config = launch.folder.read_config().with_secrets()
     reporter = Reporter(launch.folder.events_of(launch.machine), name)
     try:
         main(config, launch, reporter)

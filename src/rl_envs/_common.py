@@ -1,10 +1,11 @@
 """What the bundled environments share: answers in tags, checked arguments, and generated examples."""
 
 import random
-import re
+import unicodedata
 from collections.abc import Callable
 from typing import Any
 
+import regex
 import verifiers as vf
 from datasets import Dataset
 from pydantic import ConfigDict, validate_call
@@ -28,7 +29,8 @@ def replies(completion: Any) -> list[str]:
 
 
 def words_of(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold())
+    """A word keeps its combining marks, which in many scripts are its vowels."""
+    return regex.findall(r"\w+", unicodedata.normalize("NFC", text.casefold()))
 
 
 def generated(

@@ -10,9 +10,12 @@ from typing import Any, Literal, get_args
 
 import bm25s
 import numpy as np
+import regex
 import verifiers as vf
 
 from rl_envs._common import tag_parser, words_of
+from rl_envs._tables import open_text
+from rl_envs._texts import plain
 
 SYSTEM_PROMPT = (
     "Search the documents, and read what looks useful. End with a few words, like this: <answer>Rome</answer>"
@@ -124,7 +127,7 @@ class SearchEnv(vf.ToolEnv):
 
 def correct(completion: Any, answer: str, info: dict[str, Any], parser: Any) -> float:
     def gist(text: str) -> list[str]:
-        words = words_of(str(text))
+        words = regex.findall(r"(?<!\w)-?\d+(?:\.\d+)*(?!\w)|\w+[+#]*", plain(str(text)))
         return [word for word in words if word not in ("a", "an", "the")] or words
 
     given = gist(parser.parse_answer(completion) or "")
@@ -143,10 +146,8 @@ def _read(folder: Path) -> list[dict[str, str]]:
     for path in sorted(
         each for each in folder.rglob("[!.]*") if each.suffix.lower() in (".txt", ".md") and each.is_file()
     ):
-        try:
-            documents.append({"title": path.stem, "text": path.read_text(encoding="utf-8-sig")})
-        except UnicodeDecodeError:
-            raise ValueError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
+        with open_text(path) as text:
+            documents.append({"title": path.stem, "text": text.read()})
     if not any(each["text"].strip() for each in documents):
         raise ValueError(f"{folder} holds no .txt or .md file with text.")
     return documents

@@ -1,135 +1,198 @@
-"""Reads prompts and answers from a JSONL or CSV file, as people save them."""
+"""Reads the rows of a table, one at a time: CSV, TSV, JSON, JSONL, Parquet, Excel, or a Hugging Face dataset."""
 
-import csv
-import io
+import datetime
 import json
-import re
-from collections.abc import Iterator, Sequence
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-PROMPT_NAMES = ("prompt", "question", "problem", "input", "instruction", "messages")
-CONTEXT_NAMES = ("system", "system_prompt", "context", "passage", "choices", "options")  # a prompt needs these
-ANSWER_NAMES = ("answer", "target", "solution", "output", "label")
-MAX_BYTES = 2**30
-HEADER_ROWS = 20  # how far down a title may push the header
+import msgspec
+import webencodings
 
+from rl_envs._sheets import HEADER_ROWS, IsHeader, Record, csv_records, sheet_records
 
-@dataclass
-class Row:
-    where: str  # for error messages
-    prompt: Any
-    answer: str  # empty if the row has none
+MAX_BYTES = 2**30  # of a text file
+JSON_SUFFIXES, CSV_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet", ".xlsx")
+WRAPPERS = ("data", "rows", "records", "examples", "items", "train")  # keys under which a JSON object holds its rows
+READ_AT_ONCE = 1000  # rows
 
 
-def read_records(path: Path, prompts: Sequence[str]) -> Iterator[tuple[int, list[tuple[str, Any]]]]:
-    """Each record's line and cells. A CSV file's header is found by one of the names in `prompts`."""
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
-        raise ValueError(f"{path}: only .jsonl, .csv and .tsv files are read. Save it as one of them.")
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise ValueError(f"{path} is larger than the limit of 1 GiB. Use a part of it.")
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise OSError(f"{path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise ValueError(f'{path}: this is not UTF-8 text. Save it as UTF-8, or as "CSV UTF-8".') from None
-    return _json_records(path, text) if "json" in path.suffix.lower() else _csv_records(path, text, prompts)
+@dataclass(frozen=True)
+class Table:
+    name: str  # a file, a folder of files, or OWNER/NAME on the Hub
+    encoding: str | None = None  # of a text file without a byte order mark. None: UTF-8
+    subset: str | None = None  # of a Hub dataset, or a workbook's sheet
+    split: str = "train"
 
+    def records(self, is_header: IsHeader) -> Iterator[Record]:
+        """`is_header` tells a sheet's header from the title rows above it. Raises ValueError or OSError."""
+        count = 0
+        for record in self._read(is_header):
+            count += 1
+            yield record
+        if not count:
+            raise ValueError(f"{self.name} is empty: it holds no examples.")
 
-def read_rows(file: str, prompt_column: str | None = None, answer_column: str | None = None) -> list[Row]:
-    path = Path(file).expanduser()
-    prompts = [column_key(prompt_column)] if prompt_column else PROMPT_NAMES
-    answers = [column_key(answer_column)] if answer_column else ANSWER_NAMES
-    rows = []
-    for line, cells in read_records(path, prompts):
-        where = f"{path}, line {line}"
-        prompt, answer = (
-            find_cell(cells, prompts, where, "prompt_column"),
-            find_cell(cells, answers, where, "answer_column"),
-        )
-        if not prompt:
-            raise ValueError(
-                f"{where}: no prompt. It is looked for under {', '.join(prompts)}; prompt_column names another."
-            )
-        if not prompt_column and (
-            extra := [name for name, value in cells if value and column_key(name) in CONTEXT_NAMES]
-        ):
-            raise ValueError(
-                f'{where}: the model would not see "{extra[0]}". Add it to the prompt, or set prompt_column.'
-            )
-        if isinstance(answer, list | dict):
-            raise ValueError(f"{where}: the answer must be one text or number, not a list or an object.")
-        rows.append(Row(where, prompt, answer if isinstance(answer, str) else json.dumps(answer).removesuffix(".0")))
-    if not rows:
-        raise ValueError(f"{path} holds no examples.")
-    if answer_column and not any(row.answer for row in rows):
-        raise ValueError(f'{path} has nothing under answer_column = "{answer_column}".')
-    return rows
+    def _read(self, is_header: IsHeader) -> Iterator[Record]:
+        path = Path(self.name).expanduser()
+        suffix = path.suffix.lower()
+        if path.is_dir() or self._is_on_the_hub(path):
+            yield from self._dataset(path)
+        elif not path.exists():
+            raise OSError(f"{path}: No such file or directory.")
+        elif suffix not in SUFFIXES:
+            raise ValueError(f"{path}: only these files are read: {', '.join(SUFFIXES)}. Save it as one of them.")
+        elif suffix == ".parquet":
+            yield from _parquet_records(path)
+        elif suffix == ".xlsx":
+            yield from _excel_records(path, self.subset, is_header)
+        else:
+            with open_text(path, self.encoding) as text:
+                yield from csv_records(path, text, is_header) if suffix in CSV_SUFFIXES else _json_records(path, text)
 
+    def _is_on_the_hub(self, path: Path) -> bool:
+        """A mistyped path is not sent to the Hub."""
+        names_a_file = path.suffix.lower() in (*SUFFIXES, ".txt", ".xls") or path.parent.exists()
+        return self.name.count("/") == 1 and not names_a_file
 
-def column_key(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+    def _dataset(self, path: Path) -> Iterator[Record]:
+        import datasets
 
-
-def find_cell(cells: list[tuple[str, Any]], names: Sequence[str], where: str, setting: str) -> Any:
-    found = [(name, value) for name, value in cells if column_key(name) in names]
-    if len(found) > 1:
-        raise ValueError(
-            f'{where}: both "{found[0][0]}" and "{found[1][0]}" could be meant. Set {setting}, or rename one.'
-        )
-    value = found[0][1] if found else None
-    return "" if value is None else value.strip() if isinstance(value, str) else value
-
-
-def _json_records(path: Path, text: str) -> Iterator[tuple[int, list[tuple[str, Any]]]]:
-    if text.lstrip().startswith("["):
-        raise ValueError(f"{path} is a JSON array. Save it as JSONL, with one object on each line.")
-    for number, line in enumerate(text.split("\n"), 1):
         try:
-            record = json.loads(line) if line.strip() else {}
+            rows = datasets.load_dataset(str(path), self.subset, split=self.split)
+        except Exception as error:
+            raise OSError(f'cannot read "{self.name}" as a folder or a Hub dataset: {error}') from None
+        yield from _arrow_records(self.name, rows.with_format("arrow").iter(READ_AT_ONCE), rows.features)
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
+    """A byte order mark decides the encoding, as in a browser. Without one it is `encoding`, or else UTF-8."""
+    if not webencodings.lookup(encoding or "utf-8"):
+        raise ValueError(f'there is no encoding "{encoding}". Usual ones are "utf-8", "cp1252", "shift_jis" and "gbk".')
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as text:
+        try:
+            if path.stat().st_size > MAX_BYTES:
+                raise ValueError(f"{path} is larger than the limit of 1 GiB. Save it as Parquet, or use a part of it.")
+            with path.open("rb") as file:
+                chunks = iter(partial(file.read, 2**20), b"")
+                text.writelines(webencodings.iter_decode(chunks, encoding or "utf-8", errors="strict")[0])
+        except OSError as error:
+            raise OSError(f"{path}: {error.strerror}.") from None
+        except UnicodeDecodeError:
+            raise ValueError(
+                f'{path}: this is not {encoding or "UTF-8"} text. Save it as UTF-8 (in Excel, "CSV UTF-8"). '
+                'For a table you may name its encoding instead, as in encoding = "cp1252".'
+            ) from None
+        text.seek(0)
+        yield text
+
+
+def _json_records(path: Path, text: IO[str]) -> Iterator[Record]:
+    first = next((line for line in iter(partial(text.readline, 2**20), "") if line.strip()), "")
+    text.seek(0)
+    rows = _json_document(path, text, first)
+    if rows is None:
+        text.seek(0)
+    unit = "line" if rows is None else "row"
+    for number, source in enumerate(text if rows is None else map(bytes, rows), 1):
+        where = f"{path}, {unit} {number}"
+        try:
+            record = json.loads(source, parse_constant=lambda name: None) if source.strip() else {}
             json.dumps(record, ensure_ascii=False).encode()  # half a character is not text
         except (ValueError, RecursionError) as error:
-            raise ValueError(
-                f"{path}, line {number}: {getattr(error, 'msg', error)}. Each line must be one JSON object."
-            ) from None
+            raise ValueError(f"{where}: {getattr(error, 'msg', error)}. Each {unit} must be one JSON object.") from None
         if not isinstance(record, dict):
-            raise ValueError(f"{path}, line {number}: each line must be one JSON object, not a list or a value.")
+            raise ValueError(f"{where}: each {unit} must be one JSON object, not a list or a value.")
         if record:
-            yield number, list(record.items())
+            yield Record(where, record)
 
 
-def _csv_records(path: Path, text: str, prompts: Sequence[str]) -> Iterator[tuple[int, list[tuple[str, Any]]]]:
-    """The header is the first row that names the prompt's column, and the delimiter is the one that shows it."""
-    csv.field_size_limit(MAX_BYTES)
-    headers = [
-        (len(cells) == 1, at, delimiter)
-        for delimiter in ",;\t|"
-        for at, cells in enumerate(
-            islice(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), HEADER_ROWS)
-        )
-        if any(column_key(cell) in prompts for cell in cells)
-    ]
-    if not headers:
-        raise ValueError(f"{path}: no header row has a column {' or '.join(prompts)}. Add one, or set prompt_column.")
-    _, at, delimiter = min(headers)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
+def _json_document(path: Path, text: IO[str], first_line: str) -> list[msgspec.Raw] | None:
+    """Returns the rows of a file that is one JSON value, or None if it has an object on each line."""
+    start = "".join(first_line[:200].split())
+    if not (start == "{" or start.startswith("[") or any(f'"{key}":[' in start for key in WRAPPERS)):
+        return None
+    data = text.buffer.read()  # type: ignore[attr-defined]
     try:
-        header = next(islice(reader, at, None))
-        named = max(index for index, name in enumerate(header) if name.strip()) + 1
-        line = reader.line_num + 1
-        for cells in reader:
-            if any(cell.strip() for cell in cells[named:]):
-                raise ValueError(
-                    f"{path}, line {line}: more cells than the header has. Quote text that holds a {delimiter!r}."
-                )
-            if any(cell.strip() for cell in cells) and cells != header:
-                yield line, list(zip(header, cells, strict=False))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(
-            f"{path}, line {line}: {error}. Check its quotes; one within a cell is written twice."
-        ) from None
+        whole = msgspec.json.decode(data, type=list[msgspec.Raw] | dict[str, msgspec.Raw])
+        if isinstance(whole, list):
+            return whole
+        wrapped = next((whole[key] for key in WRAPPERS if key in whole), None)
+        return msgspec.json.decode(wrapped, type=list[msgspec.Raw]) if wrapped else [msgspec.Raw(data)]
+    except (msgspec.DecodeError, RecursionError) as error:
+        if first_line.rstrip().endswith(("}", "]")):
+            return None
+        raise ValueError(f"{path}: {error}. It must be a JSON array of objects, or have one on each line.") from None
+
+
+def _parquet_records(path: Path) -> Iterator[Record]:
+    import pyarrow
+    from datasets import Features
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            features = Features.from_arrow_schema(file.schema_arrow)
+            yield from _arrow_records(str(path), file.iter_batches(READ_AT_ONCE), features)
+    except pyarrow.ArrowException as error:
+        raise ValueError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _arrow_records(name: str, batches: Iterable[Any], features: Any) -> Iterator[Record]:
+    """A class label is stored as a number, and is read as its name. An unlabelled row has -1."""
+    labels = {column: dict(enumerate(kind.names)) for column, kind in features.items() if hasattr(kind, "int2str")}
+    rows = (row for batch in batches for row in batch.to_pylist())
+    for number, row in enumerate(rows, 1):
+        yield Record(
+            f"{name}, row {number}", row | {column: names.get(row[column]) for column, names in labels.items()}
+        )
+
+
+def _excel_records(path: Path, sheet: str | None, is_header: IsHeader) -> Iterator[Record]:
+    import openpyxl
+
+    try:
+        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+    except (zipfile.BadZipFile, KeyError) as error:
+        raise ValueError(f"{path} cannot be read as an Excel workbook: {error}") from None
+
+    def rows_of(name: str) -> Callable[[], Iterator[tuple[str, list[str]]]]:
+        book[name].reset_dimensions()  # some programs state them wrongly
+        return lambda: (
+            (f"{path}, row {number}", list(map(_as_shown, row))) for number, row in enumerate(book[name].iter_rows(), 1)
+        )
+
+    try:
+        names = [each.title for each in book.worksheets]
+        if sheet and sheet not in names:
+            raise ValueError(f'{path} has no sheet "{sheet}". Its sheets are: {", ".join(names)}.')
+        tops = {name: islice(rows_of(name)(), HEADER_ROWS) for name in names}
+        tables = [name for name, top in tops.items() if any(is_header(cells) for _, cells in top)]
+        if not sheet and len(tables) > 1:
+            raise ValueError(f'{path} has several tables: {", ".join(tables)}. Name one, as in subset = "{tables[0]}".')
+        yield from sheet_records(rows_of(sheet or [*tables, *names][0]), is_header)
+    finally:
+        book.close()
+
+
+def _as_shown(cell: Any) -> str:
+    value = cell.value
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(" ").removesuffix(" 00:00:00")
+    if not isinstance(value, int | float):
+        return str(value)
+    if set(cell.number_format) == {"0"}:  # such as a postcode's 00000
+        return f"{value:0{len(cell.number_format)}.15g}"
+    return f"{value * 100:.15g}%" if cell.number_format.endswith("%") else f"{value:.15g}"

@@ -8,6 +8,7 @@ import verifiers as vf
 from pydantic import Field
 
 from rl_envs._common import checked, generated, tag_parser
+from rl_envs._numbers import final_number
 from rl_envs._sandbox import Sandbox
 
 SYSTEM_PROMPT = "Solve the problem. You may run Python. End with a whole number, like this: <answer>42</answer>"
@@ -56,7 +57,7 @@ def hard(rng: random.Random) -> tuple[str, int]:
 
 
 def correct(completion: Any, answer: str, parser: Any) -> float:
-    return float((parser.parse_answer(completion) or "").replace(",", "") == answer)
+    return float(final_number(parser.parse_answer(completion) or "") == int(answer))
 
 
 @checked

@@ -10,6 +10,8 @@ from typing import Any
 import verifiers as vf
 from datasets import Dataset
 
+from rl_envs._texts import is_same
+
 WORKED_EXAMPLE = [
     {"role": "user", "content": "I ate figs. Which fruit?"},
     {"role": "assistant", "content": "figs"},
@@ -22,7 +24,7 @@ TRAIN_EXAMPLES, EVAL_EXAMPLES = 4000, 500
 
 
 def right_word(completion: Any, answer: str, parser: Any) -> float:
-    return float((parser.parse_answer(completion) or "").strip().removesuffix(".").lower() == answer.lower())
+    return float(is_same(parser.parse_answer(completion) or "", answer))
 
 
 def load_environment() -> Any:

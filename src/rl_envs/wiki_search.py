@@ -11,9 +11,14 @@ import verifiers as vf
 from datasets import Dataset, load_dataset
 from pydantic import Field
 
+from rl_envs import _splits
 from rl_envs._common import checked, tag_parser
+from rl_envs._examples import read_examples
+from rl_envs._layouts import Columns, Reader
+from rl_envs._notes import LISTENER
+from rl_envs._rewards import Exact
 from rl_envs._search import SYSTEM_PROMPT, Corpus, Mode, Search, correct
-from rl_envs._tables import read_rows
+from rl_envs._tables import Table
 
 Pages = list[tuple[str, str]]  # a title and a text each
 
@@ -26,7 +31,7 @@ def load_environment(
     questions: str | None = None,
     search_mode: Mode = "keyword",
 ) -> Any:
-    """`questions` is a JSONL or CSV file of questions and answers about the .txt and .md files under `corpus_dir`."""
+    """`questions` is a table of questions and answers about the .txt and .md files under `corpus_dir`."""
     if bool(corpus_dir) != bool(questions):
         raise ValueError(
             "corpus_dir and questions go together: a folder of documents, and a file of questions on them."
@@ -49,12 +54,17 @@ def load_environment(
 def _from_files(folder: Path, questions: str) -> tuple[Pages, list[Any], list[Any]]:
     pages = Corpus(folder).pages
     answers: dict[str, list[str]] = {}  # a question that repeats has several right answers
-    for row in read_rows(questions):
-        if not row.answer:
-            raise ValueError(f"{row.where}: no answer.")
-        answers.setdefault(str(row.prompt), []).append(row.answer)
+    reader = Reader(Table(questions), Columns())
+    for example in read_examples(reader, Exact().check):
+        answers.setdefault(example.prompt[-1]["content"], []).extend(example.answers)
+    reader.tell_left_out(LISTENER.get())
     examples = _shuffled(answers)
-    return pages, examples[len(examples) // 10 :], examples[: len(examples) // 10]
+    if _splits.RULE.get() == _splits.DRAWN:
+        return pages, examples[len(examples) // 10 :], examples[: len(examples) // 10]
+    is_held = [_splits.is_held_out(_splits.row_hash([each["question"]]), 0.1) for each in examples]
+    held_out = [each for each, held in zip(examples, is_held, strict=True) if held]
+    train = [each for each, held in zip(examples, is_held, strict=True) if not held]
+    return (pages, train, held_out) if train else (pages, held_out, [])
 
 
 def _from_hub() -> tuple[Pages, list[Any], list[Any]]:

@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import torch
@@ -79,19 +79,21 @@ class Link:
             self._channel.send(message)
 
     def receive(self, kind: Any, meanwhile: Callable[[], None] = lambda: None) -> Any:
-        data = bytearray(self._next(self._channel, meanwhile) if self._channel else b"")
+        """A Finish overtakes the messages before it, if `kind` allows for one."""
+        may_finish = Finish in get_args(kind)
+        data = bytearray(self._next(self._channel, meanwhile, may_finish) if self._channel else b"")
         size = torch.tensor(len(data))
         dist.broadcast(size, 0)
         data = data or bytearray(int(size))
         dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0)  # broadcast_object_list would pickle
         return decode(bytes(data), kind)
 
-    def _next(self, channel: Channel, meanwhile: Callable[[], None]) -> bytes:
+    def _next(self, channel: Channel, meanwhile: Callable[[], None], may_finish: bool) -> bytes:
         while not self._unread and not channel.wait(seconds=1):
             meanwhile()
         while channel.wait(seconds=0):
             self._unread.append(channel.receive_bytes())
-        return self._unread.pop() if self._unread[-1] == encode(Finish()) else self._unread.popleft()
+        return self._unread.pop() if may_finish and self._unread[-1] == encode(Finish()) else self._unread.popleft()
 
     def close(self) -> None:
         if self._channel:

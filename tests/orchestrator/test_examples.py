@@ -31,7 +31,7 @@ def visits(buffer, rewards, count=4000):
     for _ in range(count):
         pick = examples.take()
         counts[pick.row] += 1
-        examples.note(pick, group_of(*rewards[pick.row]), (0, 1))
+        examples.note(pick, group_of(*rewards[pick.row]))
     return [counts[row] / counts[0] for row in range(len(rewards))]
 
 
@@ -56,7 +56,7 @@ def test_a_restored_supply_repeats_what_was_in_flight_and_goes_on_alike(seed):
     settings = sizes, [rng.uniform(0.1, 3) for _ in sizes], seed, buffer
     first, in_flight = Examples(*settings), []
     for pick in (first.take() for _ in range(rng.randint(0, 80))):
-        first.note(pick, group_of(0, rng.randint(0, 1)), (0, 1))
+        first.note(pick, group_of(0, rng.randint(0, 1)))
         rng.choice([first.replace, in_flight.append, lambda pick: first.trained(pick.number)])(pick)
 
     second = Examples(*settings)

@@ -18,7 +18,7 @@ async def test_a_slow_failing_or_stuck_environment_keeps_its_share(tiny, tmp_pat
     ]
     result = await orchestrate(tmp_path, tiny(), env=envs, max_steps=12)
     assert result.status == 0, result.said
-    assert "the environment was silent for 4 s" in result.said
+    assert "it took more than 4 s" in result.said
     rollouts = [rollout for step in range(1, 13) for rollout in result.rows(f"rollouts/step_{step}.jsonl")]
     assert Counter(rollout["env"] for rollout in rollouts) == {"slow": 144, "fast": 48}
     metrics = result.rows("metrics.jsonl")
@@ -62,6 +62,12 @@ async def test_a_run_without_signal_saves_and_stops_with_its_verdict(tiny, tmp_p
     never, always = result.said.split("stopped after 25 steps in a row")[1].split('env "always"')
     assert "verdict: too_hard" in never
     assert "verdict: too_easy" in always
+
+
+async def test_a_solved_task_ends_well(tiny, tmp_path):
+    result = await orchestrate(tmp_path, tiny(), env=[env("digits", always=1.0)], max_steps=100, max_flat_steps=3)
+    assert (result.status, (result.folder / "final").exists()) == (0, True)
+    assert "solved" in result.said
 
 
 async def test_a_baseline_comes_by_default_and_ends_a_run_whose_reward_always_raises(tiny, tmp_path):

@@ -2,7 +2,10 @@
 
 from collections import Counter
 
-from rl_core import files
+from orchestrator.environments import MAX_FATAL_REPLIES
+from rl.final_score import final_scores
+from rl_core import files, ranking
+from rl_core.run_folder import RunFolder
 from support.instant import orchestrate
 from support.runs import env
 
@@ -52,17 +55,43 @@ async def test_a_worker_that_dies_or_hangs_is_replaced_and_no_group_is_lost(tiny
     assert [row["rollouts/errors"] for row in result.rows("metrics.jsonl")] == [0] * 10
 
 
+async def test_a_reply_that_kills_its_worker_fails_alone(tiny, tmp_path):
+    envs = [env("unruly", orders=str(tmp_path), fatal_start="7")]
+    result = await orchestrate(tmp_path, tiny(), env=envs, max_steps=2, batch_size=12, max_staleness=0)
+    assert result.status == 0, result.said
+    rollouts = result.rows("rollouts/step_1.jsonl") + result.rows("rollouts/step_2.jsonl")
+    fatal = [each["completion"][0]["content"].startswith("7") for each in rollouts]
+    assert (len(rollouts), any(fatal)) == (24, True)
+    assert [bool(each["error"]) and each["reward"] == 0 for each in rollouts] == fatal
+
+
+async def test_a_resume_notices_other_examples_of_the_same_number(tiny, tmp_path):
+    def write(word):
+        (tmp_path / "a.csv").write_text("question,answer\n" + "".join(f"{word} {n},1\n" for n in range(60)))
+
+    envs = [{"id": "dataset", "args": {"path": str(tmp_path / "a.csv"), "rewards": {"regex": {"pattern": "^[0-4]"}}}}]
+    settings = {"env": envs, "eval": {"interval": 1}}
+    write("old")
+    await orchestrate(tmp_path, tiny(), max_steps=2, **settings)
+    write("new")
+    result = await orchestrate(tmp_path, tiny(), resume=2, max_steps=3, **settings)
+    assert "training examples and eval examples changed after step 2" in result.said
+    run = RunFolder(result.folder)
+    assert ranking.best_step(run, run.read_config()) == 3
+    assert final_scores(run)[0].endswith("had other examples, or another version of the environment")
+
+
 async def test_a_worker_that_keeps_dying_ends_the_run_with_its_last_words(tiny, tmp_path):
     envs = [env("unruly", orders=str(tmp_path), size=1, fatal_row=0)]
     result = await orchestrate(tmp_path, tiny(), env=envs, max_restarts=1)
     assert result.status == 1
-    assert result.said.count("It is restarted") == 1
+    assert result.said.count("It is restarted") == 1 + MAX_FATAL_REPLIES
     assert result.said.endswith("the environment's last words")
 
 
-async def test_a_group_has_a_time_limit(tiny, tmp_path):
+async def test_a_rollout_has_a_time_limit(tiny, tmp_path):
     result = await orchestrate(
         tmp_path, tiny(), env=[env("digits", size=20, stuck=0) | {"time_limit": 3.0}], max_steps=6
     )
     assert result.status == 0
-    assert "the group took more than 3 s" in result.said
+    assert "it took more than 3 s" in result.said

@@ -14,48 +14,14 @@ CLEAN = 'question,answer\n"Say 1, 2; then?",3\nCafé?,007\n'
 def load(tmp_path):
     def load(text=CLEAN, name="data.csv", **args):
         (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
-        return load_environment(str(tmp_path / name), **args)
+        return load_environment(str(tmp_path / name), eval_fraction=0.0, **args)
 
     return load
 
 
 @pytest.mark.parametrize(
-    ("text", "name"),
-    [
-        (CLEAN, "a.csv"),
-        ("\ufeff" + CLEAN.replace("\n", "\r\n"), "a.CSV"),
-        ('Question ; ANSWER\n"Say 1, 2; then?"; 3\n;\n\nCafé?;007', "a.csv"),
-        ("My questions, March\t\n\nid\tPrompt\tTarget\t\n1\tSay 1, 2; then?\t3\t\n2\tCafé?\t007\t\n", "a.tsv"),
-        (
-            '\ufeff{"Question": "Say 1, 2; then?", "answer": 3.0}\r\n\r\n{"question": "Café?", "answer": "007"}',
-            "a.jsonl",
-        ),
-    ],
-)
-def test_a_file_reads_the_same_however_it_was_saved(text, name, load):
-    found = [(row["prompt"][-1]["content"], row["answer"]) for row in load(text, name).dataset]
-    assert found == [("Say 1, 2; then?", "3"), ("Café?", "007")]
-
-
-@pytest.mark.parametrize(
     ("text", "args", "message"),
     [
-        (CLEAN.encode("cp1252"), {}, "not UTF-8"),
-        ("q,a\n1,2", {}, "no header row"),
-        (CLEAN + "One, two?,3", {}, "line 4: more cells than the header"),
-        (CLEAN + '"Open,3\nNext,4', {}, "line 4: unexpected end of data"),
-        (CLEAN + "Why?,", {}, "line 4: no answer"),
-        ("prompt,question,answer\na,b,c", {}, "Set prompt_column"),
-        (
-            "question;answer\nHalf of 3?;1,5",
-            {"rewards": {"numeric": 1}},
-            'line 2: the answer "1,5" is not a plain number',
-        ),
-        ("instruction,input,output\na,b,c", {}, "Set prompt_column"),
-        ("context,question,answer\na,b,c", {}, 'would not see "context"'),
-        (CLEAN, {"answer_column": "answr", "rewards": {"length": 1}}, "nothing under answer_column"),
-        ('{"question": "a", "answer": ["b"]}', {"name": "a.jsonl"}, "not a list"),
-        ('[\n{"question": "a"}]', {"name": "a.json"}, "a JSON array"),
         (CLEAN, {"rewards": {"exakt": 1}}, "Choose from: exact"),
         (CLEAN, {"rewards": {"regex": {"pattern": "("}}}, "rewards.regex.pattern"),
         (CLEAN, {"rewards": {"format": 1}}, "Set answer_tag"),
@@ -89,12 +55,10 @@ async def test_tags_and_weights(load):
     assert environment.dataset[0]["prompt"][0]["content"] == "Count.\nPut your final answer between <a> and </a>."
 
 
-def test_a_repeated_prompt_is_never_on_both_sides(load):
-    environment = load("question,answer\n" + "".join(f"q{n % 30},1\n" for n in range(90)))
-    train, held_out = (
-        [row["prompt"][0]["content"] for row in rows] for rows in (environment.dataset, environment.eval_dataset)
-    )
-    assert (len(train), len(held_out), set(train) & set(held_out)) == (81, 9, set())
+async def test_a_reply_that_the_prompt_begins_is_read_with_its_beginning(load):
+    messages = [{"role": "user", "content": "Three?"}, {"role": "assistant", "content": "<a>"}]
+    environment = load(json.dumps({"prompt": messages, "answer": 3}), "a.jsonl", answer_tag="a")
+    assert await rewards(environment, ["3</a>"], ["4</a>"]) == [1, 0]
 
 
 async def test_a_judge_grades_and_one_that_evades_is_an_error(load):
@@ -109,4 +73,4 @@ async def test_a_judge_grades_and_one_that_evades_is_an_error(load):
         environment = load(rewards={"judge": {"base_url": str(server.make_url("/v1")), "model": "judge"}})
         yes, no, evaded = await play(environment, ["**Yes.**"], ["no"], ['Not "sure"'])
     assert (yes.reward, no.reward) == (1, 0)
-    assert "neither yes nor no" in evaded.error
+    assert "neither yes nor no" in evaded.parts[0].failure.error

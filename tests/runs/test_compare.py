@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from support.runs import rl, write_config
+from support.runs import rl, rows, write_config
 
 
 @pytest.fixture(scope="module")
@@ -52,3 +52,18 @@ def test_it_continues_with_what_is_unfinished_and_refuses_other_settings(compare
     assert done.stderr.count("already done") == 2
     assert "worse" in done.stdout
     assert "from step 12" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"fingerprint": "edited-0"}, "other versions of the environment"),
+        ({"missing": 1}, "missing"),
+        ({"verdict": "broken"}, "broken"),
+    ],
+)
+def test_an_edited_environment_or_a_flawed_eval_supports_no_comparison(change, message, compared, tmp_path):
+    folder = shutil.copytree(compared[0], tmp_path / "copy")
+    (path,) = folder.glob("2-*/seed-0/evals.jsonl")
+    path.write_text("".join(json.dumps(row | change) + "\n" for row in rows(path)))
+    assert message in rl("compare", folder, status=2).stderr

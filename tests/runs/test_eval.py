@@ -66,10 +66,9 @@ async def test_an_endpoint_plays_with_tools_and_gets_only_the_key_that_was_named
         )
 
     assert keys == {"Bearer named"}
-    assert [line.split()[-1] for line in done.stdout.splitlines()[-2:]] in (
-        ["no_signal", "broken"],
-        ["too_easy", "broken"],
-    )
+    good, absent = done.stdout.splitlines()[-2:]
+    assert good.endswith(("no_signal", "too_easy"))
+    assert absent.endswith("not comparable: it is broken")
     assert "no such model" in done.stdout
     (file,) = tmp_path.glob("outputs/eval-*/1/evals/*.jsonl")
     assert [rollout["completion"][-1]["content"] for rollout in rows(file)] == ["hi!"] * 16

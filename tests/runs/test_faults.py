@@ -8,12 +8,15 @@ from support.live import Live
 from support.runs import COMMAND, WITHOUT_GPU, assert_vllm_sampled, env, rl, rows, write_config
 
 
-def test_a_failed_reward_is_counted_and_shown_but_not_trained_on(tiny, tmp_path):
+def test_a_failed_reward_is_counted_and_shown_and_never_favoured(tiny, tmp_path):
     done = rl(*write_config(tmp_path, tiny(), {"fail_every": 8}, max_steps=2))
     assert "the reward function \"letters\" raised KeyError: 'no such grade'" in done.stdout + done.stderr
     metrics = rows(tmp_path / "run/metrics.jsonl")
-    assert [(row["rollouts/errors"], row["rollouts/scored"]) for row in metrics] == [(2, 14), (2, 14)]
-    assert len(rows(tmp_path / "run/rollouts/step_1.jsonl")) == 14
+    assert [(row["rollouts/errors"], row["rollouts/scored"]) for row in metrics] == [(2, 16), (2, 16)]
+    rollouts = rows(tmp_path / "run/rollouts/step_1.jsonl")
+    for failed in (each for each in rollouts if each["error"]):
+        lowest = min(each["advantage"] for each in rollouts if each["group"] == failed["group"])
+        assert (failed["reward"], failed["advantage"]) == (0, lowest)
 
 
 def test_a_stalled_run_says_who_waits_for_whom_saves_and_dumps_the_stacks(tiny, tmp_path):
@@ -52,7 +55,9 @@ def test_a_crash_that_returns_ends_the_run_with_its_traceback(tiny, tmp_path):
 
 def test_real_vllm_is_restarted_without_a_lost_step_and_outlives_a_rollback(tiny, tmp_path, on_vllm):
     settings = {"max_steps": 10**6, "checkpoints": {"interval": 6}, "inference": on_vllm}
-    with Live(tmp_path, write_config(tmp_path, tiny(), learning_rate=1e-3, **settings), deadline=500).start(fresh="vllm") as live:
+    with Live(tmp_path, write_config(tmp_path, tiny(), learning_rate=1e-3, **settings), deadline=500).start(
+        fresh="vllm"
+    ) as live:
         live.advance(2)
         (trainer,), (server,) = live.processes("trainer"), live.processes("inference")
         listening = [each for process in live.processes() for each in process.net_connections() if not each.raddr]
@@ -68,7 +73,7 @@ def test_real_vllm_is_restarted_without_a_lost_step_and_outlives_a_rollback(tiny
         live.until(lambda: live.step > reached)
         assert live.processes("inference") == [server]
         live.launcher.send_signal(signal.SIGINT)
-        assert live.end() == 1
+        assert live.end() == 130
     assert_vllm_sampled(live.run)
     metrics = rows(live.run / "metrics.jsonl")
     assert [row["step"] for row in metrics] == list(range(1, live.saved[-1] + 1))

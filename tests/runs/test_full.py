@@ -40,7 +40,7 @@ def test_two_ranks_and_two_replicas_agree_while_one_is_lost_and_returns(settings
         live.advance(3)
         live.until(lambda: live.said.count("No step is lost") >= 2)
         live.launcher.send_signal(signal.SIGINT)
-        assert live.end() == 1
+        assert live.end() == 130
     metrics = rows(live.run / "metrics.jsonl")
     assert live.said.count("No step is lost") == 2
     assert live.said.count("] step ") == len(metrics)

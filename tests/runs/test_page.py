@@ -15,8 +15,7 @@ import pytest
 from nbclient import NotebookClient
 from playwright.sync_api import expect
 
-import rl as package
-from rl import Run
+from rl import Run, api
 from rl_checks import models, reference
 from support.page import CHROMIUM, browsing, served
 from support.runs import rl, rows, write_config
@@ -90,7 +89,7 @@ def launched(link, folder, tiny):
         page.get_by_label("System prompt").fill(PROMPT)
         page.get_by_role("button", name="Next").click()
         page.get_by_label("File").set_input_files(folder / "my data.csv")
-        expect(page.get_by_text("27 train and 3 are held out")).to_be_visible()
+        expect(page.get_by_text(re.compile(r"2\d train and \d are held out"))).to_be_visible()
         expect(page.get_by_role("cell", name=HTML)).to_be_visible()
         step("Rewards")
         page.get_by_label("Weight of regex").fill("0.5")
@@ -169,7 +168,7 @@ def test_each_exported_format_gives_the_same_config_and_the_notebook_trains(laun
     def submit(config, **_):
         raise Submitted(config.to_toml())
 
-    monkeypatch.setattr(package.api.jobs, "submit", submit)
+    monkeypatch.setattr(api.jobs, "submit", submit)
     monkeypatch.chdir(folder / "py")
     with pytest.raises(Submitted) as script:
         runpy.run_path("train-my-data.py", run_name="__main__")

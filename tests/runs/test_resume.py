@@ -58,7 +58,7 @@ def broken(tiny, tmp_path_factory):
         said["second launch"] = [rl("@", folder / "config.toml", *more, status=2).stderr for more in ([], ["--resume"])]
         live.until(lambda: live.step >= 13)
         live.launcher.send_signal(signal.SIGINT)
-        assert live.end() == 1
+        assert live.end() == 130
         said["stop"], said["stopped at"] = live.said, live.step
         shutil.copytree(live.run, folder / "stopped")
     rl("--resume", live.run)

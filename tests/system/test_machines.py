@@ -20,7 +20,8 @@ ROLES = {
     "first": ["trainer", "--machine", 0],
 }
 KNOCK = (
-    "import sys, urllib.request; urllib.request.build_opener(urllib.request.ProxyHandler({})).open(sys.argv[1], b'')"
+    "import ssl, sys, urllib.request as web; anyone = web.HTTPSHandler(context=ssl._create_unverified_context()); "
+    "web.build_opener(web.ProxyHandler({}), anyone).open(sys.argv[1], b'')"
 )
 SLOW_DOWNLOAD = (
     "import time, rl.cli, rl.launcher; rl.launcher.fetch_model = lambda *_, **__: time.sleep(600); rl.cli.main()"
@@ -60,6 +61,7 @@ def test_a_run_survives_a_partition_and_refuses_a_stranger(tiny, tmp_path):
             "servers"
         ]
         knock = subprocess.run([*stranger, sys.executable, "-c", KNOCK, f"{url}/pause"], capture_output=True, text=True)
+        assert url.startswith("https://")
         assert "401" in knock.stderr
         wrong = {"command": [*stranger, *COMMAND], "variables": {"TERCET_KEY": "a stranger's best guess"}}
         assert "not this run's key" in rl("inference", *config, "--address", "eth0", **wrong, status=2).stderr
@@ -98,7 +100,7 @@ def test_each_machine_may_be_lost_and_replaced(tiny, tmp_path):
             time.sleep(2)
             leader.advance(7)
         leader.launcher.terminate()
-        assert [live.end() for live in lives.values()] == [1] * 4
+        assert [live.end() for live in lives.values()] == [130] * 4
         assert leader.saved[-1] == leader.step
 
         last = leader.step + 3

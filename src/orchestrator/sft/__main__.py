@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 
 import msgspec
 
@@ -14,12 +15,13 @@ from orchestrator.sft.data import read_data
 from orchestrator.sft.supply import Supply
 from orchestrator.signals import Signals
 from orchestrator.tracking import Tracker
-from rl_core import files
+from rl_core import files, fingerprints
 from rl_core.config import Config
 from rl_core.events import Reporter
 from rl_core.messages import Batch, Finish, Metrics, StepDone, Validation
 from rl_core.service import Launch, run_service
 from rl_core.transport import AsyncChannel
+from rl_envs._notes import Listener
 
 ONLY_IN_RL = ("reward/mean", "groups/flat", "mismatch_kl", "mismatch_median", "staleness/max", "tokens/sampled")
 
@@ -29,7 +31,6 @@ class Records:
         self._path, self._tracker = launch.folder.metrics, tracker
         last = [{"time/elapsed": 0.0, "examples/seen": 0}, *files.read_rows(self._path)][-1]
         self.seen, self._elapsed, self._ticked = int(last["examples/seen"]), last["time/elapsed"], time.monotonic()
-        self.size = round(self.seen / last["passes"]) if self.seen else None  # of the training set
         self.sent: dict[int, Metrics] = {}
 
     async def step_done(self, done: StepDone) -> None:
@@ -43,6 +44,17 @@ class Records:
             self._tracker.log(Batch(step, []), row)
 
 
+def _load_supply(config: Config, launch: Launch, chat: Chat, reporter: Reporter, seen: int) -> Supply:
+    assert config.sft
+    folder, listener = launch.folder, Listener(reporter.stage, partial(reporter.write, "caveat"))
+    examples = read_data(config.sft, config.model, listener, any_split=folder.read_stamp().format == 1)
+    supply = Supply(config, examples, chat, reporter, seen, folder.split_rule())
+    if keys := fingerprints.record(folder, launch.step, "sft", supply.fingerprints()):
+        effect = " Validation losses from now on are not compared with those before." if "eval" in keys else ""
+        reporter.write("caveat", f"the {fingerprints.in_words(keys)} changed after step {launch.step}.{effect}")
+    return supply
+
+
 async def teach(config: Config, launch: Launch, reporter: Reporter) -> None:
     assert config.sft
     signals = Signals()
@@ -51,16 +63,13 @@ async def teach(config: Config, launch: Launch, reporter: Reporter) -> None:
         tracker = Tracker.started(config, launch, reporter, stack)
         reporter.status("reading the data")
         chat, records = Chat(launch.model_dir, config.trust_remote_code), Records(launch, tracker)
-        supply = Supply(config, read_data(config.sft, config.model), chat, reporter, records.seen)
+        supply = _load_supply(config, launch, chat, reporter, records.seen)
         held_out, size = supply.validation(), len(supply.training)
-        if records.size not in (None, size):
-            reporter.write(
-                "caveat",
-                f"there were {records.size:,} training examples, and now are {size:,}. Their order and the validation "
-                "set are drawn anew, so trained examples may be validated on, and losses are not comparable.",
-            )
         passes = config.max_steps * config.batch_size / size
-        reporter.stage(f"data ready: {size:,} examples for {passes:.2g} passes, and {len(held_out)} for validation")
+        reporter.stage(
+            f"data ready: {size:,} examples for {passes:.2g} passes. "
+            f"{supply.held_out:,} are held out, and {len(held_out):,} of those give the validation loss"
+        )
         reporter.status("waiting for the trainer")
         await trainer.send(Validation(held_out))
         if launch.dry_run:

@@ -1,10 +1,7 @@
-"""Reads SFT's examples as chats: from a file, a Hub dataset, or the best rollouts of a run."""
+"""Reads SFT's examples as chats: from a table, or from the best rollouts of a run."""
 
 import json
-import re
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,27 +12,22 @@ from rl_core.config.schema import Sft
 from rl_core.errors import InputError
 from rl_core.messages import ChatMessage, Turn
 from rl_core.run_folder import RunFolder
-from rl_envs._tables import ANSWER_NAMES, CONTEXT_NAMES, PROMPT_NAMES, column_key, find_cell, read_records
+from rl_envs._cells import messages_of, text_of
+from rl_envs._layouts import COMPLETIONS, Columns, Reader, Row
+from rl_envs._notes import Listener
+from rl_envs._splits import row_hash
+from rl_envs._tables import Table
 
-PROMPTS, COMPLETIONS = (*PROMPT_NAMES, "conversations"), ("completion", "response", *ANSWER_NAMES)
-ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
-    "human": "user",
-    "gpt": "assistant",
-    "developer": "system",
-    "observation": "tool",
-}
 BEST_SHARE = 0.25
 
-Cells = list[tuple[str, Any]]
 
-
-@dataclass
-class Example:
+class Example(msgspec.Struct):
     where: str
     messages: list[ChatMessage]
+    hash_of_inputs: int  # which decides its side of the split
     first_trained: int = 0  # the assistant's messages before this one belong to the prompt
-    tools: list[Any] = field(default_factory=list)
-    turns: list[Turn] = field(default_factory=list)  # if this very model sampled it
+    tools: list[Any] = []
+    turns: list[Turn] = []  # if this very model sampled it
 
     @property
     def replies(self) -> list[int]:
@@ -45,127 +37,68 @@ class Example:
         return [at for at, each in own if each.get("content") or each.get("tool_calls")]
 
 
-@dataclass
-class Data:
-    size: int
-    example: Callable[[int], Example]
-
-
-def read_data(settings: Sft, model: str) -> Data:
-    path = Path(settings.data).expanduser()
+def read_data(settings: Sft, model: str, listener: Listener, any_split: bool = False) -> Iterator[Example]:
+    """With `any_split`, an eval's held-out rollouts are taken too, as a run in folder format 1 began by doing."""
     try:
-        if RunFolder(path).stamp.exists():
-            examples = _best_rollouts(RunFolder(path), settings.min_reward, model)
-        elif path.suffix.lower() == ".parquet" or not (path.is_file() or _names_a_file(settings.data)):
-            return _dataset(settings, path)
-        else:
-            records = read_records(path, _names(settings.prompt_column, PROMPTS))
-            if "sv" in path.suffix.lower():  # a spreadsheet's stray spaces mean nothing
-                records = ((line, [(name, text.strip()) for name, text in cells]) for line, cells in records)
-            examples = [_example(cells, f"{path}, line {line}", settings) for line, cells in records]
+        if (run := RunFolder(Path(settings.data).expanduser())).is_run:
+            yield from _best_rollouts(run, settings.min_reward, model, any_split)
+            return
+        table = Table(settings.data, settings.encoding, settings.subset, settings.split)
+        columns = Columns(settings.prompt_column, settings.completion_column, settings.prompt_template, for_sft=True)
+        reader = Reader(table, columns)
+        for row in reader.rows():
+            try:
+                yield _example(row, is_named=bool(settings.completion_column))
+            except ValueError as error:
+                raise ValueError(f"{row.where}: {error}.") from None
+        reader.tell_left_out(listener)
     except (OSError, ValueError) as error:
         raise InputError(f"sft.data: {error}") from None
-    if not examples:
-        raise InputError(f"sft.data: {path} holds no examples.")
-    return Data(len(examples), examples.__getitem__)
 
 
-def _names_a_file(name: str) -> bool:
-    """So that a mistyped path is not sent to the Hub."""
-    suffixes = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx")
-    return name.lower().endswith(suffixes) or (name.count("/") != 1 and not Path(name).expanduser().is_dir())
-
-
-def _dataset(settings: Sft, path: Path) -> Data:
-    """Its rows stay on the disk, and are read as they are needed."""
-    import datasets
-
+def _example(row: Row, is_named: bool) -> Example:
+    messages, first_trained, completion = row.messages, 0, row.answer
+    if isinstance(completion, list) and completion and not isinstance(completion[0], dict):
+        completion = completion[0]  # of several right answers
+    if text_of(completion).strip():
+        first_trained, messages = len(messages), messages + messages_of(completion, "assistant")
+    elif is_named:
+        first_trained = len(messages)
     try:
-        if path.suffix.lower() == ".parquet":
-            rows = datasets.Dataset.from_parquet(str(path))
-        else:
-            rows = datasets.load_dataset(str(path), settings.subset, split=settings.split)
-    except Exception as error:
-        raise ValueError(f'cannot read "{settings.data}" as a folder or a Hub dataset: {error}') from None
-
-    def example(number: int) -> Example:
-        try:
-            return _example(list(rows[number].items()), f"{settings.data}, row {number}", settings)
-        except ValueError as error:
-            raise InputError(str(error)) from None
-
-    return Data(len(rows), example)
-
-
-def _names(chosen: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:
-    return (column_key(chosen),) if chosen else usual
-
-
-def _example(cells: Cells, where: str, settings: Sft) -> Example:
-    named = {column_key(name): value for name, value in cells}
-
-    def cell(names: tuple[str, ...], setting: str) -> Any:
-        """With its spaces, which matter in code and without a chat template."""
-        found = find_cell(cells, names, where, f"sft.{setting}")
-        return next(named[name] for name in names if name in named) if found and isinstance(found, str) else found
-
-    is_alpaca = {"instruction", "input"} <= named.keys() and settings.prompt_column in (None, "instruction")
-    usual = next(
-        ((name,) for name in ("messages", "conversations", *["instruction"] * is_alpaca) if named.get(name)), PROMPTS
-    )
-    prompts, completions = _names(settings.prompt_column, usual), _names(settings.completion_column, COMPLETIONS)
-    if not (prompt := cell(prompts, "prompt_column")):
-        raise ValueError(f"{where}: no prompt under {', '.join(prompts)}. sft.prompt_column names another column.")
-    messages = _messages(f"{prompt}\n\n{named['input']}" if is_alpaca and named["input"] else prompt, "user", where)
-    if (system := named.get("system") or named.get("system_prompt")) and messages[0]["role"] != "system":
-        messages = _messages(system, "system", where) + messages
-    unseen = [name for name in (*CONTEXT_NAMES, "history") if named.get(name) and not name.startswith("system")]
-    if unseen and not settings.prompt_column and not isinstance(prompt, list):
-        raise ValueError(f'{where}: the model would not see "{unseen[0]}". Add it, or set sft.prompt_column.')
-    first_trained, has_replied = 0, messages[-1]["role"] == "assistant"
-    if settings.completion_column or named.get("completion") or not has_replied:
-        if (completion := cell(completions, "completion_column")) != "":
-            first_trained, messages = len(messages), messages + _messages(completion, "assistant", where)
-        elif settings.completion_column:
-            first_trained = len(messages)
-    if not Example(where, messages, first_trained).replies:
-        raise ValueError(
-            f"{where}: no reply to train on. It is an assistant's message after the prompt, or is under "
-            f"{', '.join(completions)}; sft.completion_column names another column."
-        )
-    tools = named.get("tools") or []
-    try:
-        tools = msgspec.convert(json.loads(tools) if isinstance(tools, str) else tools, list[dict[str, Any]])
+        tools = json.loads(row.tools) if isinstance(row.tools, str) and row.tools else row.tools or []
+        tools = msgspec.convert(tools, list[dict[str, Any]])
     except (ValueError, msgspec.ValidationError):
-        raise ValueError(f'{where}: "tools" must be a list of tool definitions.') from None
-    return Example(where, messages, first_trained, tools)
+        raise ValueError('"tools" must be a list of tool definitions') from None
+    example = Example(row.where, messages, row_hash(row.inputs), first_trained, tools)
+    if not example.replies:
+        names = ", ".join(name for group in COMPLETIONS for name in group)
+        raise ValueError(
+            f"no reply to train on. It is an assistant's message after the prompt, or is under {names}; "
+            f"sft.completion_column names another column. {row.listing}"
+        )
+    return example
 
 
-def _messages(value: Any, role: str, where: str) -> list[ChatMessage]:
-    if isinstance(value, str) and re.match(r'\s*\[\s*{\s*"(role|content|from)"', value):  # as a CSV cell holds them
-        with suppress(ValueError):
-            value = json.loads(value)
-    if isinstance(value, str | int | float):
-        return [{"role": role, "content": value if isinstance(value, str) else json.dumps(value)}]
-    messages = []
-    for each in value if isinstance(value, list) else [value]:
-        said = each.get("role") or each.get("from") if isinstance(each, dict) else None
-        if not (speaker := ROLES.get(str(said).strip().lower())):
-            raise ValueError(f'{where}: each message needs a "role" of system, user, assistant or tool.')
-        content = each.get("content", each.get("value"))
-        if not (isinstance(content, str | list) or each.get("tool_calls")):
-            raise ValueError(f'{where}: each message needs a "content" that is text.')
-        messages.append({key: each[key] for key in each if key not in ("from", "value")})
-        messages[-1] |= {"role": speaker, "content": content}
-    return messages
+def _rollout_files(run: RunFolder, any_split: bool) -> list[Path]:
+    """Those of training examples. A model that had learned the held-out ones would get a false score."""
+    if trained := list(files.by_step(run.rollouts).values()):
+        return trained
+    evals = sorted(files.read_rows(run.evals), key=lambda row: row["file"])
+    usable = [row for row in evals if any_split or row["split"] == "train" or row.get("held_out") is False]
+    if evals and not usable:
+        raise ValueError(
+            f"the rollouts of {run.path} are on held-out examples, which must not be trained on. "
+            "Make rollouts of the training examples with: rl eval ENV -m MODEL --split train"
+        )
+    return [run.path / row["file"] for row in usable]
 
 
-def _best_rollouts(run: RunFolder, min_reward: float | None, model: str) -> list[Example]:
-    """An eval's folder has only evals. A training run's are held out, so they are not used."""
-    paths = list(files.by_step(run.rollouts).values()) or sorted(run.eval_rollouts.glob("*.jsonl"))
+def _best_rollouts(run: RunFolder, min_reward: float | None, model: str, any_split: bool) -> list[Example]:
+    paths = _rollout_files(run, any_split)
 
-    def rows() -> Iterable[tuple[Path, dict[str, Any]]]:
-        return ((path, row) for path in paths for row in files.read_rows(path) if not row["truncated"])
+    def rows() -> Iterator[tuple[Path, dict[str, Any]]]:
+        every = ((path, row) for path in paths for row in files.read_rows(path))
+        return ((path, row) for path, row in every if not (row["truncated"] or row.get("error")))
 
     if not (rewards := sorted((row["reward"] for _, row in rows()), reverse=True)):
         raise ValueError(f"{run.path} has no rollout that ended by itself.")
@@ -179,6 +112,10 @@ def _best_rollouts(run: RunFolder, min_reward: float | None, model: str) -> list
     for path, row in rows():
         if row["reward"] >= min_reward:
             turns = [turn for turn in msgspec.convert(row["turns"], list[Turn]) if same_model and turn.sampled_ids]
-            example = Example(str(path), row["prompt"] + row["completion"], len(row["prompt"]), turns=turns)
-            distinct[json.dumps(example.messages)] = example
+            prompt, messages = row["prompt"], row["prompt"] + row["completion"]
+            # Of the whole prompt, so that it is not the hash by which the environment found these to be for training.
+            side = row_hash([json.dumps(prompt), str(row.get("answer"))])
+            distinct[json.dumps(messages)] = Example(
+                str(path), messages, side, len(prompt), row.get("tools", []), turns
+            )
     return list(distinct.values())

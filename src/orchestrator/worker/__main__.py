@@ -15,9 +15,12 @@ from itertools import count
 from typing import Any
 
 from orchestrator.worker import protocol
-from orchestrator.worker.loading import explain, load_environment, load_examples
-from orchestrator.worker.protocol import Answer, AskTurn, Cancel, Failed, GroupDone, Json, Notice, Ping, RunGroup
+from orchestrator.worker.blame import describe
+from orchestrator.worker.loading import Built, explain, load_environment, load_examples
+from orchestrator.worker.protocol import Answer, AskTurn, Cancel, GroupDone, Json, Notice, Ping, RunGroup
 from orchestrator.worker.stacks import print_stacks_on_request
+
+ASKERS = ("system", "user")  # the roles in which a prompt may ask for a thinking block
 
 
 def main() -> None:
@@ -31,19 +34,23 @@ def main() -> None:
     def caveat(text: str) -> None:
         end.sendall(protocol.encode(Notice("caveat", text)))
 
+    def stage(text: str) -> None:
+        end.sendall(protocol.encode(Notice("stage", text)))
+
     gc.set_threshold(50_000)  # searching for garbage after every 700 objects slows the imports by a quarter
     try:
-        environment = load_environment(load, caveat)  # on the main thread: verifiers installs signal handlers
-        examples, loaded = load_examples(environment, load, caveat)
+        built = load_environment(load, caveat, stage)  # on the main thread: verifiers installs signal handlers
+        examples, loaded = load_examples(built, load, caveat)
     except Exception as error:
         traceback.print_exc()
         end.sendall(protocol.encode(Notice("refusal", explain(error))))
         sys.exit(2)
-    asyncio.run(serve(environment, examples, loaded, end))
+    asyncio.run(serve(built, examples, loaded, end))
 
 
-async def serve(environment: Any, examples: dict[str, Any], loaded: protocol.Loaded, end: socket.socket) -> None:
+async def serve(built: Built, examples: dict[str, Any], loaded: protocol.Loaded, end: socket.socket) -> None:
     print_stacks_on_request()
+    environment = built.environment
     reader, writer = await protocol.streams(end)
     answers: dict[int, asyncio.Future[Answer]] = {}
     groups: dict[int, asyncio.Task[None]] = {}
@@ -57,7 +64,8 @@ async def serve(environment: Any, examples: dict[str, Any], loaded: protocol.Loa
     async def ask(group: int, rollout: int, messages: list[Json], tools: list[Json]) -> Answer:
         call = next(calls)
         answers[call] = asyncio.Future()
-        send(AskTurn(call, group, rollout, messages, tools))
+        asks_for_thinking = any("<think>" in str(each.get("content")) for each in messages if each["role"] in ASKERS)
+        send(AskTurn(call, group, rollout, messages, tools, built.looks_for_thinking or asks_for_thinking))
         try:
             return await answers[call]
         finally:
@@ -65,13 +73,13 @@ async def serve(environment: Any, examples: dict[str, Any], loaded: protocol.Loa
 
     async def run(order: RunGroup) -> None:
         example = examples[order.split][order.row]
-        asks = [partial(ask, order.group, rollout) for rollout in range(order.size)]
+        asks = [partial(ask, order.group, rollout) for rollout in order.rollouts]
         try:
             outcomes = await environment.run_group(example, asks, warn)
         except asyncio.CancelledError as error:
             if groups[order.group].cancelling():
                 raise
-            outcomes = [Failed.of("the environment", error)] * order.size  # it awaited a task that it had cancelled
+            outcomes = [describe("the environment", error)] * len(asks)  # it awaited a task that it had cancelled
         finally:
             del groups[order.group]
         answer = environment.answer(example)

@@ -31,6 +31,7 @@ class TokenClient(Client):
     def __init__(self, ask: Ask) -> None:
         super().__init__(None)
         self._ask = ask
+        self.turns = 0
         self.refusal: Answer | None = None  # the last call that got no turn, even if the environment hides it
 
     async def get_response(self, prompt: Any, model: str, sampling_args: Any, tools: Any = None, **_: Any) -> Any:
@@ -39,6 +40,7 @@ class TokenClient(Client):
         if answer.error:
             self.refusal = answer
             raise (vf.OverlongPromptError if answer.too_long else vf.ModelError)(answer.error)
+        self.turns += 1
         given, sampled = len(answer.prompt_ids), len(answer.sampled_ids)
         tokens = ResponseTokens(
             prompt_ids=answer.prompt_ids,

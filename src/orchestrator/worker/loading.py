@@ -4,55 +4,79 @@ import importlib
 import importlib.metadata
 import importlib.util
 import inspect
+import json
 import pkgutil
 import re
 import sys
 import traceback
-import zlib
 from collections.abc import Callable
-from itertools import islice
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import rl_envs
-from orchestrator.worker import threads
+from orchestrator.worker import fingerprints, threads
+from orchestrator.worker.limits import Limits
 from orchestrator.worker.protocol import Load, Loaded
 from rl_core.errors import InputError, suggest
+from rl_envs import _notes, _splits
 
 BUNDLED = [module.name for module in pkgutil.iter_modules(rl_envs.__path__) if not module.name.startswith("_")]
-COMPARED = 50_000  # examples of each split that are searched for overlap
 
 
-def load_environment(env: Load, warn: Callable[[str], None]) -> Any:
-    """A Classic or a Taskset. Each is imported late, since verifiers 0.4 has only the second."""
-    place = locate(env.id, env.version, warn)
+@dataclass
+class Built:
+    environment: Any  # a Classic or a Taskset
+    source_fingerprint: str
+    looks_for_thinking: bool  # in a reply's content, by its parser, its source or its args
+
+
+def load_environment(env: Load, warn: Callable[[str], None], say: Callable[[str], None] = print) -> Built:
+    """Each kind is imported late, since verifiers 0.4 has only tasksets."""
+    _splits.RULE.set(env.split_rule)
+    _notes.LISTENER.set(_notes.Listener(say, warn))
+    place, loaded_before = locate(env.id, env.version, warn), set(sys.modules)
     module = _import_file(place) if isinstance(place, Path) else importlib.import_module(place)
+    limits = Limits(env.timeout, env.time_limit)
+    is_bundled = module.__name__.startswith("rl_envs.")
     if "Taskset" in {base.__name__ for name in getattr(module, "__all__", ()) for base in _bases(module, name)}:
         from orchestrator.worker.taskset import Taskset
 
-        return Taskset(module, env.args, env.model)
+        environment: Any = Taskset(module, env.args, env.model, limits)
+        sources = fingerprints.own_sources(module, loaded_before)
+    else:
+        from orchestrator.worker.classic import Classic
+
+        classic = _build_classic(module, env.args, warn)
+        sources = fingerprints.own_sources(module, loaded_before)
+        unsafe = env.threads is None and not is_bundled and threads.unsafe_use(sources)
+        if unsafe:
+            warn(
+                f'its source has "{unsafe}", so its synchronous functions run one at a time. '
+                "If threads are safe, set threads = true."
+            )
+        environment = Classic(classic, env.model, env.threads is not False and not unsafe, limits)
+    written = [json.dumps(env.args), *([] if is_bundled else sources)]
+    looks_for_thinking = environment.parses_thinking or any("think>" in text for text in written)
+    return Built(environment, fingerprints.of_texts(sources), looks_for_thinking)
+
+
+def _build_classic(module: ModuleType, args: dict[str, Any], warn: Callable[[str], None]) -> Any:
     if not hasattr(module, "load_environment"):
         raise InputError(f"{module.__file__} defines no load_environment(), and names no v1 Taskset in __all__.")
-    from orchestrator.worker.classic import Classic
-
-    _check_args(module.load_environment, env.args)
-    environment = module.load_environment(**env.args)
+    _check_args(module.load_environment, args)
+    environment = module.load_environment(**args)
     if not hasattr(environment, "rubric"):
         raise InputError(f"load_environment() returned {type(environment).__name__}, not a verifiers environment.")
     if ignored := [key for key, value in environment.sampling_args.items() if value and key != "n"]:
         warn(f"its own sampling_args ({', '.join(ignored)}) are not used. Set them under [sampling].")
-    unsafe = env.threads is None and threads.unsafe_use(Path(module.__file__ or ""))
-    if unsafe:
-        warn(
-            f'its source has "{unsafe}", so its synchronous functions run one at a time. '
-            "If threads are safe, set threads = true."
-        )
-    return Classic(environment, env.model, threaded=env.threads is not False and not unsafe)
+    return environment
 
 
-def load_examples(environment: Any, load: Load, warn: Callable[[str], None]) -> tuple[dict[str, Any], Loaded]:
+def load_examples(built: Built, load: Load, warn: Callable[[str], None]) -> tuple[dict[str, Any], Loaded]:
     """Without eval examples of its own, an environment is evaluated on its training examples."""
+    environment = built.environment
     examples: dict[str, Any] = {split: environment.examples(split) for split in load.splits}
     if load.eval_is_optional and (held_out := _optional_eval_examples(environment, warn)):
         examples["eval"] = held_out
@@ -62,15 +86,21 @@ def load_examples(environment: Any, load: Load, warn: Callable[[str], None]) -> 
         raise InputError("it has no training examples.")
     if load.splits == ["eval"] and environment.eval_note:
         warn(environment.eval_note)
-    low, high = map(float, environment.reward_range or (0, 1))
-    if not low < high:
+    low, high = map(float, environment.stated_range or environment.weights_range)
+    if environment.stated_range and not low < high:
         raise InputError(f"its reward_range is ({low:g}, {high:g}). Write it as (lowest, highest).")
-    compared = COMPARED if load.hashed else 0
-    hashes = {
-        split: [zlib.crc32(environment.identity(each).encode()) for each in islice(rows, compared)]
-        for split, rows in examples.items()
-    }
-    return examples, Loaded({split: len(rows) for split, rows in examples.items()}, [low, high], hashes, lacks_eval)
+    loaded = Loaded(
+        sizes={split: len(rows) for split, rows in examples.items()},
+        reward_range=[low, high] if low < high else [0, 1],
+        range_is_stated=bool(environment.stated_range),
+        fingerprints={"source": built.source_fingerprint},
+        hashes={},
+        lacks_eval=lacks_eval,
+    )
+    for split, rows in examples.items():
+        loaded.fingerprints[split], hashes = fingerprints.of_examples(environment.texts(rows))
+        loaded.hashes[split] = hashes.hex()
+    return examples, loaded
 
 
 def _optional_eval_examples(environment: Any, warn: Callable[[str], None]) -> Any:

@@ -8,14 +8,15 @@ Messages and tools are in the form of OpenAI's chat API.
 
 import asyncio
 import json
+import math
 import socket
-import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 Json = dict[str, Any]
 Split = Literal["train", "eval"]
+Blame = Literal["model", "outage", "credentials"]  # whose doing a failure is: see blame.py
 KIND = "tercet_kind"
 
 
@@ -28,7 +29,9 @@ class Load:
     seed: int = 0
     model: str = ""
     threads: bool | None = None
-    hashed: bool = False  # whether to report hashes of the examples
+    timeout: float = 600
+    time_limit: float = 7200
+    split_rule: str = "by-row"  # how a bundled environment holds out a share of one file
     eval_is_optional: bool = False  # whether to go on without an eval split, if it has none of its own
 
 
@@ -36,13 +39,15 @@ class Load:
 class Loaded:
     sizes: dict[str, int]  # by split
     reward_range: list[float]
-    hashes: dict[str, list[int]]  # by split, of its first examples
+    range_is_stated: bool  # by the environment. Otherwise it follows from the weights of all its functions
+    fingerprints: dict[str, str]  # of "source", and of each split
+    hashes: dict[str, str]  # by split: a hash of each example, end to end in hexadecimal
     lacks_eval: bool  # so that its training examples stand in
 
 
 @dataclass
 class Notice:
-    kind: Literal["warning", "caveat", "refusal"]
+    kind: Literal["stage", "warning", "caveat", "refusal"]
     text: str
 
 
@@ -51,7 +56,7 @@ class RunGroup:
     group: int
     split: Split
     row: int
-    size: int
+    rollouts: list[int]  # their numbers within the group
 
 
 @dataclass
@@ -71,6 +76,7 @@ class AskTurn:
     rollout: int
     messages: list[Json]
     tools: list[Json] = field(default_factory=list)
+    keeps_thinking: bool = False  # whether the environment looks for the thinking block in the reply's content
 
 
 @dataclass
@@ -85,6 +91,7 @@ class Answer:
     logprobs: list[float] = field(default_factory=list)
     version: int = 0
     error: str = ""
+    blame: Blame = "model"
     too_long: bool = False
 
 
@@ -92,9 +99,28 @@ Ask = Callable[[list[Json], list[Json]], Awaitable[Answer]]  # one rollout's way
 
 
 @dataclass
+class Failure:
+    error: str  # one line
+    details: str = ""  # a traceback
+    blame: Blame = "model"
+    in_reward: bool = False
+
+
+@dataclass
+class Part:
+    """One call of a reward function."""
+
+    name: str
+    weight: float
+    value: float | None  # None if it failed, or if it does not apply to the example
+    failure: Failure | None = None
+
+
+@dataclass
 class Scored:
-    reward: float
-    reward_parts: dict[str, float]
+    reward: float  # to which a part without a value has added nothing
+    parts: list[Part]  # those that have a weight
+    metrics: dict[str, float]  # every function's value, by name
     truncated: bool
     prompt: list[Json]
     completion: list[Json]
@@ -102,29 +128,26 @@ class Scored:
     parsed: bool = True
 
 
-@dataclass
-class Failed:
-    error: str  # one line
-    details: str = ""  # a traceback
-    in_reward: bool = False
+Outcome = Scored | Failure  # of one rollout. After a Failure, no reward function has scored it
 
-    @classmethod
-    def of(cls, culprit: str, error: BaseException, in_reward: bool = False) -> Self:
-        text = f"{culprit} raised {type(error).__name__}: {error}".splitlines()[0][:500]
-        return cls(text, "".join(traceback.format_exception(error)), in_reward)
+
+def as_reward(value: Any) -> float | None:
+    if value is not None and not math.isfinite(float(value)):
+        raise ValueError(f"it returned {value}, not a finite number")
+    return None if value is None else float(value)
 
 
 @dataclass
 class GroupDone:
     group: int
     example_id: int
-    outcomes: list[Scored | Failed]
+    outcomes: list[Outcome]
     answer: str = ""
 
 
 KINDS = {
     kind.__name__: kind
-    for kind in (Load, Loaded, Notice, RunGroup, Cancel, Ping, AskTurn, Answer, Scored, Failed, GroupDone)
+    for kind in (Load, Loaded, Notice, RunGroup, Cancel, Ping, AskTurn, Answer, Failure, Part, Scored, GroupDone)
 }
 
 

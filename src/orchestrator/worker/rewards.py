@@ -1,55 +1,75 @@
-"""Makes failed reward functions visible. verifiers logs them and scores 0, which training would believe."""
+"""Records every call of a reward function. verifiers would log a failed one and score it 0, even if it is a penalty."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from statistics import fmean
 from typing import Any
 
 import verifiers as vf
 
 from orchestrator.worker import threads
+from orchestrator.worker.blame import describe, retrying
+from orchestrator.worker.limits import Limits
+from orchestrator.worker.protocol import Part, as_reward
 
-FAILURE = "tercet_reward_failure"  # in a rollout's state: the function's name, and what it raised
-BROKEN_METRICS = "tercet_broken_metrics"  # likewise: names of failed functions that carry no weight
+PARTS = "tercet_parts"  # in a rollout's state: a Part for each call
 _CALL_ONE, _CALL_GROUP = vf.Rubric._call_individual_reward_func, vf.Rubric._call_group_reward_func
 
 
-def watch_reward_functions(threaded: bool) -> None:
-    """Wraps the two methods through which every rubric, however nested, calls a reward function."""
+def watch_reward_functions(threaded: bool, limits: Limits) -> None:
+    """Wraps the two methods through which every rubric, however nested, calls a reward function.
 
-    async def one(rubric: Any, func: Any, state: Any) -> Any:
-        return await _CALL_ONE(rubric, _watched(rubric, func, [state], _number, threaded), state)
+    A function that fails or returns None adds 0 here. The orchestrator then gives a failed one its worst value.
+    """
 
-    async def group(rubric: Any, func: Any, states: list[Any]) -> Any:
-        def numbers(values: Any) -> list[float]:
+    def recorded(rubric: Any, func: Any, states: list[Any], for_group: bool) -> Callable[..., Awaitable[Any]]:
+        name = getattr(func, "__name__", repr(func))
+        weights = [weight for other, weight in zip(rubric.funcs, rubric.weights, strict=True) if other == func]
+        weight = fmean(weights or [1])
+
+        async def call(arguments: dict[str, Any]) -> list[Any]:
+            async with limits.on_call():
+                result = await threads.call(threaded, func, **arguments)
+            values = list(result) if for_group else [result]
             if len(values) != len(states):
                 raise ValueError(f"it returned {len(values)} rewards for {len(states)} rollouts")
-            return [_number(value) for value in values]
+            return values
 
-        return await _CALL_GROUP(rubric, _watched(rubric, func, states, numbers, threaded), states)
+        @functools.wraps(func)  # verifiers chooses the arguments from the signature
+        async def function(**arguments: Any) -> Any:
+            try:
+                parts = [_part(name, weight, value) for value in await retrying(lambda: call(arguments))]
+            except Exception as error:
+                parts = [_failed_part(name, weight, error)] * len(states)
+            for state, part in zip(states, parts, strict=True):
+                state.setdefault(PARTS, []).append(part)
+            values = [part.value or 0.0 for part in parts]
+            return values if for_group else values[0]
+
+        return function
+
+    async def one(rubric: Any, func: Any, state: Any) -> Any:
+        return await _CALL_ONE(rubric, recorded(rubric, func, [state], for_group=False), state)
+
+    async def group(rubric: Any, func: Any, states: list[Any]) -> Any:
+        return await _CALL_GROUP(rubric, recorded(rubric, func, states, for_group=True), states)
 
     vf.Rubric._call_individual_reward_func, vf.Rubric._call_group_reward_func = one, group
 
 
-def _watched(rubric: Any, func: Any, states: list[Any], check: Callable[[Any], Any], threaded: bool) -> Any:
-    @functools.wraps(func)  # verifiers chooses the arguments from the signature
-    async def watched(**arguments: Any) -> Any:
-        try:
-            return check(await threads.call(threaded, func, **arguments))
-        except Exception as error:
-            name = getattr(func, "__name__", repr(func))
-            weights = [weight for other, weight in zip(rubric.funcs, rubric.weights, strict=True) if other == func]
-            for state in states:
-                if weights and not any(weights):
-                    state.setdefault(BROKEN_METRICS, {})[name] = error
-                else:
-                    state.setdefault(FAILURE, (name, error))
-            raise
-
-    return watched
+def signed_range(rubric: Any) -> tuple[float, float]:
+    """The lowest and the highest reward, if each function scores from 0 to 1."""
+    weights = rubric._get_reward_weights()
+    return math.fsum(min(weight, 0) for weight in weights), math.fsum(max(weight, 0) for weight in weights)
 
 
-def _number(value: Any) -> float:
-    if value is None or not math.isfinite(number := float(value)):
-        raise ValueError(f"it returned {value}, not a finite number")
-    return number
+def _part(name: str, weight: float, value: Any) -> Part:
+    try:
+        return Part(name, weight, as_reward(value))
+    except (TypeError, ValueError, OverflowError) as error:
+        return _failed_part(name, weight, error)
+
+
+def _failed_part(name: str, weight: float, error: Exception) -> Part:
+    return Part(name, weight, None, describe(f'the reward function "{name}"', error, in_reward=True))

@@ -6,9 +6,9 @@ import os
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
@@ -22,8 +22,9 @@ from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.utils import loaders
 from verifiers.v1.utils.generic import deep_merge
 
-from orchestrator.worker import harness
-from orchestrator.worker.protocol import Answer, Ask, Failed, Scored, Split
+from orchestrator.worker import blame, harness, task_rewards
+from orchestrator.worker.limits import Limits, NoFirstTurn
+from orchestrator.worker.protocol import Answer, Ask, Failure, Outcome, Part, Scored, Split
 from rl_core.errors import InputError, suggest
 
 HARNESS = "tercet_chat"
@@ -40,9 +41,12 @@ class _Session:
 
 
 class Taskset:
-    eval_note = ""
+    eval_note, parses_thinking = "", False
+    weights_range = 0.0, 1.0  # each task has its own functions, so their weights are known only once it is scored
 
-    def __init__(self, module: ModuleType, args: dict[str, Any], model: str) -> None:
+    def __init__(self, module: ModuleType, args: dict[str, Any], model: str, limits: Limits) -> None:
+        self._limits = limits
+        task_rewards.watch_task_rewards(limits)
         name = module.__name__.lower()
         sys.modules.update({name: module, HARNESS: harness})  # verifiers finds plug-ins by importing their ids
         # It starts a tool server as `python -m MODULE`.
@@ -53,14 +57,16 @@ class Taskset:
         self._context = ModelContext(model, EvalClientConfig(**client))
         self._environment = loaders.load_environment(_config(name, args, client))
         self._sessions: dict[str, _Session] = {}  # by the trace's random id, which no other program knows
-        self.reward_range = getattr(self._environment.taskset, "reward_range", None)
+        self.stated_range = getattr(self._environment.taskset, "reward_range", None)
 
     def examples(self, split: Split) -> list[Any]:
         taskset = self._environment.taskset
         return list(islice(taskset, ENDLESS_TASKS if taskset.INFINITE else None)) if split == "train" else []
 
-    def identity(self, task: Any) -> str:
-        return task.data.model_dump_json(exclude={"idx"})
+    def texts(self, tasks: list[Any]) -> Iterator[tuple[str, str]]:
+        for task in tasks:
+            text = task.data.model_dump_json(exclude={"idx"})
+            yield text, text
 
     def example_id(self, task: Any, row: int) -> int:
         return row
@@ -79,22 +85,44 @@ class Taskset:
         async with self._environment.serving(), harness.connections():
             yield
 
-    async def run_group(self, task: Any, asks: Sequence[Ask], warn: Callable[[str], None]) -> list[Scored | Failed]:
-        return await asyncio.gather(*(self._play(task, ask) for ask in asks))
+    async def run_group(self, task: Any, asks: Sequence[Ask], warn: Callable[[str], None]) -> list[Outcome]:
+        return await asyncio.gather(*(self._play(task, ask, warn) for ask in asks))
 
-    async def _play(self, task: Any, ask: Ask) -> Scored | Failed:
+    async def _play(self, task: Any, ask: Ask, warn: Callable[[str], None]) -> Outcome:
+        """An episode that an outage has ended starts over."""
+        for pause in blame.RETRY_PAUSES:
+            outcome, may_repeat = await self._play_once(task, ask, warn)
+            if not (isinstance(outcome, Failure) and outcome.blame == "outage" and may_repeat):
+                return outcome
+            await asyncio.sleep(pause)
+        return (await self._play_once(task, ask, warn))[0]
+
+    async def _play_once(self, task: Any, ask: Ask, warn: Callable[[str], None]) -> tuple[Outcome, bool]:
+        """Returns the outcome, and whether a failure in it has not been retried yet."""
         mine: dict[str, _Session] = {}
-
-        def note(trace: Any) -> None:
-            mine[trace.id] = self._sessions[trace.id] = _Session(ask)
-
+        task_rewards.valueless.set(valueless := [])
+        # An episode includes its scoring, whose functions must be the first to time out.
+        limits = replace(self._limits, timeout=2 * self._limits.timeout)
         try:
-            return _outcome(await self._environment.run_episode(task, self._context, on_trace=note), mine)
+            async with limits.on_rollout(ask) as timed_ask:
+
+                def note(trace: Any) -> None:
+                    mine[trace.id] = self._sessions[trace.id] = _Session(timed_ask)
+
+                episode = await self._environment.run_episode(task, self._context, on_trace=note)
         except Exception as error:
-            return Failed.of("the environment", error)
+            return blame.describe("the environment", error), not isinstance(error, NoFirstTurn)
         finally:
             for key in mine:
                 del self._sessions[key]
+        for session in mine.values():
+            for turn, answer in enumerate(session.answers):
+                if answer.error and not (answer.too_long and turn):
+                    return Failure(answer.error, blame=answer.blame), False
+        for part in valueless:
+            if part.failure and not part.weight:
+                warn(f"{part.failure.error.partition(': ')[0]}. It has no weight, so the reward stands.")
+        return _outcome(episode, mine, valueless), True
 
     async def _complete(self, request: web.Request) -> web.Response:
         if not (session := self._sessions.get(request.headers.get("X-Session-ID", ""))):
@@ -144,29 +172,31 @@ def _config(name: str, args: dict[str, Any], client: dict[str, str]) -> Any:
     return config
 
 
-def _outcome(episode: Any, sessions: dict[str, _Session]) -> Scored | Failed:
-    for session in sessions.values():
-        for turn, answer in enumerate(session.answers):
-            if answer.error and not (answer.too_long and turn):
-                return Failed(answer.error)
+def _outcome(episode: Any, sessions: dict[str, _Session], valueless: list[Part]) -> Outcome:
     if not episode.ok:
         errors = [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
-        text, details = (errors[-1].message, errors[-1].traceback) if errors else ("it gave no reason", "")
-        return Failed(f"the episode failed: {text}".splitlines()[0][:500], details or "", " scoring" in text)
+        if not errors:
+            return Failure("the episode failed, and gave no reason")
+        error = errors[-1]
+        text = f"the episode failed: {error.message}".splitlines()[0][:500]
+        whose = blame.blame_record(error.status_code, error.traceback or "")
+        return Failure(text, error.traceback or "", whose, in_reward=" scoring" in error.message)
     trained = [trace for trace in episode.traces if trace.agent.trainable]
     if len(trained) != 1:
-        return Failed(f"the episode has {len(trained)} trainable agents, and Tercet trains exactly one")
+        return Failure(f"the episode has {len(trained)} trainable agents, and Tercet trains exactly one")
     trace = trained[0]
     if not (calls := [answer.call for answer in sessions[trace.id].answers if not answer.error]):
-        return Failed("the rollout ended before the model's first turn")
+        return Failure("the rollout ended before the model's first turn")
     if not math.isfinite(trace.reward):
-        return Failed(f"the task gave the reward {trace.reward}", in_reward=True)
-    parts = trace.metrics | {name: reward.score for name, reward in trace.rewards.items() if reward}
+        return Failure(f"the task gave the reward {trace.reward}", in_reward=True)
+    parts = [Part(name, reward.weight, reward.score) for name, reward in trace.rewards.items() if reward]
+    metrics = trace.metrics | {part.name: part.value for part in parts}
     messages = [message_to_wire(message) for message in trace.branches[-1].messages]
     first = next((at for at, node in enumerate(trace.branches[-1].nodes) if node.sampled), len(messages))
     return Scored(
         reward=trace.reward,
-        reward_parts={name: value for name, value in parts.items() if value is not None},
+        parts=[part for part in parts + valueless if part.weight],
+        metrics={name: value for name, value in metrics.items() if value is not None},
         truncated=any(each.too_long or each.finish_reason == "length" for each in sessions[trace.id].answers),
         prompt=messages[:first],
         completion=messages[first:],

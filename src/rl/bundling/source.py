@@ -25,7 +25,7 @@ from typing import Any
 from rl.bundling import definitions
 from rl.bundling.modules import local_home, with_imports
 from rl_core.errors import InputError
-from rl_core.secrets import MIN_LENGTH, SECRET_NAME
+from rl_core.secrets import REFERENCE, by_name
 
 PLAIN = (type(None), bool, int, float, str, bytes, range)
 
@@ -210,8 +210,8 @@ def _is_users(function: Any) -> bool:
 
 
 def _secret_variable(text: str) -> str | None:
-    named = (name for name, value in os.environ.items() if value == text and SECRET_NAME.search(name))
-    return next(named, None) if len(text) >= MIN_LENGTH else None
+    reference = REFERENCE.fullmatch(by_name(text))
+    return reference[1] if reference else None
 
 
 def _constructor(value: Any) -> tuple[Any, list[Any], dict[str, Any]] | None:

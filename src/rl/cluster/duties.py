@@ -100,7 +100,7 @@ class Serving(Duty):
     def __post_init__(self) -> None:
         follower, names = self.follower, replica_names(self.placement.replicas)
         guard_servers()
-        self._urls = dict(zip(names, self.address.endpoints("http", len(names)), strict=True))
+        self._urls = dict(zip(names, self.address.endpoints("https", len(names)), strict=True))
         (launch := replace(self.launch, servers=self._urls)).save()
         self._services = services(follower.config, launch, self.placement, self.model)
         self._restarts, self._suspects = Restarts(follower.config.max_restarts), dict[str, int]()

@@ -134,7 +134,7 @@ def _job(config: Config, name: str, role: str, flags: list[str], gpus: int, pods
     }
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-        {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2]}},  # bad input
+        {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [2, 3]}},  # a retry would not help
     ]
     job = {
         "completionMode": "Indexed",

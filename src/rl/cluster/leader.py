@@ -31,7 +31,7 @@ OBEY_SECONDS = 15  # for a machine to end its trainer
 
 def arriving(folder: RunFolder) -> AbstractContextManager[None]:
     """Keeps the other machines waiting before there are orders: a model's download may outlast their patience."""
-    if not folder.stamp.exists():
+    if not folder.is_run:
         folder.mark()
     folder.cluster.mkdir(exist_ok=True)
     return beating(partial(post, folder.cluster / "arrival.json", Note()))

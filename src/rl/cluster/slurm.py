@@ -56,7 +56,7 @@ def submit_command(request: Request) -> None:
     if request.dry_run:
         print(script(config, stated), end="")
         return
-    run = submit(config, resume=request.resume or (request.if_any and stated.stamp.exists()))
+    run = submit(config, resume=request.resume or (request.if_any and stated.is_run))
     print(f"submitted Slurm job {job_id(RunFolder(run.path))}. Follow it with: rl logs {run.id} -f")
 
 

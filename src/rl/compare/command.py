@@ -16,7 +16,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rl.compare.results import Arms, Run, arms_of, plot, summarise, table
+from rl.compare.results import Arms, Run, arms_of, check_comparable, plot, summarise, table
 from rl_core import files
 from rl_core.config import Config
 from rl_core.config.keys import flatten
@@ -135,7 +135,9 @@ def _train(folder: Path, configs: dict[str, list[Config]]) -> tuple[Path, Arms]:
                 _check_unedited(sources[name])
                 _launch(config, run)
                 _check_finished(run, config, sources[name])
-            arms[name][config.seed] = Run.read(run.path)
+            arms[name][config.seed] = latest = Run.read(run.path)
+            for env in latest.evals:  # now, and not after hours of further runs
+                check_comparable([each for runs in arms.values() for each in runs.values() if env in each.evals], env)
     return folder, arms
 
 
@@ -180,7 +182,7 @@ def _launch(config: Config, run: RunFolder) -> None:
     from rl.launcher import launch  # late: the Hub's client must see env_file
 
     resume = bool(files.by_step(run.checkpoints))
-    if run.stamp.exists() and not resume:  # it starts again, and what it had written is kept
+    if run.is_run and not resume:  # it starts again, and what it had written is kept
         run.path.rename(tempfile.mkdtemp(prefix="unfinished-", dir=run.path.parent))
     try:
         launch(config.model_copy(update={"output_dir": str(run.path)}), resume=resume)

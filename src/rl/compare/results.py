@@ -6,14 +6,18 @@ import tomllib
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
 from rl.compare.statistics import difference
+from rl_core import eval_rows, fingerprints
 from rl_core.config.keys import flatten
 from rl_core.errors import InputError
 from rl_core.run_folder import RunFolder
+
+RESCORE = "Score the runs in one way: rl eval ENV -m RUN -m RUN"
 
 
 @dataclass
@@ -28,7 +32,7 @@ class Run:
             raise InputError(f"{path} is not a finished run: it has no final/.")
         evals: dict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
         for row in _rows(folder.evals) if folder.evals.exists() else []:
-            if row["split"] == "eval" and row["reward"] is not None:
+            if row["split"] == "eval":
                 evals[row["env"]][row["step"]] = row
         if not evals:
             raise InputError(f"{path} has no eval reward. Train with an [eval] section.")
@@ -39,10 +43,18 @@ class Run:
         """Tells apart runs whose loss or advantage had one name and different text."""
         return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(self.folder.sources.glob("*.py"))))).hexdigest()[:6]
 
+    def last_eval(self, env: str) -> eval_rows.Row:
+        return self.evals[env][max(self.evals[env])]
+
+    def curve(self, env: str) -> dict[int, float]:
+        """The sound evals that were the same test as the last."""
+        last, rows = self.last_eval(env), sorted(self.evals[env].items())
+        return {step: row["reward"] for step, row in rows if eval_rows.same_test(row, last) and not eval_rows.flaw(row)}
+
     def last_scores(self, env: str) -> dict[str, float]:
         rewards = defaultdict(list)
-        for row in _rows(self.folder.path / self.evals[env][max(self.evals[env])]["file"]):
-            rewards[json.dumps([row["example_id"], row["prompt"]])].append(row["reward"])
+        for row in _rows(self.folder.path / self.last_eval(env)["file"]):
+            rewards[f"{self.last_eval(env).get('fingerprint')}/{row['example_id']}"].append(row["reward"])
         return {example: fmean(values) for example, values in rewards.items()}
 
 
@@ -72,7 +84,7 @@ def summarise(arms: Arms) -> dict[str, list[dict[str, Any]]]:
         raise InputError("these runs have no evaluated environment in common.")
     report: dict[str, list[dict[str, Any]]] = {}
     for env in sorted(envs):
-        _check_one_method([run for runs in arms.values() for run in runs.values()], env)
+        check_comparable([run for runs in arms.values() for run in runs.values()], env)
         scores = {name: {seed: run.last_scores(env) for seed, run in runs.items()} for name, runs in arms.items()}
         baseline = next(iter(scores.values()))
         for name, own in scores.items():
@@ -84,16 +96,50 @@ def summarise(arms: Arms) -> dict[str, list[dict[str, Any]]]:
     return report
 
 
+def check_comparable(runs: list[Run], env: str) -> None:
+    """A difference between arms must be the models', and not that of their tests or of an unstated change."""
+    for run in runs:
+        if flaw := eval_rows.flaw(run.last_eval(env)):
+            raise InputError(
+                f'the last eval of "{env}" in {run.folder.path} cannot be compared, since {flaw}. {RESCORE}'
+            )
+    _check_one_method(runs, env)
+    for one, other in combinations(runs, 2):
+        if change := _hidden_change(one, other, env):
+            raise InputError(
+                f"{one.folder.path} and {other.folder.path} had {change}, so they cannot be compared. {RESCORE}"
+            )
+
+
+def _hidden_change(one: Run, other: Run, env: str) -> str:
+    tests = [run.last_eval(env).get("fingerprint", "-").split("-") for run in (one, other)]
+    same_seed = one.settings["seed"] == other.settings["seed"]  # an environment may draw its examples from the seed
+    if tests[0][0] != tests[1][0]:
+        return f'other versions of the environment "{env}"'
+    if same_seed and tests[0] != tests[1]:
+        return f'other eval examples in "{env}"'
+    own, others = ({key: value for key, value in run.settings.items() if key.startswith("env")} for run in (one, other))
+    if {key for key in own | others if ".rewards" in key and own.get(key) != others.get(key)} and not _has_own_eval(
+        one
+    ):
+        return "other rewards"
+    if same_seed and own == others and fingerprints.latest(one.folder) != fingerprints.latest(other.folder):
+        return "the same settings, but other data or another environment to train on"
+    return ""
+
+
+def _has_own_eval(run: Run) -> bool:
+    return any(key.startswith("eval.env") and value for key, value in run.settings.items())
+
+
 def _check_one_method(runs: list[Run], env: str) -> None:
     """Greedy decoding alone can score well above sampling, which would pass for a better model."""
     unstated = [run for run in runs if "eval.sampling.temperature" not in run.settings]
-    by_method = {
-        run.evals[env][max(run.evals[env])].get("sampling", {}).get("temperature") == 0: run for run in unstated
-    }
+    by_method = {run.last_eval(env).get("sampling", {}).get("temperature") == 0: run for run in unstated}
     if len(by_method) > 1:
         raise InputError(
             f"{by_method[True].folder.path} was evaluated greedily, and {by_method[False].folder.path} by sampling. "
-            "Score both in one way: rl eval ENV -m RUN -m RUN"
+            + RESCORE
         )
 
 
@@ -128,9 +174,8 @@ def plot(arms: Arms, report: dict[str, list[dict[str, Any]]], file: Path) -> Non
         ):
             for number, (runs, row) in enumerate(zip(arms.values(), rows, strict=True)):
                 for place, run in enumerate(runs.values()):
-                    steps, label = sorted(run.evals[env]), None if place else row["arm"]
-                    rewards = [run.evals[env][step]["reward"] for step in steps]
-                    curves.plot(steps, rewards, ".-", color=f"C{number}", alpha=0.7, label=label)
+                    points, label = run.curve(env), None if place else row["arm"]
+                    curves.plot(list(points), list(points.values()), ".-", color=f"C{number}", alpha=0.7, label=label)
                 gap = row["difference"] or {"mean": 0, "interval": (0, 0)}
                 gaps.errorbar(gap["mean"], -number, xerr=gap["interval"][1] - gap["mean"], fmt="o", color=f"C{number}")
             curves.set(title=f"{env}: a line for each seed", xlabel="step", ylabel="eval reward")

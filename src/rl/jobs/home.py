@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from pathlib import Path
 
 from filelock import FileLock
@@ -11,7 +10,7 @@ from platformdirs import user_data_path
 from rl_core import files
 from rl_core.errors import InputError
 from rl_core.run_folder import RunFolder
-from rl_core.secrets import NAMES, hide
+from rl_core.secrets import NAMES, hide, is_variable_name
 
 DEFAULT_PORT = 8790
 MAX_SECRET = 2**16
@@ -45,8 +44,8 @@ def read_secrets() -> dict[str, str]:
 
 def set_secret(name: str, value: str | None) -> None:
     """None removes it."""
-    if not re.fullmatch(r"[A-Za-z_]\w{0,199}", name, re.ASCII):
-        raise InputError("a variable's name has only letters, digits and _, as in HF_TOKEN.")
+    if value is not None and not is_variable_name(name):
+        raise InputError("a variable's name has only letters, digits and _, as in HF_TOKEN. The key is its value.")
     if value is not None and not (0 < len(value := value.strip()) <= MAX_SECRET and "\0" not in value):
         raise InputError(f"the value must be text of 1 to {MAX_SECRET:,} characters.")
     with FileLock(made() / ".secrets.lock"):

@@ -26,7 +26,7 @@ class Run:
         """A job's id, or any run's folder."""
         jobs, name = home.registered(), os.fspath(id_or_path)
         options = [RunFolder(each.expanduser().absolute()) for each in (Path(name), Path("outputs", name))]
-        if not (folder := jobs.get(name) or next((each for each in options if each.stamp.exists()), None)):
+        if not (folder := jobs.get(name) or next((each for each in options if each.is_run), None)):
             raise InputError(
                 f'"{name}" is no job\'s id, nor a run folder. {suggest(name, jobs) if jobs else ""}'.strip()
             )

@@ -1,5 +1,6 @@
 """A job's process. It waits until the devices are free, and is then the run's launcher."""
 
+import os
 import signal
 import sys
 import time
@@ -22,8 +23,17 @@ def main(folder: RunFolder, dry_run: bool) -> None:
         signal.signal(number, signal.default_int_handler)
     with exiting(), state.reported(folder):
         config = folder.read_config(folder.submitted)
-        home.apply_secrets()
-        apply_env_files(config.env_file)
+        submitted_with = dict(os.environ)
+
+        def look_up_secrets() -> None:
+            """As they are now, since one may have been changed or removed while the job waited."""
+            for name in os.environ.keys() - submitted_with.keys():
+                del os.environ[name]
+            os.environ.update(submitted_with)
+            home.apply_secrets()
+            apply_env_files(config.env_file)
+
+        look_up_secrets()
         from rl.launcher import launch  # late: the Hub's client must see the variables
 
         said = ""
@@ -32,6 +42,7 @@ def main(folder: RunFolder, dry_run: bool) -> None:
                 state.say(folder, "queued", said := obstacle)
                 print(f"queued: waiting for {obstacle}")
             time.sleep(LOOK_SECONDS if obstacle.startswith("job") else GPU_LOOK_SECONDS)
+        look_up_secrets()
         state.say(folder, "running", "the model's files")
         launch(config, dry_run=dry_run, if_any=not dry_run)
 

@@ -29,7 +29,8 @@ from rl.jobs.status import LIVE, job_of, state_of
 from rl_core import checkpoints, files
 from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder, claim, run_name
+from rl_core.run_folder import RunFolder, claim, run_name, write_config
+from rl_core.secrets import by_name
 
 Furnish = Callable[
     [Config, Path], Config
@@ -44,7 +45,7 @@ def submit(config: Config, resume: bool = False, furnish: Furnish | None = None)
     with FileLock(home.made() / ".submit.lock"):
         stated = RunFolder(Path(config.output_dir).expanduser()) if config.output_dir else None
         existing = resuming.find_run(config) if resume else stated
-        if existing and existing.stamp.exists() and state_of(existing)[0] in LIVE:
+        if existing and existing.is_run and state_of(existing)[0] in LIVE:
             name = job_of(existing).get("id", existing.path)
             raise InputError(f"{existing.path} is in use by a live run. Stop that with: rl stop {name}")
         if resume and existing and not Path(cwd := job_of(existing).get("cwd", ".")).is_dir():
@@ -85,7 +86,7 @@ def dry_run(config: Config, furnish: Furnish | None = None) -> dict[str, Any]:
         return {
             "ok": not (done.returncode or faults),
             "error": error or None,
-            "config": config.model_dump(mode="json", exclude_none=True),
+            "config": by_name(config.model_dump(mode="json", exclude_none=True)),
             "reports": [{key: value for key, value in each.items() if key != "file"} for each in reports],
             "warnings": [
                 each["text"] for each in files.read_rows(result.events) if each["kind"] in ("warning", "caveat")
@@ -122,7 +123,7 @@ def _record(config: Config, folder: RunFolder, before: dict[str, Any]) -> None:
         "devices": gpus or ["cpu"],
         "submitted": time.time(),
     }
-    files.replace_file(folder.submitted, config.model_copy(update={"output_dir": str(folder.path)}).to_toml().encode())
+    write_config(folder.submitted, config.model_copy(update={"output_dir": str(folder.path)}))
     files.replace_file(folder.job, json.dumps(record).encode())
     files.replace_file(
         folder.state, msgspec.json.encode(state.Word("queued", "its process to start", time=time.time()))

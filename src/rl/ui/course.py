@@ -13,7 +13,7 @@ import psutil
 
 from orchestrator.verdict import ADVICE
 from rl.state import last_word
-from rl_core import files
+from rl_core import eval_rows, files
 from rl_core.run_folder import RunFolder
 
 POINTS, WARNINGS = 500, 20
@@ -24,7 +24,7 @@ VERDICTS = {
     "too_hard": "The task is too hard for this model: almost no rollout earns a reward.",
     "too_easy": "The model already solves this task, so there is little to learn.",
     "no_signal": "The rollouts of an example all score alike, so there is nothing to learn from.",
-    "broken": "Most rollouts fail with an error.",
+    "broken": "Every rollout fails, or most get no reply.",
 }
 
 Series = dict[str, list[tuple[int, float]]]
@@ -33,9 +33,12 @@ Series = dict[str, list[tuple[int, float]]]
 def curves(folder: RunFolder) -> Series:
     """Long ones are averaged over runs of steps."""
     found = dict(_metric_curves(folder.metrics, _version(folder.metrics)))
-    for row in files.read_rows(folder.evals):
-        if row["split"] == "eval" and row["reward"] is not None:
-            found.setdefault(f"eval/{row['env']}", []).append((row["step"], row["reward"]))
+    rows = eval_rows.read_evals(folder)
+    latest = {row["env"]: row for row in rows}
+    for row in rows:
+        if not eval_rows.flaw(row):
+            name = row["env"] if eval_rows.same_test(row, latest[row["env"]]) else f"{row['env']}, before it changed"
+            found.setdefault(f"eval/{name}", []).append((row["step"], row["reward"]))
     return found
 
 

@@ -14,6 +14,7 @@ from rl.ui import course, rollouts, uploads
 from rl.ui.setups import Setup
 from rl_core.errors import InputError
 from rl_core.run_folder import RunFolder
+from rl_envs._layouts import Columns
 
 ROUTES: dict[tuple[str, str], Callable[..., Any]] = {}
 
@@ -92,8 +93,16 @@ def choices() -> Any:
 
 
 @route("GET")
-def preview(upload: str, prompt_column: str = "", answer_column: str = "") -> Any:
-    return uploads.preview(upload, prompt_column, answer_column)
+def preview(
+    upload: str,
+    prompt_column: str = "",
+    answer_column: str = "",
+    prompt_template: str = "",
+    encoding: str = "",
+    fraction: float = 0.1,
+) -> Any:
+    columns = Columns(prompt_column or None, answer_column or None, prompt_template or None)
+    return uploads.preview(upload, columns, encoding, fraction)
 
 
 @route("POST")

@@ -5,6 +5,7 @@ import json
 import pprint
 import shutil
 import zipfile
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,14 @@ import msgspec
 import tomli_w
 
 from rl.jobs.submit import check_names
-from rl.ui.uploads import path_of
+from rl.ui.uploads import explained, path_of
 from rl_core.config import Config
 from rl_core.config.load import merge_sources
 from rl_core.config.sources import Source
 from rl_core.errors import InputError
 from rl_core.run_folder import run_name
+from rl_envs._layouts import Columns, Reader
+from rl_envs._tables import Table
 
 DATA, DOCUMENTS = "data", "data/documents"
 CODE = "import rl\n\nconfig = {config}\n\nrun = rl.train(config)\nprint(run.id, run.url)\nprint(run.wait())\n"
@@ -57,17 +60,15 @@ class Setup(msgspec.Struct, forbid_unknown_fields=True):
         """What can be seen without a model: the settings, the environment's name, and every row against the rewards."""
         check_names(config := self.config())
         if self.dataset:
-            from rl_envs.dataset import read_examples, read_rewards  # late: verifiers is slow to import
+            from rl_envs._examples import read_examples  # late: verifiers is slow to import
+            from rl_envs.dataset import checker, read_rewards
 
             args, path = config.env[0].args, path_of(self.dataset)
-            try:
-                rewards = {
-                    name: each for name, each in args.get("rewards", {}).items() if name != "judge"
-                }  # needs secrets
-                columns = args.get("prompt_column"), args.get("answer_column")
-                read_examples(str(path), *columns, "", read_rewards(rewards) if rewards else {})
-            except (OSError, ValueError) as error:
-                raise InputError(str(error).replace(str(path), path.name)) from None
+            rewards = {name: each for name, each in args.get("rewards", {}).items() if name != "judge"}  # needs secrets
+            columns = Columns(args.get("prompt_column"), args.get("answer_column"), args.get("prompt_template"))
+            with explained(path):
+                reader = Reader(Table(str(path), args.get("encoding")), columns)
+                deque(read_examples(reader, checker(read_rewards(rewards))), maxlen=0)
 
     def furnish(self, config: Config, folder: Path) -> Config:
         for name, path in self.files().items():

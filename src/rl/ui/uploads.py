@@ -3,17 +3,20 @@
 import hashlib
 import re
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from rl.jobs import home
 from rl_core.errors import InputError
-from rl_envs._tables import read_rows
+from rl_envs import _splits, _tables
+from rl_envs._answers import accepted_answers
+from rl_envs._layouts import Columns, Reader
 
 MAX_BYTES = 200 * 2**20
-SUFFIXES = {"dataset": (".csv", ".tsv", ".jsonl", ".ndjson", ".json"), "document": (".txt", ".md")}
+SUFFIXES = {"dataset": _tables.SUFFIXES, "document": (".txt", ".md")}
 PREVIEW_ROWS, PREVIEW_CHARS = 8, 300
 
 
@@ -27,10 +30,9 @@ async def store(kind: str, name: str, chunks: AsyncIterator[bytes]) -> dict[str,
             async for chunk in chunks:
                 digest.update(chunk)
                 file.write(chunk)
-        try:
-            made.read_text(encoding="utf-8")
-        except UnicodeDecodeError:
-            raise InputError(f'{name}: this is not UTF-8 text. Save it as UTF-8, or as "CSV UTF-8".') from None
+        if kind == "document":
+            with explained(made), _tables.open_text(made):
+                pass
         shutil.move(made, home.made(f"uploads/{(key := digest.hexdigest()[:24])}") / made.name)
     return {"id": f"{key}/{made.name}", "name": made.name}
 
@@ -42,14 +44,24 @@ def path_of(upload: str) -> Path:
     return path
 
 
-def preview(upload: str, prompt_column: str, answer_column: str) -> dict[str, Any]:
-    path = path_of(upload)
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turns a fault in an uploaded file into a message with the file's own name."""
     try:
-        rows = read_rows(str(path), prompt_column or None, answer_column or None)
+        yield
     except (OSError, ValueError) as error:
-        raise InputError(str(error).replace(str(path), path.name).replace("_column", " column")) from None
-    return {
-        "count": len(rows),
-        "distinct": len({str(row.prompt) for row in rows}),
-        "rows": [[str(each)[:PREVIEW_CHARS] for each in (row.prompt, row.answer)] for row in rows[:PREVIEW_ROWS]],
-    }
+        raise InputError(str(error).replace(str(path), path.name)) from None
+
+
+def preview(upload: str, columns: Columns, encoding: str, fraction: float) -> dict[str, Any]:
+    path = path_of(upload)
+    reader, count, held_out, shown = Reader(_tables.Table(str(path), encoding or None), columns), 0, 0, []
+    with explained(path):
+        for row in reader.rows():
+            count += 1
+            held_out += _splits.is_held_out(_splits.row_hash(row.inputs), fraction)
+            if len(shown) < PREVIEW_ROWS:
+                messages, answers = accepted_answers(row, bool(columns.answer))
+                prompt = "\n".join(str(message["content"]) for message in messages)
+                shown.append([prompt[:PREVIEW_CHARS], " | ".join(answers)[:PREVIEW_CHARS]])
+    return {"count": count, "held_out": held_out % count, "rows": shown, "left_out": list(reader.left_out)}

@@ -28,9 +28,10 @@ class Loaded:
     blockers: list[str]  # valid settings that this version cannot train with
 
 
-def load_config(arguments: Sequence[str]) -> Loaded:
+def load_config(arguments: Sequence[str], beneath: Source | None = None) -> Loaded:
     """The config that command-line arguments describe, as in ["@", "a.toml", "--max-steps", "3"]."""
-    return merge_sources(read_sources(arguments))
+    sources = read_sources(arguments)
+    return merge_sources([beneath, *sources] if beneath else sources)
 
 
 def merge_sources(sources: Sequence[Source]) -> Loaded:
@@ -60,6 +61,16 @@ def apply_env_files(paths: Sequence[str]) -> None:
     for name, value in variables.items():
         os.environ.setdefault(name, value)
     secrets.hide(variables)
+
+
+def with_secrets(config: Config) -> Config:
+    """Looks up the secrets that a stored config names, and hides any that were typed into it."""
+    config = config.with_secrets()
+    table = config.model_dump()
+    if missing := secrets.REFERENCE.search(str(table)):
+        raise InputError(f"this run needs the variable {missing[1]}. Set it in your shell, or in its env_file.")
+    secrets.hide_literals(table)
+    return config
 
 
 def read_env_files(paths: Sequence[str]) -> dict[str, str]:

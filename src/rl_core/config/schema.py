@@ -6,6 +6,7 @@ import tomli_w
 from pydantic import Field, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from rl_core import secrets
 from rl_core.config.hardware import Inference, K8s, Slurm, Trainer
 from rl_core.config.section import Count, CountOrAll, Section, Share, Text, Texts, conflict
 
@@ -72,11 +73,26 @@ class Env(Section):
     python: Text | None = None
     """Another interpreter to run it under, such as VENV/bin/python. It needs verifiers, but not Tercet or torch."""
     timeout: float = Field(600, gt=0)
-    """A group fails when the environment spends this many seconds on it without calling the model or finishing."""
+    """A rollout fails when a reward function, or the environment between two turns, takes this many seconds."""
     time_limit: float = Field(7200, gt=0)
-    """A group fails when it is not done after this many seconds, sampling included."""
+    """A rollout fails when its turns are not done after this many seconds, sampling included."""
     threads: bool | None = None
     """Run its synchronous reward functions and tools in threads. Unset: unless its source looks unsafe for that."""
+
+    @model_validator(mode="after")
+    def _names_no_key(self) -> Self:
+        def check(table: dict[str, Any]) -> None:
+            for key, value in table.items():
+                if isinstance(value, dict):
+                    check(value)
+                elif key.endswith("key_var") and value and not secrets.is_variable_name(str(value)):
+                    message = (
+                        f"{key} takes the name of the variable that holds the key, such as MY_API_KEY, not the key"
+                    )
+                    raise conflict(message, "args")
+
+        check(self.args)
+        return self
 
     @property
     def label(self) -> str:
@@ -217,19 +233,25 @@ class Adapters(Section):
 
 class Sft(Section):
     data: Text
-    """What `rl sft` trains on: a .jsonl, .csv or .parquet file, a Hub dataset, or the folder of a run or an eval."""
+    """What `rl sft` trains on: a CSV, JSON, Parquet or Excel file, a Hub dataset, or the folder of a run or eval."""
+    encoding: Text | None = None
+    """Of a text file, such as "cp1252". Unset: UTF-8, or as its byte order mark says."""
     subset: Text | None = None
-    """For a Hub dataset that has several."""
+    """For a Hub dataset that has several, or a workbook's sheet."""
     split: Text = "train"
     """Of a Hub dataset."""
     prompt_column: Text | None = None
     """The column with the prompt, or with the whole chat. Unset: one with a usual name."""
+    prompt_template: Text | None = None
+    """Builds the prompt from the columns that it names in braces, such as "{title}: {review}"."""
     completion_column: Text | None = None
     """The column with the reply. Unset: one with a usual name."""
     min_reward: float | None = None
     """From a run, take rollouts with at least this reward. Unset: the best quarter."""
     validation_examples: int = Field(200, ge=0, le=100_000)
-    """Examples held out for the validation loss, but a tenth of the data at most."""
+    """The most held-out examples that the validation loss is taken on. 0: none, and nothing is held out."""
+    held_out_fraction: float = Field(0.1, ge=0, lt=1)
+    """The share of the rows that is never trained on. The `dataset` environment holds out the same rows."""
     validation_interval: Count = 25
     """Steps between validations."""
 
@@ -374,5 +396,12 @@ class Config(BaseSettings):
     def groups_per_batch(self) -> int:
         return self.batch_size // self.rollouts_per_example
 
-    def to_toml(self) -> str:
-        return tomli_w.dumps(self.model_dump(exclude_none=True))
+    def with_secrets(self) -> Self:
+        """Returns it with each ${secret:NAME} replaced by that variable, if it is set."""
+        table = self.model_dump(exclude_unset=True)
+        return self if secrets.by_value(table) == table else self.model_validate(secrets.by_value(table))
+
+    def to_toml(self, to_pass_on: bool = False) -> str:
+        """A secret variable's value is written as its name. `to_pass_on` also drops credentials that were typed in."""
+        table = secrets.by_name(self.model_dump(exclude_none=True))
+        return tomli_w.dumps(secrets.without_literals(table) if to_pass_on else table)

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 import tomli_w
+import webencodings
 from pydantic_settings import EnvSettingsSource
 
 from rl_core.config.keys import takes_text
@@ -70,9 +71,11 @@ def unknown_variables() -> list[str]:
 
 
 def read_text(path: Path) -> str:
+    """It is UTF-8, unless a byte order mark says UTF-16, which is what PowerShell's > writes."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_FILE_CHARACTERS + 1)
+        with path.open("rb") as file:
+            data = file.read(4 * MAX_FILE_CHARACTERS + 4)
+        text = webencodings.decode(data, "utf-8", errors="strict")[0].replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
     except UnicodeDecodeError:

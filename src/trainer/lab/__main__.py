@@ -82,7 +82,7 @@ def replay_command(options: argparse.Namespace) -> int:
     folder, names = RunFolder(options.run), options.loss or [TRAINED]
     if len(names) > 2:
         raise InputError("name one or two losses.")
-    if not folder.stamp.exists():
+    if not folder.is_run:
         raise InputError(f"{folder.path} is not a run folder: it has no run.json.")
     config = Config.model_validate(tomllib.loads(folder.config.read_text(encoding="utf-8")))
     tokens = Tokens.load(folder.tokens, options.step)

@@ -11,6 +11,8 @@ from rl_core.config import Config
 from rl_core.config.schema import Sft
 from rl_core.errors import InputError
 from rl_core.events import Reporter
+from rl_envs._notes import Listener
+from rl_envs.dataset import load_environment
 
 USER, REPLY = {"role": "user", "content": "Qué?"}, {"role": "assistant", "content": "4"}
 THINKER = (
@@ -29,7 +31,7 @@ def write(path, *rows):
 
 
 def first(data, **settings):
-    return read_data(Sft(data=str(data), **settings), "m").example(0)
+    return [*read_data(Sft(data=str(data), **settings), "m", Listener())][0]  # noqa: RUF015
 
 
 @pytest.mark.parametrize(
@@ -63,13 +65,12 @@ def test_csv_as_a_spreadsheet_saves_it_and_parquet_give_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"text": "a"}, "no prompt"),
+        ({"body": "a"}, "no prompt"),
         ({"prompt": "a"}, "no reply"),
         ({"messages": [USER]}, "no reply"),
         ({"messages": [{"role": "bot", "content": "a"}]}, '"role"'),
         ({"messages": [USER, {"role": "assistant"}]}, '"content"'),
         ({"prompt": "a", "answer": "b", "response": "c"}, "sft.completion_column"),
-        ({"prompt": "a", "context": "b", "answer": "c"}, 'would not see "context"'),
     ],
 )
 def test_a_bad_row_is_named(row, message, tmp_path):
@@ -77,16 +78,18 @@ def test_a_bad_row_is_named(row, message, tmp_path):
         first(write(tmp_path / "a.jsonl", {"messages": [USER, REPLY]}, row))
 
 
-def supply(tmp_path, rows, template=models.CHATML):
+def supply(tmp_path, rows, template=models.CHATML, max_seq_len=128):
     models.tokenizer(template).save_pretrained(tmp_path)
-    config = Config(model="m", max_seq_len=64, sft={"data": write(tmp_path / "a.jsonl", *rows)})
-    return Supply(config, read_data(config.sft, "m"), Chat(str(tmp_path)), Reporter(tmp_path / "said", "sft"), 0)
+    config = Config(model="m", max_seq_len=max_seq_len, sft={"data": write(tmp_path / "a.jsonl", *rows)})
+    examples, reporter = read_data(config.sft, "m", Listener()), Reporter(tmp_path / "said", "sft")
+    return Supply(config, examples, Chat(str(tmp_path)), reporter, 0, "by-row")
 
 
 @pytest.mark.parametrize(
     ("template", "row", "expected"),
     [
         (models.CHATML, {"prompt": [USER, REPLY, USER], "completion": "5"}, ["5<|im_end|>"]),
+        (models.CHATML, {"prompt": [USER, REPLY], "completion": "2"}, ["2<|im_end|>"]),
         (THINKER, {"messages": [USER, REPLY] * 2}, ["<think></think>4<|im_end|>"] * 2),
         (None, {"prompt": "2+2 is", "completion": " 4"}, [" 4<|im_end|>"]),
         (FORGETFUL, {"prompt": "a", "completion": "<think>\nso</think>4"}, ["so</think>4<|im_end|>"]),
@@ -101,14 +104,23 @@ def supply(tmp_path, rows, template=models.CHATML):
 )
 def test_only_the_replies_train_each_as_it_would_be_sampled(template, row, expected, tmp_path):
     source = supply(tmp_path, [row], template)
-    source._config.max_seq_len = 128
     turns = source.take(1)[0].rollouts[0].turns
     assert [models.tokenizer().decode(turn.sampled_ids) for turn in turns] == expected
 
 
-def test_a_long_example_is_left_out_and_never_cut(tmp_path):
-    long = {"prompt": "a" * 64, "completion": "b"}
-    assert {group.example_id for group in supply(tmp_path, [long, {"prompt": "a", "completion": "b"}]).take(5)} == {1}
-    assert "is left out" in (tmp_path / "said").read_text()
+def test_long_examples_are_left_out_and_counted_before_training(tmp_path):
+    rows = [{"prompt": "a" * (200 if n % 10 else 1) + str(n), "completion": "b"} for n in range(300)]
+    source = supply(tmp_path, rows)
+    assert len(source.training) + source.held_out == 30
+    assert {group.example_id % 10 for group in source.take(50)} == {0}
+    assert "270 of the 300 examples are left out" in (tmp_path / "said").read_text()
     with pytest.raises(InputError, match="Raise max_seq_len"):
-        supply(tmp_path, [long]).take(1)
+        supply(tmp_path, rows[1:2])
+
+
+def test_the_rows_that_rl_holds_out_are_never_trained_on_however_often_they_repeat(tmp_path):
+    source = supply(tmp_path, [{"question": f"q{n % 50}", "answer": n} for n in range(200)])
+    validated = {group.example_id % 50 for group in source.validation()}
+    held_out = load_environment(str(tmp_path / "a.jsonl")).eval_dataset
+    assert validated == {int(row["prompt"][0]["content"][1:]) for row in held_out} != set()
+    assert not validated & {row % 50 for row in source.training}

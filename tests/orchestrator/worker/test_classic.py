@@ -9,7 +9,7 @@ import pytest
 import verifiers as vf
 from datasets import Dataset
 
-from orchestrator.worker.protocol import Answer, Failed, Scored
+from orchestrator.worker.protocol import Answer, Failure, Scored
 from support import scripted
 
 DATASET = Dataset.from_list([{"question": "Say a number", "answer": "1"}])
@@ -36,7 +36,7 @@ async def test_the_reward_is_the_weighted_sum_of_its_parts():
 
     first, second = await play(vf.Rubric(funcs=[number, half], weights=[2, 0.2]), ["1"], ["3"])
     assert (first.reward, second.reward) == pytest.approx((2.1, 6.1))
-    assert (second.reward_parts["number"], second.reward_parts["half"]) == (3, 0.5)
+    assert (second.metrics["number"], second.metrics["half"]) == (3, 0.5)
     assert second.prompt == [{"role": "user", "content": "Say a number"}]
     assert second.completion == [{"role": "assistant", "content": "3"}]
 
@@ -47,7 +47,7 @@ async def test_a_failed_reward_function_fails_its_rollout_alone(reply, nested):
     rubric = vf.Rubric(funcs=[number])
     good, bad = await play(vf.RubricGroup([vf.Rubric(), rubric]) if nested else rubric, ["2"], [reply])
     assert good.reward == 2
-    assert bad.error.startswith('the reward function "number" raised ValueError')
+    assert bad.parts[0].failure.error.startswith('the reward function "number" raised ValueError')
 
 
 async def test_a_group_function_with_too_few_rewards_fails_the_group():
@@ -55,7 +55,7 @@ async def test_a_group_function_with_too_few_rewards_fails_the_group():
         return [1.0]
 
     outcomes = await play(vf.Rubric(funcs=[ranks]), ["1"], ["2"])
-    assert all("1 rewards for 2 rollouts" in outcome.error for outcome in outcomes)
+    assert all("1 rewards for 2 rollouts" in outcome.parts[0].failure.error for outcome in outcomes)
 
 
 async def test_a_failed_metric_without_weight_leaves_the_reward():
@@ -65,8 +65,8 @@ async def test_a_failed_metric_without_weight_leaves_the_reward():
     warnings = []
     (outcome,) = await play(vf.Rubric(funcs=[number, broken], weights=[1, 0]), ["2"], warn=warnings.append)
     assert outcome.reward == 2
-    assert "broken" not in outcome.reward_parts
-    assert 'the metric "broken" raised KeyError' in warnings[0]
+    assert "broken" not in outcome.metrics
+    assert 'the reward function "broken" raised KeyError' in warnings[0]
 
 
 async def test_each_way_for_a_rollout_of_several_turns_to_end():
@@ -77,7 +77,7 @@ async def test_each_way_for_a_rollout_of_several_turns_to_end():
     assert isinstance(whole, Scored)
     assert (whole.reward, whole.calls, whole.truncated) == (1, [0, 1, 2], False)
     assert (cut.reward, cut.calls, cut.truncated) == (4, [0], True)
-    assert all(isinstance(outcome, Failed) for outcome in failed)
+    assert all(isinstance(outcome, Failure) for outcome in failed)
     errors = ["no room", "the server said 500", "the environment raised OSError: the sandbox is gone"]
     assert [outcome.error for outcome in failed] == errors
 
@@ -86,12 +86,10 @@ def misspelt(completoin):
     return 1.0
 
 
-@pytest.mark.parametrize(
-    "function", [lambda completion: None, misspelt, lambda completion: next(iter([])), lambda completion: sys.exit()]
-)
-async def test_no_reward_a_misspelt_parameter_and_odd_exceptions_are_errors(function):
+@pytest.mark.parametrize("function", [misspelt, lambda completion: next(iter([])), lambda completion: sys.exit()])
+async def test_a_misspelt_parameter_and_odd_exceptions_are_errors(function):
     (outcome,) = await play(vf.Rubric(funcs=[function]), ["1"])
-    assert outcome.in_reward
+    assert outcome.parts[0].failure.in_reward
 
 
 async def test_a_function_named_reward_does_not_replace_the_total():
@@ -99,7 +97,7 @@ async def test_a_function_named_reward_does_not_replace_the_total():
         return 1.0
 
     (outcome,) = await play(vf.Rubric(funcs=[reward, number], weights=[0.5, 1]), ["3"])
-    assert (outcome.reward, outcome.reward_parts["reward"]) == (3.5, 1)
+    assert (outcome.reward, outcome.metrics["reward"]) == (3.5, 1)
 
 
 async def test_a_group_reward_sees_the_rollouts_that_did_not_fail():

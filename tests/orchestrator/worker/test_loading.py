@@ -31,7 +31,7 @@ def write(path, source=SOURCE):
 
 
 def first_question(env, warn=pytest.fail):
-    return load_environment(env, warn).examples("train")[0]["prompt"][-1]["content"]
+    return load_environment(env, warn).environment.examples("train")[0]["prompt"][-1]["content"]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def grade(completion):
 """
     write(tmp_path / "given.py", grader + SOURCE.replace("vf.Rubric()", "vf.Rubric(funcs=[grade])"))
     warnings = []
-    classic = load_environment(Load("given.py", threads=threads), warnings.append)
+    classic = load_environment(Load("given.py", threads=threads), warnings.append).environment
     (outcome,) = await classic.run_group(classic.examples("train")[0], [scripted.model(["Hi"])], pytest.fail)
     assert (outcome.reward, bool(warnings)) == (reward, warned)
 
@@ -115,7 +115,7 @@ def test_a_file_that_is_only_evaluated_says_how_much_of_it_is_used(tmp_path):
     write(tmp_path / "test.csv", "question,answer\n" + "".join(f"q{n},1\n" for n in range(50)))
     load, warnings = Load("dataset", {"path": "test.csv"}, splits=["eval"]), []
     load_examples(load_environment(load, pytest.fail), load, warnings.append)
-    assert "5 of the file's 50 rows" in warnings[0]
+    assert "4 of the file's 50 rows" in warnings[0]
 
 
 def test_an_environments_own_sampling_args_are_not_ignored_silently(tmp_path):
@@ -123,3 +123,32 @@ def test_an_environments_own_sampling_args_are_not_ignored_silently(tmp_path):
     warnings = []
     first_question(Load("given.py"), warnings.append)
     assert "sampling_args (stop) are not used" in warnings[0]
+
+
+def test_the_fingerprints_follow_the_code_and_the_data_but_not_the_comments(tmp_path):
+    def fingerprints(source, helper="LIMIT = 1"):
+        write(tmp_path / "given.py", "import own_helper\n" + source)
+        write(tmp_path / "own_helper.py", helper)
+        sys.modules.pop("own_helper", None)
+        load = Load("given.py")
+        return load_examples(load_environment(load, pytest.fail), load, pytest.fail)[1].fingerprints
+
+    first = fingerprints(SOURCE)
+    assert fingerprints("# A remark.\n" + SOURCE) == first
+    edited = fingerprints(SOURCE, "LIMIT = 22")
+    assert (edited["source"] != first["source"], edited["train"]) == (True, first["train"])
+    assert fingerprints(SOURCE.replace('{"question":', '{"answer": "1", "question":'))["train"] != first["train"]
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (SOURCE + "# no <think> here", False),
+        (SOURCE + "TAG = '</think>'", True),
+        (SOURCE.replace("vf.Rubric()", "vf.Rubric(parser=vf.ThinkParser())"), True),
+    ],
+    ids=["a comment", "its source", "its parser"],
+)
+def test_an_environment_that_looks_for_the_thinking_block_is_recognised(source, expected, tmp_path):
+    write(tmp_path / "given.py", source)
+    assert load_environment(Load("given.py"), pytest.fail).looks_for_thinking == expected

@@ -13,7 +13,7 @@ from datasets import Dataset
 SLEEPER = ["/bin/sh", "-c", "sleep 3600; :"]
 
 
-def load_environment(orders, size=500, children=False, fatal_row=None):
+def load_environment(orders, size=500, children=False, fatal_row=None, fatal_start=()):
     if children and "LIVE_TAG" in os.environ:  # one leaves our process group, and one our variables
         subprocess.Popen(SLEEPER, start_new_session=True)
         subprocess.Popen([*SLEEPER, os.environ["LIVE_TAG"]], env={})
@@ -24,7 +24,7 @@ def load_environment(orders, size=500, children=False, fatal_row=None):
             return True
 
     async def letters(completion, info):
-        if info["row"] == fatal_row or ordered("exit"):
+        if info["row"] == fatal_row or completion[-1]["content"].startswith(fatal_start) or ordered("exit"):
             print("the environment's last words", flush=True)
             os._exit(3)
         if ordered("await"):

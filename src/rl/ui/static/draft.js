@@ -3,8 +3,8 @@
 const STORE = "tercet-draft-1";
 const DEFAULTS = {
   source: "data", environment: "", envArgs: "", systemPrompt: "", answerTag: "",
-  dataset: null, promptColumn: "", answerColumn: "", evalPercent: 10, heldOut: 0,
-  exact: 1, contains: 0, numeric: 0, regex: 0, format: 0, length: 0, judge: 0,
+  dataset: null, promptColumn: "", answerColumn: "", promptTemplate: "", encoding: "", evalPercent: 10, heldOut: 0,
+  exact: 1, contains: 0, numeric: 0, math: 0, regex: 0, format: 0, length: 0, judge: 0,
   tolerance: 0, pattern: "", max_chars: 500, base_url: "", judgeModel: "", api_key_var: "",
   searchMode: "off", documents: [], maxTurns: 6,
   model: "HuggingFaceTB/SmolLM2-135M-Instruct", name: "", method: "lora", maxSteps: 30, examples: 4, rollouts: 8,
@@ -17,6 +17,7 @@ export const REWARDS = {
   exact: ["The answer matches, ignoring case and spacing"],
   contains: ["The answer holds the right one"],
   numeric: ["Its final number is right", ["tolerance", "tolerance", "Tolerance"]],
+  math: ["Its final formula equals the right one"],
   regex: ["The reply matches a pattern", ["pattern", "pattern", "Pattern"]],
   format: ["The reply has the answer tags"],
   length: ["The reply is short", ["max_chars", "max_chars", "Characters at most"]],
@@ -50,6 +51,8 @@ function ownTask(searches) {
     answer_tag: draft.answerTag,
     prompt_column: draft.promptColumn,
     answer_column: draft.answerColumn,
+    prompt_template: draft.promptTemplate,
+    encoding: draft.encoding,
     eval_fraction: draft.evalPercent / 100,
     rewards: Object.fromEntries(rewards),
     ...(searches && { search_mode: draft.searchMode, max_turns: draft.maxTurns }),

@@ -77,21 +77,31 @@ async function dataset({ max_upload }) {
   const refresh = async () => {
     if (!draft.dataset) return;
     try {
-      const found = await get("preview", { upload: draft.dataset.id, prompt_column: draft.promptColumn, answer_column: draft.answerColumn });
-      const held = (draft.heldOut = Math.floor(found.distinct * (draft.evalPercent / 100)));
-      const split = ` has ${found.count} rows. Of its prompts, ${found.distinct - held} train and ${held} are held out for evals.`;
-      fill(preview, h("p", {}, h("b", {}, draft.dataset.name), split), table(["Prompt", "Answer"], found.rows));
+      const found = await get("preview", {
+        upload: draft.dataset.id,
+        prompt_column: draft.promptColumn,
+        answer_column: draft.answerColumn,
+        prompt_template: draft.promptTemplate,
+        encoding: draft.encoding,
+        fraction: draft.evalPercent / 100,
+      });
+      draft.heldOut = found.held_out;
+      const split = ` has ${found.count} rows. Of those, ${found.count - found.held_out} train and ${found.held_out} are held out for evals.`;
+      const unseen = found.left_out.length ? ` The model does not see these columns: ${found.left_out.join(", ")}.` : "";
+      fill(preview, h("p", {}, h("b", {}, draft.dataset.name), split, unseen), table(["Prompt", "Answer"], found.rows));
     } catch (error) {
       fill(preview, h("div.box.bad", {}, error.message));
     }
   };
   await refresh();
-  const file = uploader("dataset", ".csv,.tsv,.jsonl,.ndjson,.json", max_upload, (stored) => (draft.dataset = stored));
+  const file = uploader("dataset", ".csv,.tsv,.jsonl,.ndjson,.json,.parquet,.xlsx", max_upload, (stored) => (draft.dataset = stored));
   const column = (key) => control(key, "input", { placeholder: "found by its name", onchange: refresh });
   return [
-    field(draft.dataset ? "Another file" : "File", file, `CSV or JSONL, up to ${max_upload / 2 ** 20} MiB, with columns such as “question” and “answer”.`),
+    field(draft.dataset ? "Another file" : "File", file, `CSV, JSON, Parquet or Excel, up to ${max_upload / 2 ** 20} MiB, with columns such as “question” and “answer”.`),
     preview,
     h("div.row", {}, field("Prompt column", column("promptColumn")), field("Answer column", column("answerColumn")), field("Held out, in %", count("evalPercent", { max: 90, onchange: refresh }))),
+    field("Prompt template", control("promptTemplate", "textarea", { rows: 2, placeholder: "{context}\n\n{question}", onchange: refresh }), "Optional. It builds the prompt from the columns that it names."),
+    field("Encoding", control("encoding", "input", { placeholder: "utf-8", onchange: refresh }), "Only for a text file that is not UTF-8, such as cp1252."),
   ];
 }
 

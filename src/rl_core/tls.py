@@ -1,0 +1,43 @@
+"""Encrypts inference between machines. The certificate follows from the run's key, so none has to be exchanged."""
+
+import datetime
+import ipaddress
+import ssl
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from rl_core.keys import derived
+
+
+def write_server_file(folder: Path, host: str) -> Path:
+    """Writes the private key and the certificate of a server at this IP address. The folder must be private."""
+    key, certificate = _key_and_certificate(host)
+    path = folder / f"tls-{uuid.uuid4().hex}.pem"  # each replica writes its own
+    path.write_bytes(key + certificate)
+    return path
+
+
+def client_context(host: str) -> ssl.SSLContext:
+    """It trusts the run's own server at this address, and as usual any server with a public certificate."""
+    context = ssl.create_default_context()
+    with suppress(ValueError):  # a name is no address, so it is not one of the run's
+        context.load_verify_locations(cadata=_key_and_certificate(host)[1].decode())
+    return context
+
+
+def _key_and_certificate(host: str) -> tuple[bytes, bytes]:
+    """Ed25519 signs without randomness, so every machine that has the run's key makes the same two."""
+    from cryptography import x509  # late: a run on one machine never needs it
+    from cryptography.hazmat.primitives import serialization
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+    address = x509.IPAddress(ipaddress.ip_address(host))
+    key = Ed25519PrivateKey.from_private_bytes(derived("tls"))
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"Tercet at {host}")])
+    since, until = datetime.datetime(2000, 1, 1), datetime.datetime(2999, 1, 1)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, since, until)
+    certificate = builder.add_extension(x509.SubjectAlternativeName([address]), critical=False).sign(key, None)
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return private, certificate.public_bytes(pem)

@@ -1,0 +1,46 @@
+"""Compares mathematical answers, such as 3\\sqrt{2} or (1, 2], with math-verify."""
+
+import re
+from typing import Any
+
+from rl_envs._numbers import final_number, plain_number
+from rl_envs._statements import OR, Guesses, Statement, final_answer
+
+MAX_CHARACTERS = 1000  # of an answer
+FORMULA = re.compile(r"\$\$?([^$]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)
+
+
+def is_right(reply: str, answer: str, cut_off: bool) -> bool:
+    """It must run on the main thread, where math-verify's time limit of 5 seconds works."""
+    from math_verify import verify  # late: SymPy is slow to import
+
+    number = plain_number(answer)
+    if number is not None and final_number(reply, cut_off) == number:
+        return True
+    try:
+        given = final_answer(reply, _formula) or ("" if cut_off else _closing_formula(reply))
+    except Guesses:
+        return False
+    return bool(given) and len(given) <= MAX_CHARACTERS and verify(_parsed(answer), _parsed(given))
+
+
+def _formula(statement: Statement) -> str | None:
+    if statement.kind == "box":
+        return statement.text
+    return _closing_formula(statement.text.rstrip(".")) or None
+
+
+def _closing_formula(text: str) -> str:
+    """The last formula of a text, or all of a text that has no words."""
+    found = list(FORMULA.finditer(text))
+    if len(found) > 1 and re.fullmatch(rf"\W*({OR}|,)\W*", text[found[-2].end() : found[-1].start()].strip("$")):
+        raise Guesses
+    if found:
+        return next(filter(None, found[-1].groups()))
+    return "" if re.search(r"(?<![\\a-zA-Z{])(?!sqrt)[a-zA-Z]{3,}", text) else text.strip(" *.\n")
+
+
+def _parsed(formula: str) -> Any:
+    from math_verify import LatexExtractionConfig, parse
+
+    return parse(f"\\boxed{{{formula.strip().strip('$')}}}", [LatexExtractionConfig(boxed_match_priority=0)])

@@ -1,0 +1,152 @@
+"""Reads the number that a reply gives as its answer. A calculation that is left to the reader is no number."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from fractions import Fraction
+
+from rl_envs._statements import MAX_CHARACTERS, OR, SENTENCE_END, Guesses, Statement, final_answer
+
+MAX_DIGITS = 100
+SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+WORDS = (  # noqa: SIM905
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
+    "eighteen nineteen twenty"
+).split()
+REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}", r" \1 "),
+        (r"\{,\}", ","),
+        (r"(?<=\d)(?:\\[,; ]|[\u00a0\u2009\u202f])(?=\d{3})", " "),
+        (r"\\[,;! ]|\\[()\[\]]|\\(?:left|right)\b|\\?[$€£¥₹]|`|__", ""),
+        (r"(?<!\d)\*\*|\*\*(?!\d)", ""),
+        (r"[\u2212\u2012\u2013\uff0d]", "-"),
+        (r"(?<=[a-zA-Z])( ?\^\{?[23]\}?|[²³])(?!\d)|\^\{?\\circ\}?", ""),  # of a unit
+        (r"(?<![\w}])(-?)(\d+) ?\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1\2 \3/\4"),
+        (r"\\[dt]?frac ?\{(-?[\d.]+)\}\{([\d.]+)\}", r"\1/\2"),
+        (r"\\[dt]?frac ?(\d)(\d)", r"\1/\2"),
+        (r"(?<=\d) ?(?:\\times|\\cdot|[x\u00d7*]) ?10\^\{?(-?\d+)\}?", r"e\1"),
+        (r"\\approx|≈", "="),
+    ]
+]
+NUMBER = re.compile(
+    r"(?P<sign>(?<![\w)}%-])-)?(?<![\d.])"
+    r"(?:(?P<mixed>\d+) (?=\d{1,2}/\d))?"
+    r"(?P<digits>(?:\d{1,3}(?:(?:,\d{3})+|(?: \d{3})+)(?!\d)|\d+|(?=\.\d))(?:\.\d+)?)"
+    r"(?:[eE](?P<exponent>[-+]?\d{1,3})(?!\d))?(?:/(?P<divisor>\d+(?:\.\d+)?))?"
+    rf"(?: (?P<scale>{'|'.join(SCALES)})\b)?"
+)
+OPERATOR = r"[-+*/^:\u00d7÷·]|\\(?:times|cdot|div|pm)\b|x(?= )"
+OPERAND_BEFORE = re.compile(
+    rf"(?:[\d)}}%] ?(?:{OPERATOR})(?<!:) ?[({{]?|\d:|[\^_√]\{{?|\\(?:sqrt|[dt]?frac)\{{|\}}\{{) ?$"
+)
+OPERAND_AFTER = re.compile(rf"%? ?(?:{OPERATOR})(?<!:) ?[({{\\]?-?\d|:\d|[\^²³]| ?(?:\\sqrt|\\pi|√|π)|\}}\{{")
+LISTED = re.compile(rf"(?:[ ,;/]|\b(?:and|to)\b)+|[^.\n\d]{{0,25}}{OR}[^.\n\d]{{0,12}}", re.IGNORECASE)
+LEAD_IN = re.compile(r"\W*(?:(?:about|approximately|exactly|therefore|thus|then|either|\w)\W+)*", re.IGNORECASE)
+UNREADABLE = "unreadable"  # an answer that is stated, but is no single number
+
+
+@dataclass(frozen=True)
+class _Number:
+    value: Fraction | None  # None: it is a part of a calculation, or has no value
+    start: int
+    end: int
+
+
+def final_number(reply: str, cut_off: bool = False, question: str = "") -> Fraction | None:
+    """The number in the reply's stated answer, or else the one that it ends with, unless it was cut off."""
+    try:
+        stated = final_answer(reply, lambda statement: _stated_number(statement, cut_off, question))
+        if stated is not None:
+            return None if stated == UNREADABLE else stated
+        text = _plain(reply[-MAX_CHARACTERS:]).strip()
+        if cut_off and not NUMBER.fullmatch(text.rstrip(".")):
+            return None
+        return _closing_number(text, question)
+    except Guesses:
+        return None
+
+
+def plain_number(text: str) -> Fraction | None:
+    """The value of a text that is one number and nothing else."""
+    text = _plain(text).strip().removesuffix("%")
+    return _value(found, "") if (found := NUMBER.fullmatch(text)) else None
+
+
+def _stated_number(statement: Statement, cut_off: bool, question: str) -> Fraction | str | None:
+    whole = _plain(statement.text)
+    text = whole.rpartition("=")[2] if re.search(r"=[^=]*\d[^=]*$", whole) else whole
+    numbers, is_enclosed = _numbers(text, question), statement.kind in ("box", "tag")
+    if not numbers:
+        word = text.strip(" .").casefold()
+        return Fraction(WORDS.index(word)) if word in WORDS else UNREADABLE if is_enclosed else None
+    if not is_enclosed:
+        opens_with_number = LEAD_IN.fullmatch(whole[: _numbers(whole, question)[0].start])
+        is_closing = statement.is_last_line and not cut_off
+        is_a_step = statement.kind == "phrase" and text != whole and not is_closing
+        if is_a_step or not (opens_with_number or (is_closing and statement.kind == "hashes")):
+            return None
+        if not opens_with_number:
+            return _closing_number(whole, question)
+    first = numbers[0]
+    is_guess = any(_is_listed(text, first, other) for other in numbers[1:2]) or re.search(rf"\d.*{OR}.*\d.*=", whole)
+    return UNREADABLE if is_guess or first.value is None else first.value
+
+
+def _closing_number(text: str, question: str) -> Fraction | None:
+    """The last sentence that has a number gives it: a result, or a number that the question did not have."""
+    numbers = _numbers(text, question)
+    if not numbers:
+        word = text.strip(" .").casefold()
+        return Fraction(WORDS.index(word)) if word in WORDS else None
+    start = max(
+        [0, text.rfind("=", 0, numbers[-1].start + 1)]
+        + [end.end() for end in SENTENCE_END.finditer(text, 0, numbers[-1].start)]
+    )
+    candidates = [number for number in numbers if number.start >= start]
+    given = {number.value for number in _numbers(_plain(question), "")}
+    new = [number for number in candidates if number.value not in given]
+    chosen = candidates[0] if text[start : start + 1] == "=" else (new or candidates)[-1]
+    at = numbers.index(chosen)
+    for earlier, later in zip(numbers[max(at - 1, 0) : at + 1], numbers[max(at - 1, 0) + 1 : at + 2], strict=False):
+        if _is_listed(text, earlier, later):
+            raise Guesses
+    return chosen.value
+
+
+def _is_listed(text: str, earlier: _Number, later: _Number) -> bool:
+    """Whether two numbers are offered as alternatives: side by side, or each on a line of its own."""
+    if earlier.value == later.value:
+        return False
+    between = text[earlier.end : later.start]
+    if re.fullmatch(r"[\s*•,-]*\n[\s*•-]*", between):
+        line_before, line_after = text[: earlier.start].rpartition("\n")[2], text[later.end :].partition("\n")[0]
+        return not re.search(r"\w", line_before + line_after)
+    return bool(LISTED.fullmatch(between))
+
+
+def _plain(text: str) -> str:
+    text = re.sub("[¼-¾⅐-⅞]", lambda found: " " + unicodedata.normalize("NFKC", found[0]).replace("\u2044", "/"), text)
+    for pattern, replacement in REWRITES:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def _numbers(text: str, question: str) -> list[_Number]:
+    found = []
+    for match in NUMBER.finditer(text):
+        start, end = match.span()
+        is_operand = OPERAND_BEFORE.search(text[max(start - 12, 0) : start]) or OPERAND_AFTER.match(text, end)
+        found.append(_Number(None if is_operand else _value(match, question), start, end))
+    return found
+
+
+def _value(match: re.Match[str], question: str) -> Fraction | None:
+    if len(match[0]) > MAX_DIGITS or not (divisor := Fraction(match["divisor"] or 1)):
+        return None
+    value = Fraction("0" + re.sub("[, ]", "", match["digits"])) * Fraction(10) ** int(match["exponent"] or 0) / divisor
+    value += int(match["mixed"] or 0)
+    if match["scale"] and match["scale"] not in question:  # "How many million?" is answered in millions
+        value *= SCALES[match["scale"]]
+    return -value if match["sign"] else value

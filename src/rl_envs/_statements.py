@@ -1,0 +1,106 @@
+"""Finds where a reply states its final answer: in \\boxed{} or <answer> tags, or after #### or "the answer is"."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+MAX_CHARACTERS = 20_000  # at the end of a reply, which are read
+MARKER = re.compile(
+    r"(?P<box>\\(?:boxed|fbox) ?\{)|(?P<hashes>(?<!#)####(?!#)[ \t]*\n?)|(?P<tag><answer>)"
+    r"|(?P<phrase>\banswer[*_]*(?:(?: to [^.:\n]{1,60}?)? (?:is|would be|will be)\b[*_]*:?| ?[:=])[*_]*\s*)",
+    re.IGNORECASE,
+)
+SENTENCE_END = re.compile(r"(?<=[.!?])\s|(?<=。)|\n")
+HEADING = re.compile(r"[*_]*(?:step\b|\d+[.):][*_]* +[*_]*[^\W\d])", re.IGNORECASE)
+CORRECTION = re.compile(r"\b(wait|actually|correction|mistake|sorry|oops|wrong|incorrect|instead|no,)", re.IGNORECASE)
+NEW_PROBLEM = re.compile(
+    r"\?|^\W*(problem|question|q|exercise|example|human|user)\b[ \d*]*:", re.IGNORECASE | re.MULTILINE
+)
+OR = r"\b(?:or|maybe|perhaps|possibly)\b"
+ALTERNATIVE = re.compile(rf"(?:[\W_]|{OR}|\b(?:and|the|final|it|is|could|be)\b)*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Statement:
+    kind: str  # a group of MARKER
+    text: str
+    start: int
+    end: int
+    is_last_line: bool
+
+
+class Guesses(Exception):
+    """The reply gives several answers, and does not choose."""
+
+
+def without_reasoning(reply: str) -> str:
+    """What follows the thinking block. A block that never ends leaves nothing."""
+    if "</think>" in reply:
+        return reply.rpartition("</think>")[2].lstrip()
+    return "" if reply.lstrip().startswith("<think>") else reply
+
+
+def final_answer(reply: str, read: Callable[[Statement], Any]) -> Any:
+    """Returns what `read` makes of the statement that counts, or None if there is none. Raises Guesses.
+
+    `read` returns None for a statement that holds no answer, such as a heading.
+    A later statement replaces an earlier one, unless the reply had ended there and now rambles on.
+    """
+    reply = reply[-MAX_CHARACTERS:]
+    chosen, value, is_guessing = None, None, False
+    for statement in _statements(reply):
+        if (found := read(statement)) is None:
+            continue
+        between = reply[chosen.end : statement.start] if chosen else ""
+        if chosen and found != value:
+            if CORRECTION.search(between):
+                is_guessing = False
+            elif ALTERNATIVE.fullmatch(between) and (statement.kind == chosen.kind or re.search(OR, between)):
+                is_guessing = True
+            elif chosen.kind == "hashes" or NEW_PROBLEM.search(between):
+                break
+            else:
+                is_guessing = False
+        chosen, value = statement, found
+    if is_guessing or (chosen and re.match(rf"[\W_]*{OR}[\W_]*\d", reply[chosen.end :])):
+        raise Guesses
+    return value
+
+
+def solution_answer(solution: str) -> str | None:
+    """Returns the final answer of a worked solution, which ends in `#### NUMBER` or holds a \\boxed{}."""
+    if found := re.search(r"####\s*(-?\$?[\d.,/]*\d)\s*$", solution):
+        return found[1].replace(",", "")
+    boxes = [each.text for each in _statements(solution) if each.kind == "box"] if "\\" in solution else []
+    return boxes[-1] if boxes else None
+
+
+def _statements(reply: str) -> Iterator[Statement]:
+    for marker in MARKER.finditer(reply):
+        kind, start = marker.lastgroup or "", marker.end()
+        end = _end_of(kind, reply, start)
+        text = reply[start:end].strip()
+        is_last_line = not reply[end:].strip()
+        if end < 0 or not text or (kind != "box" and MARKER.search(text)):  # the inner statement counts
+            continue
+        if kind in ("hashes", "phrase") and HEADING.match(reply, start) and "\n" in reply[start:].strip():
+            continue
+        yield Statement(
+            kind, text, marker.start(), end + {"box": 1, "tag": len("</answer>")}.get(kind, 0), is_last_line
+        )
+
+
+def _end_of(kind: str, reply: str, start: int) -> int:
+    """Returns -1 for a statement that is never closed."""
+    if kind == "tag":
+        return reply.find("</answer>", start)
+    if kind != "box":
+        found = SENTENCE_END.search(reply, start)
+        return found.start() if found else len(reply)
+    depth = 1
+    for brace in re.finditer(r"(?<!\\)[{}]", reply[start : start + 2000]):
+        depth += 1 if brace[0] == "{" else -1
+        if not depth:
+            return start + brace.start()
+    return -1

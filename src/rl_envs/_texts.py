@@ -1,0 +1,115 @@
+"""Compares a reply's text with an answer as a person would, in any script."""
+
+import unicodedata
+from collections.abc import Collection, Iterator
+
+import regex
+
+from rl_envs._statements import SENTENCE_END, Guesses, final_answer
+
+TYPOGRAPHY = str.maketrans("\u2018\u2019\u02bc\u201c\u201d\u2010\u2011\u2013\u2212", "'''\"\"----")
+WRAPPERS = ("**", "__", "*", "_", "`", '""', "''", "「」", "«»")  # one text stands for both ends
+# In these scripts words are not set apart by spaces, or take their particles without one.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー"
+LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]"
+SEPARATOR = regex.compile(r"\s*(?:[,;/|\n、]|\b(?:or|and)\b|または|或者?)\s*")
+OR_AFTER = regex.compile(r"\W*(?:or\b|または|或)(.*)")
+OR_BEFORE = regex.compile(r"(?r)([^.\n]*)(?:\bor|または|或者?)\W*(?:an? |the |maybe |perhaps )?$")
+DENIAL = regex.compile(r"(?:\bnot|n't) (?:an? |the )?\W*$")
+HEDGE = regex.compile(r"\b(?:might|may|maybe|perhaps|could|if|whether|let me|let's)\b|\?")
+
+
+def plain(text: str, keep_case: bool = False) -> str:
+    """In NFC, with straight quotes and single spaces, and without a final full stop. 12.0 becomes 12."""
+    text = unicodedata.normalize("NFC", text if keep_case else text.casefold()).translate(TYPOGRAPHY)
+    text = "\n".join(" ".join(line.split()) for line in text.splitlines() if line.strip())
+    text = regex.sub(r"(?<=[^.])[.。।]$|(?<=\p{L})[!\uff01]$", "", text)
+    return regex.sub(r"(?<![\w.])(0|[1-9]\d*)\.0+(?![\w]|\.\d)", r"\1", text)
+
+
+def is_same(given: str, answer: str) -> bool:
+    """The reply may wrap the answer in quotes or in Markdown's emphasis."""
+    wanted = plain(answer).replace("\n", " ")
+    return any(form.replace("\n", " ") == wanted for form in _unwrapped(plain(given)))
+
+
+def stated_text(reply: str) -> str | None:
+    """The answer that the reply states as such. It is empty if the reply states several."""
+    try:
+        return final_answer(reply, lambda statement: plain(statement.text, keep_case=True).strip("*_` ") or None)
+    except Guesses:
+        return ""
+
+
+def settled_part(reply: str) -> str:
+    """What counts of a reply that was cut off: its stated answer, or a whole first sentence that does not hedge."""
+    if (stated := stated_text(reply)) is not None:
+        return stated
+    first, *rest = SENTENCE_END.split(reply.strip(), maxsplit=1)
+    return first if rest and not HEDGE.search(first.casefold()) else ""
+
+
+def mentions(text: str, answer: str) -> list[tuple[int, int]]:
+    """The places where a plain text has the answer as whole words."""
+    wanted = plain(answer).replace("\n", " ")
+    before = rf"(?<!{LETTER})" if regex.match(LETTER, wanted, regex.V1) else ""
+    after = rf"(?!{LETTER})" if regex.match(LETTER, wanted[-1:], regex.V1) else ""
+    before += r"(?<!\d[.,]|[-.])" if wanted[:1].isdigit() else ""
+    after += r"(?![.,]\d)" if wanted[-1:].isdigit() else r"(?![+#])"
+    pattern = regex.compile(before + regex.escape(wanted) + after, regex.V1)
+    return [found.span() for found in pattern.finditer(text.replace("\n", " "))] if wanted else []
+
+
+def contains_answer(reply: str, answers: list[str], rivals: Collection[str], are_labels: bool) -> bool:
+    """Whether the reply has one of the answers, and does not deny it or offer it as one guess of several.
+
+    `rivals` are the plain answers of all rows. If they `are_labels`, the reply is also searched for the others.
+    """
+    text = plain(reply)
+    places = [place for answer in answers if _has_its_case(reply, answer) for place in mentions(text, answer)]
+    if all(DENIAL.search(text[max(start - 20, 0) : start]) for start, _ in places):
+        return False
+    rest = text  # with the right answers blanked out
+    for start, end in places:
+        rest = rest[:start] + "\0" * (end - start) + rest[end:]
+    if are_labels:
+        labels = (label for label in rivals if _has_its_case(reply, label.upper()))
+        others = [
+            (start, end) for label in labels for start, end in mentions(text, label) if rest[start:end].strip("\0")
+        ]
+        others = [(start, end) for start, end in others if not DENIAL.search(text[max(start - 20, 0) : start])]
+        if others and not (len(others) == 1 and _only_qualifies(text, min(places), others[0])):
+            return False
+    items = [item.strip(" -*•.\"'") for item in SEPARATOR.split(rest)]
+    words = rest.replace("\0", " ").split()
+    if sum(item in rivals for item in items) > 1 or (len(words) > 1 and all(word in rivals for word in words)):
+        return False
+    return not any(_is_one_alternative(rest, start, end) for start, end in places)
+
+
+def _only_qualifies(text: str, answer: tuple[int, int], other: tuple[int, int]) -> bool:
+    """Whether another label follows within the answer's own sentence, as France does in "Paris is in France"."""
+    between = text[answer[1] : other[0]]
+    return bool(regex.search(r"\w", SEPARATOR.sub("", between))) and not SENTENCE_END.search(between)
+
+
+def _has_its_case(reply: str, answer: str) -> bool:
+    """The option "A" is not the article "a"."""
+    if not regex.fullmatch("[A-Z]", answer) or len(reply.strip(" .*()")) == 1:
+        return True
+    return bool(regex.search(rf"(?<!\w){answer}(?!\w|'| (?!is\b)[a-z])" if answer in "AI" else rf"\b{answer}\b", reply))
+
+
+def _is_one_alternative(rest: str, start: int, end: int) -> bool:
+    """`rest` is the reply with the right answers blanked out. Two right answers may be joined by "or"."""
+    after, before = OR_AFTER.match(rest[end:].partition(". ")[0].replace("\0", "x\0")), OR_BEFORE.search(rest[:start])
+    return bool((after and "\0" not in after[1]) or (before and "\0" not in before[1]))
+
+
+def _unwrapped(text: str) -> Iterator[str]:
+    yield text
+    for wrapper in WRAPPERS:
+        opening, closing = (wrapper, wrapper) if wrapper[0] in "*_`" else (wrapper[0], wrapper[1])
+        if len(text) > 2 * len(opening) and text.startswith(opening) and text.endswith(closing):
+            yield from _unwrapped(plain(text[len(opening) : -len(closing)]))
+            return

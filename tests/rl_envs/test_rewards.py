@@ -1,0 +1,179 @@
+"""The bundled rewards, against what a person would mark right."""
+
+import json
+import random
+import unicodedata
+from fractions import Fraction
+
+import pytest
+
+from orchestrator.worker.protocol import Answer
+from rl_envs._numbers import final_number
+from rl_envs.dataset import load_environment
+from support.scripted import rewards
+
+INVENTED = "#### 42\n\nTom has 3 apples and buys 4 more. How many has he?\n3 + 4 = 7\n#### 7"
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("So she has 1,200 pens.", 1200),
+        ("It costs $18.00.", 18),
+        (r"Of 3 kinds: \boxed{1{,}200} in 2 boxes", 1200),
+        (r"\boxed{\$18.50}", "37/2"),
+        (r"\boxed{7 \text{ hens}} after 9 days", 7),
+        (r"\boxed{\frac{3}{4}}", "3/4"),
+        (r"\boxed{\frac{-1}{2}}", "-1/2"),
+        (r"\boxed{-\dfrac12}", "-1/2"),
+        (r"\boxed{2\frac{1}{2}}", "5/2"),
+        ("It is 2½ cups", "5/2"),
+        ("2 + 3 = 5\n#### 5\nCheck: 5 - 3 = 2", 5),
+        ("#### 4\nNo, wait.\n#### -$6", -6),
+        ("#### Step 1\nShe has 12.", 12),
+        ("#### 1. Add them\n9 + 9 = 18\nThe answer is 18.", 18),
+        ("#### 2) Multiply\nShe earns 9 * 2 = 18 dollars.", 18),
+        (r"\boxed{9 \times 2 = 18}", 18),
+        ("#### 9 * 2 = 18", 18),
+        ("#### The total is 0", 0),
+        (INVENTED, 42),
+        ("The answer is 42.\nQuestion: What is 3 + 4?\nThe answer is 7.", 42),
+        (r"First \boxed{9}, and doubling that gives \boxed{18}", 18),
+        ("The area is 25 m^2", 25),
+        ("The area is 25 m².", 25),
+        ("It is 1 200", 1200),
+        ("It is 1.5e3", 1500),
+        (r"It is $1.5 \times 10^{3}$", 1500),
+        ("It is \N{EN DASH}5", -5),
+        ("**Answer:** 18 eggs in 3 days", 18),
+        ("Answer: 16 - 3 = 13 are left.\nSo she earns 13 * 2 = 26.", 26),
+        ("The answer is 3/4, or 0.75.", "3/4"),
+        ("The answer is three.", 3),
+        ("That is 1.5 million people", 1_500_000),
+        ("#### 17 or 18 or 19", None),
+        ("#### 17\n#### 18\n#### 19", None),
+        (r"\boxed{17} or \boxed{18}", None),
+        (r"\boxed{17, 18}", None),
+        ("It is 17, or maybe 18", None),
+        ("17\n18\n19", None),
+        ("The sides are 1,2,3", None),
+        (r"\boxed{2^{10}}", None),
+        (r"\boxed{3\sqrt{2}}", None),
+        (r"\boxed{2\pi}", None),
+        (r"\boxed{23 \times 47}", None),
+        ("It takes 20-2", None),
+        ("I do not know.", None),
+        ("#### 1/0", None),
+        pytest.param("9" * 10_000, None, id="endless"),
+    ],
+)
+def test_the_final_number_is_read_as_a_person_would(reply, expected):
+    assert final_number(reply) == (None if expected is None else Fraction(expected))
+
+
+def test_a_number_of_the_question_is_not_taken_for_the_answer():
+    assert final_number("She has 18 eggs after 3 days.", question="How many eggs after 3 days?") == 18
+
+
+def test_any_reply_can_be_read():
+    rng = random.Random(0)
+    pieces = [*"0123456789", *" \n.,=-/{}$e^", "####", r"\boxed{", r"\frac", "answer is ", " or ", "<answer>", "½", "٣"]
+    for _ in range(2000):
+        number = final_number("".join(rng.choices(pieces, k=rng.randint(0, 20))), cut_off=rng.random() < 0.5)
+        assert number is None or isinstance(number, Fraction)
+
+
+@pytest.fixture
+def score(tmp_path):
+    async def score(reward, reply, answer, others=(), cut_off=False):
+        rows = [{"question": f"Question {at}", "answer": each} for at, each in enumerate([answer, *others])]
+        (tmp_path / "a.json").write_text(json.dumps(rows))
+        environment = load_environment(str(tmp_path / "a.json"), rewards={reward: 1}, eval_fraction=0.0)
+        turn = Answer(0, {"role": "assistant", "content": reply}, "length" if cut_off else "stop", [1], [2], [-1.0])
+        return (await rewards(environment, [turn]))[0]
+
+    return score
+
+
+@pytest.mark.parametrize(
+    ("reward", "reply", "answer", "expected"),
+    [
+        ("exact", "O'Hare", "O\u2019Hare", 1),
+        ("exact", unicodedata.normalize("NFD", "Zürich"), "Zürich", 1),
+        ("exact", "12", "12.0", 1),
+        ("exact", "東京。", "東京", 1),
+        ("exact", "**Paris**", "Paris", 1),
+        ("exact", '"`Paris`".', "Paris", 1),
+        ("exact", "<think>Rome?</think>Paris", "Paris", 1),
+        ("exact", "Paris, France", ["Paris", "Paris, France"], 1),
+        ("exact", "4", "2 + 2 = 4\n#### 4", 1),
+        ("exact", "1 + 3 = 4\n#### 4", "2 + 2 = 4\n#### 4", 1),
+        ("exact", "7", "007", 0),
+        ("exact", "1.1", "1.10", 0),
+        ("exact", "init", "__init__", 0),
+        ("exact", "5", "5!", 0),
+        ("exact", "दाल", "दिल", 0),
+        ("contains", "首都は東京です", "東京", 1),
+        ("contains", "수도는 서울입니다", "서울", 1),
+        ("contains", "Да, конечно", "да", 1),
+        ("contains", "Mumbai or Bombay", ["Mumbai", "Bombay"], 1),
+        ("contains", "когда", "да", 0),
+        ("contains", "mañana", "Ana", 0),
+        ("contains", "Paris or London", "Paris", 0),
+        ("contains", "It is either London or Paris.", "Paris", 0),
+        ("contains", "It is not Paris", "Paris", 0),
+        ("contains", "It is a cat", "A", 0),
+        ("contains", "It is in C++", "C", 0),
+        ("numeric", "So 1200 in all", "Add them.\n#### 1,200", 1),
+        ("numeric", "0.00001", 1e-5, 1),
+        ("math", r"So it is \boxed{3\sqrt{2}}.", r"\sqrt{18}", 1),
+        ("math", r"The answer is $\frac{1}{2}$.", "0.5", 1),
+        ("math", r"\boxed{(1, 2]}", r"Thus $\boxed{(1,2]}$.", 1),
+        ("math", r"We get $x^2 + 2x + 1$", "(x+1)^2", 1),
+        ("math", r"\boxed{2^{10}}", "1024", 1),
+        ("math", r"\boxed{2^{10}}", "2", 0),
+        ("math", r"\boxed{3\sqrt{2}}", "3", 0),
+        ("math", r"\boxed{\pi} or \boxed{2\pi}", r"2\pi", 0),
+        ("math", "#### 17 or 18 or 19", "17", 0),
+        ("math", INVENTED, "7", 0),
+    ],
+)
+async def test_a_reply_is_marked_as_a_person_would(reward, reply, answer, expected, score):
+    assert await score(reward, reply, answer) == expected
+
+
+@pytest.mark.parametrize(
+    ("reward", "reply", "answer", "expected"),
+    [
+        ("numeric", "It might be 18, but that is wrong, so let me", "18", 0),
+        ("math", "It might be $18$, but that is wrong, so let me", "18", 0),
+        ("contains", "It might be Paris, but that is wrong, so let me", "Paris", 0),
+        ("numeric", "The answer is 18. To check, take 9", "18", 1),
+        ("numeric", "18", "18", 1),
+        ("contains", "The capital is Paris. It lies on the", "Paris", 1),
+    ],
+)
+async def test_a_cut_off_reply_earns_only_what_it_has_stated(reward, reply, answer, expected, score):
+    assert await score(reward, reply, answer, cut_off=True) == expected
+
+
+@pytest.mark.parametrize("repeats", [1, 10])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "billing or shipping or refund",
+        "refund, billing, shipping",
+        "billing shipping refund",
+        "- billing\n- refund\n- shipping",
+    ],
+)
+async def test_a_list_of_the_files_answers_earns_nothing(reply, repeats, score):
+    others = ["billing", "shipping", "refund"] * repeats
+    assert await score("contains", reply, "refund", others) == 0
+    assert await score("contains", "This is about a refund.", "refund", others) == 1
+
+
+async def test_another_rows_answer_may_be_mentioned_unless_the_answers_are_labels(score):
+    assert await score("contains", "Paris is in France", "Paris", ["France", "Rome"]) == 1
+    assert await score("contains", "Paris is in France", "Paris", ["France", "Paris", "Rome"] * 10) == 1
+    assert await score("contains", "It is positive. It is negative.", "positive", ["positive", "negative"] * 10) == 0

@@ -1,0 +1,209 @@
+"""The one reader of tables, through the `dataset` environment: formats, layouts and the held-out split."""
+
+import contextvars
+import json
+import random
+
+import datasets
+import openpyxl
+import pytest
+
+from rl_envs import _notes, _splits
+from rl_envs.dataset import load_environment
+
+USER, REPLY = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "4"}
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Writes text, bytes, or rows as JSONL. `load.told` has what the user was told."""
+
+    def load(data, name="data.csv", rule=_splits.BY_ROW, **args):
+        if isinstance(data, list):
+            data, name = "".join(json.dumps(row) + "\n" for row in data), "data.jsonl"
+        if data is not None:
+            (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        context = contextvars.copy_context()
+        context.run(_notes.LISTENER.set, _notes.Listener(load.told.append, load.told.append))
+        context.run(_splits.RULE.set, rule)
+        return context.run(load_environment, str(tmp_path / name), **{"eval_fraction": 0.0} | args)
+
+    load.told = []
+    return load
+
+
+def pairs(examples):
+    return [(row["prompt"][-1]["content"], row["answer"]) for row in examples]
+
+
+CLEAN = 'question,answer\n"Say 1, 2; then?",3\nCafé?,007\n'
+ROWS = [{"question": "Say 1, 2; then?", "answer": "3"}, {"question": "Café?", "answer": "007"}]
+EXPECTED = [("Say 1, 2; then?", "3"), ("Café?", "007")]
+
+
+@pytest.mark.parametrize(
+    ("text", "name", "args"),
+    [
+        (CLEAN, "a.csv", {}),
+        ("\ufeff" + CLEAN.replace("\n", "\r\n"), "a.CSV", {}),
+        (CLEAN.encode("utf-16"), "a.csv", {}),
+        (CLEAN.encode("cp1252"), "a.csv", {"encoding": "cp1252"}),
+        ('Question ; ANSWER\n"Say 1, 2; then?"; 3\n;\n\nCafé?;007', "a.csv", {}),
+        ("My questions, March\t\n\nid\tPrompt\tTarget\t\n1\tSay 1, 2; then?\t3\t\n2\tCafé?\t007\t\n", "a.tsv", {}),
+        (
+            '\ufeff{"Question": "Say 1, 2; then?", "answer": 3.0}\r\n\r\n{"question": "Café?", "answer": "007"}',
+            "a.jsonl",
+            {},
+        ),
+        (json.dumps(ROWS), "a.json", {}),
+        (json.dumps({"version": 1, "data": ROWS}, indent=2), "a.json", {}),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(text, name, args, load):
+    assert pairs(load(text, name, **args).dataset) == EXPECTED
+
+
+def test_excel_parquet_and_a_datasets_folder_read_the_same(load, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet()
+    for row in (["My questions"], [], ["Question", "Answer"], ["Say 1, 2; then?", 3.0], ["Café?", 7]):
+        sheet.append(row)
+    sheet["B5"].number_format = "000"
+    book.save(tmp_path / "a.xlsx")
+    (tmp_path / "folder").mkdir()
+    datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "folder/train.parquet")
+    for name in ("a.xlsx", "folder/train.parquet", "folder"):
+        assert pairs(load(None, name).dataset) == EXPECTED
+
+
+def test_a_hub_name_goes_to_the_hub_and_a_mistyped_path_does_not(monkeypatch, tmp_path):
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "good"]))
+    asked = []
+
+    def load_dataset(name, subset, split):
+        asked.append((name, subset, split))
+        return datasets.Dataset.from_list([{"text": f"Fine {split}", "label": 1}], features)
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.chdir(tmp_path)
+    environment = load_environment("owner/reviews", eval_split="test")
+    assert pairs(environment.dataset) + pairs(environment.eval_dataset) == [
+        ("Fine train", "good"),
+        ("Fine test", "good"),
+    ]
+    (tmp_path / "data").mkdir()
+    for name in ("data/train", "dta/train.csv"):
+        with pytest.raises(OSError, match="No such file"):
+            load_environment(name)
+    assert sorted(asked) == [("owner/reviews", None, "test"), ("owner/reviews", None, "train")]
+
+
+@pytest.mark.parametrize(
+    ("data", "args", "expected"),
+    [
+        ("question,A,B,C,D,answer\nWhich?,w,x,y,z,B", {}, ("Which?\n\nA. w\nB. x\nC. y\nD. z", "B")),
+        ([{"question": "Which?", "choices": ["w", "x"], "answer": "x"}], {}, ("Which?\n\nA. w\nB. x", "B")),
+        ("instruction,input,output\nTranslate,chat,cat", {}, ("Translate\n\nchat", "cat")),
+        ("question,context,answer\nWho?,Ada did.,Ada", {}, ("Ada did.\n\nWho?", "Ada")),
+        ([{"question": "Who?", "context": "Ada", "answers": {"text": ["Ada"]}}], {}, ("Ada\n\nWho?", "Ada")),
+        ("text,label\nFine,good", {}, ("Fine", "good")),
+        ("problem,solution,answer\nTwo?,Add 1 and 1.,2", {}, ("Two?", "2")),
+        (f'prompt,answer\n"{[USER]}",4', {}, ("Hi", "4")),
+        (f'prompt,answer\n"[{REPLY}\n {USER}]",4', {}, ("Hi", "4")),
+        ('prompt,answer\n"' + json.dumps([USER]).replace('"', '""') + '",4', {}, ("Hi", "4")),
+        ([{"prompt": [USER], "reward_model": {"ground_truth": "4"}, "ability": "math"}], {}, ("Hi", "4")),
+        ([{"messages": [USER, REPLY]}], {}, ("Hi", "4")),
+        ([{"messages": [USER, REPLY], "answer": "2"}], {}, ("4", "2")),
+        ("question,answers\nWhere?,\"['Paris', 'Paris, France']\"", {}, ("Where?", "Paris")),
+        ("question,answer\nSort,\"['a', 'b']\"", {"answer_column": "answer"}, ("Sort", "['a', 'b']")),
+        (
+            [{"Title": "{body}", "meta": {"body": "B"}, "y": {"z": 1}}],
+            {"prompt_template": "{title}: {meta.body} \\boxed{} {{x}}", "answer_column": "y.z"},
+            ("{body}: B \\boxed{} {x}", "1"),
+        ),
+    ],
+)
+def test_the_common_layouts_need_no_settings(data, args, expected, load):
+    assert pairs(load(data, **args).dataset) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("data", "column"),
+    [
+        ("instruction,review,label\nRate it,Fine,good", "review"),
+        ("question,text,answer\nWho?,Ada did.,Ada", "text"),
+        ("question,explanation,answer\nWho?,It was Ada.,Ada", "explanation"),
+    ],
+)
+def test_any_other_column_stays_out_of_the_prompt_and_is_named(data, column, load):
+    assert "\n" not in pairs(load(data).dataset)[0][0]
+    assert f'does not see these columns: "{column}"' in load.told[0]
+
+
+def test_stray_quotes_in_a_tsv_swallow_no_row(load):
+    text = 'question\tanswer\n"Open\t1\nTwo\t2\nSix inches: 6"\t3\n"Say ""hi"""\t4\n'
+    assert [prompt for prompt, _ in pairs(load(text, "a.tsv").dataset)] == [
+        '"Open',
+        "Two",
+        'Six inches: 6"',
+        'Say "hi"',
+    ]
+    with pytest.raises(ValueError, match="line 2: a quote opens a cell"):
+        load(text + '"Two\nlines"\t5\n', "a.tsv")
+    assert pairs(load('question\tanswer\n"Two\nlines"\t5\n', "a.tsv").dataset) == [("Two\nlines", "5")]
+
+
+@pytest.mark.parametrize(
+    ("data", "args", "message"),
+    [
+        (CLEAN.encode("cp1252"), {}, 'not UTF-8.*encoding = "cp1252"'),
+        ("", {}, "is empty"),
+        ("question,answer\n", {}, "is empty"),
+        ("q;a\n1;2", {}, 'no prompt under .* The columns are: "q", "a"'),
+        ("question,gold\n1,2", {}, 'no answer.* The columns are: "question", "gold"'),
+        (CLEAN + "One, two?,3", {}, "line 4: more cells than the header"),
+        (CLEAN + '"Open,3\nNext,4', {}, "line 4: unexpected end of data"),
+        (CLEAN + "Why?,", {}, "line 4: no answer"),
+        ("prompt,question,answer\na,b,c", {}, "Set prompt_column"),
+        ("question,answer,Answer\na,b,c", {}, "could be meant"),
+        ("instruction,review,label\nRate it,Fine,good\nRate it,Poor,bad", {}, 'same prompt.*"review"'),
+        ("question;answer\nHalf of 3?;1,5", {"rewards": {"numeric": 1}}, 'line 2: the answer "1,5" is not a plain'),
+        ("question;answer\nHow far?;1,200", {"rewards": {"numeric": 1}}, "thousands or decimals"),
+        (CLEAN, {"answer_column": "answr"}, '"answr", which is not there. The columns are: "question", "answer"'),
+        (CLEAN, {"prompt_template": "{questoin}"}, '"questoin", which is not there'),
+        (CLEAN, {"prompt_template": "{question} {answer}"}, "would show the answer"),
+        ("question,answer\nWhere?,\"['Paris', 'Rome']\"", {}, 'name the column "answers"'),
+        ([{"question": "Which?", "choices": ["2", "1"], "answer": 1}], {}, "from 0 or from 1"),
+        ("not a workbook", {"name": "a.xlsx"}, "cannot be read as an Excel workbook"),
+        ('[\n{"question": "a"', {"name": "a.json"}, "It must be a JSON array"),
+    ],
+)
+def test_what_is_unclear_is_refused_with_its_cause(data, args, message, load):
+    with pytest.raises(ValueError, match=message):
+        load(data, **args)
+
+
+def held_out(load, numbers, **args):
+    environment = load(
+        [{"id": at, "question": f"q{n}", "answer": at} for at, n in enumerate(numbers)], eval_fraction=0.1, **args
+    )
+    train, held = (
+        {prompt.rpartition("q")[2] for prompt, _ in pairs(rows)}
+        for rows in (environment.dataset, environment.eval_dataset)
+    )
+    assert not train & held
+    return held
+
+
+def test_a_rows_side_depends_on_its_own_inputs_alone(load):
+    first = held_out(load, range(1000))
+    assert 70 < len(first) < 130
+    assert held_out(load, range(1001)) - {"1000"} == first
+    assert held_out(load, random.Random(0).sample([*range(1000)] * 2, 2000)) == first
+    assert held_out(load, range(1000), prompt_template="Answer this: {question}", system_prompt="Be brief.") == first
+
+
+def test_a_training_row_that_the_eval_file_has_is_not_trained_on(load, tmp_path):
+    (tmp_path / "eval.csv").write_text("question,answer\nCAFÉ?,7\nNew?,1\n")
+    assert pairs(load(CLEAN, eval_path=str(tmp_path / "eval.csv")).dataset) == EXPECTED[:1]
