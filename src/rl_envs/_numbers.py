@@ -100,14 +100,16 @@ def _closing_number(text: str, question: str) -> Fraction | None:
     if not numbers:
         word = text.strip(" .").casefold()
         return Fraction(WORDS.index(word)) if word in WORDS else None
-    start = max(
-        [0, text.rfind("=", 0, numbers[-1].start + 1)]
-        + [end.end() for end in SENTENCE_END.finditer(text, 0, numbers[-1].start)]
-    )
+    start = max([0, *(end.end() for end in SENTENCE_END.finditer(text, 0, numbers[-1].start))])
     candidates = [number for number in numbers if number.start >= start]
-    given = {number.value for number in _numbers(_plain(question), "")}
-    new = [number for number in candidates if number.value not in given]
-    chosen = candidates[0] if text[start : start + 1] == "=" else (new or candidates)[-1]
+    if reason := re.search(r"\bbecause\b", text[candidates[0].end :].partition("\n")[0]):  # the claim comes before it
+        candidates = [number for number in candidates if number.start < candidates[0].end + reason.start()]
+    equals = text.rfind("=", start, candidates[-1].start)
+    if equals >= 0:
+        chosen = next(number for number in candidates if number.start > equals)
+    else:
+        given = {number.value for number in _numbers(_plain(question), "")}
+        chosen = ([number for number in candidates if number.value not in given] or candidates)[-1]
     at = numbers.index(chosen)
     for earlier, later in zip(numbers[max(at - 1, 0) : at + 1], numbers[max(at - 1, 0) + 1 : at + 2], strict=False):
         if _is_listed(text, earlier, later):

@@ -33,7 +33,8 @@ def sheet_records(rows: Callable[[], Rows], is_header: IsHeader, delimiter: str 
     for where, cells in islice(rows(), at + 1, None):
         if delimiter and _filled(cells[len(names) :]):
             raise ValueError(f"{where}: more cells than the header has. Quote text that holds a {delimiter!r}.")
-        if _filled(cells) and cells != header:
+        is_fence = _filled(cells) == 1 and cells[0].strip() == "```"  # of a table that was copied from a chat
+        if _filled(cells) and cells != header and not is_fence:
             texts = [cell.strip() for cell in cells] + [""] * len(names)
             yield Record(where, dict(zip(names, texts, strict=False)), all_text=True)
 

@@ -102,7 +102,7 @@ def _json_records(path: Path, text: IO[str]) -> Iterator[Record]:
     if rows is None:
         text.seek(0)
     unit = "line" if rows is None else "row"
-    for number, source in enumerate(text if rows is None else map(bytes, rows), 1):
+    for number, source in enumerate(text if rows is None else (bytes(row).decode() for row in rows), 1):
         where = f"{path}, {unit} {number}"
         try:
             record = json.loads(source, parse_constant=lambda name: None) if source.strip() else {}

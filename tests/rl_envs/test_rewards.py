@@ -49,6 +49,7 @@ INVENTED = "#### 42\n\nTom has 3 apples and buys 4 more. How many has he?\n3 + 4
         ("Answer: 16 - 3 = 13 are left.\nSo she earns 13 * 2 = 26.", 26),
         ("The answer is 3/4, or 0.75.", "3/4"),
         ("The answer is three.", 3),
+        ("He can skip 4 classes because 10 - 4 = 6", 4),
         ("That is 1.5 million people", 1_500_000),
         ("#### 17 or 18 or 19", None),
         ("#### 17\n#### 18\n#### 19", None),

@@ -46,6 +46,7 @@ EXPECTED = [("Say 1, 2; then?", "3"), ("Café?", "007")]
     [
         (CLEAN, "a.csv", {}),
         ("\ufeff" + CLEAN.replace("\n", "\r\n"), "a.CSV", {}),
+        (f"```csv\n{CLEAN}```\n", "a.csv", {}),
         (CLEAN.encode("utf-16"), "a.csv", {}),
         (CLEAN.encode("cp1252"), "a.csv", {"encoding": "cp1252"}),
         ('Question ; ANSWER\n"Say 1, 2; then?"; 3\n;\n\nCafé?;007', "a.csv", {}),

@@ -122,7 +122,8 @@ class Classic:
 
     async def _play_once(self, example: Any, ask: Ask) -> tuple[Any, Failure | None, bool]:
         """Returns the state, any failure, and whether that has not been retried yet."""
-        _service_failures.set(met := [])
+        met: list[Failure] = []
+        _service_failures.set(met)
         state, problem = None, None
         try:
             async with self._limits.on_rollout(ask) as timed_ask:

@@ -100,7 +100,8 @@ class Taskset:
     async def _play_once(self, task: Any, ask: Ask, warn: Callable[[str], None]) -> tuple[Outcome, bool]:
         """Returns the outcome, and whether a failure in it has not been retried yet."""
         mine: dict[str, _Session] = {}
-        task_rewards.valueless.set(valueless := [])
+        valueless: list[Part] = []
+        task_rewards.valueless.set(valueless)
         # An episode includes its scoring, whose functions must be the first to time out.
         limits = replace(self._limits, timeout=2 * self._limits.timeout)
         try:

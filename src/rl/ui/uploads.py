@@ -55,7 +55,8 @@ def explained(path: Path) -> Iterator[None]:
 
 def preview(upload: str, columns: Columns, encoding: str, fraction: float) -> dict[str, Any]:
     path = path_of(upload)
-    reader, count, held_out, shown = Reader(_tables.Table(str(path), encoding or None), columns), 0, 0, []
+    reader = Reader(_tables.Table(str(path), encoding or None), columns)
+    count, held_out, shown = 0, 0, list[list[str]]()
     with explained(path):
         for row in reader.rows():
             count += 1
