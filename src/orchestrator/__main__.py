@@ -78,7 +78,8 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
             await run_loop(schedule, groups, advantage, ledger, versions, evals, health, records, reporter)
         checkpoints.complete()
 
-        if health.without_signal and health.is_solved:
+        knows_the_top = all(each.scale.is_certain for each in workers.training)
+        if health.without_signal and health.is_solved and knows_the_top:
             reporter.stage(
                 f"solved: the model has had high rewards and nothing to learn for {config.max_flat_steps} steps"
             )

@@ -41,7 +41,7 @@ class Checkpoints:
         """Writes `final/`, which marks the run as complete."""
         shutil.rmtree(made := files.partial(self._folder.final), ignore_errors=True)
         checkpoints.copy_weights(self._folder.checkpoint(self._newest), made)
-        checkpoints.note_base(made, self._launch.base)
+        checkpoints.note_origin(made, self._launch.base, self._folder.split_rule())
         files.reveal(self._folder.final)
         self._prune(self._config.checkpoints.keep_last, [])
 

@@ -52,6 +52,7 @@ class _Running:
 class Environment:
     def __init__(self, env: Env, load: Load, log: Path, scratch: str, max_restarts: int, reporter: Reporter) -> None:
         self.label, self._env, self._load, self._log, self._reporter = env.label, env, load, log, reporter
+        self.args = env.args
         self._scratch, self._max_restarts = scratch, max_restarts
         self.loaded: asyncio.Future[Loaded] = asyncio.Future()
         self._groups: dict[int, _Running] = {}

@@ -60,12 +60,12 @@ class Evals:
         self.owed: dict[int, Weights] = {}  # versions whose round is due or under way
         self._listed: set[tuple[str, int]] = set()  # before the run was resumed
         earlier = eval_rows.read_evals(evaluator.folder)
-        tests = {plan.label: plan.fingerprint for _, plan in self._plans}
+        self._sampling = choose_eval_sampling(config, model_dir, sampler.chat.thinks, earlier)
+        tests = {plan.label: plan.fingerprint(self._sampling, config.seed) for _, plan in self._plans}
         for row in earlier:
             self._listed.add((row["env"], row["step"]))
             if not eval_rows.flaw(row) and row.get("fingerprint") == tests.get(row["env"]):
                 self._rank(row["env"], row["reward"])
-        self._sampling = choose_eval_sampling(config, model_dir, sampler.chat.thinks, earlier)
 
     @property
     def stopped_improving(self) -> bool:

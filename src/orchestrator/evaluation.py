@@ -20,6 +20,7 @@ from orchestrator.worker.protocol import Answer, AskTurn, Split
 from rl_core.config import Sampling
 from rl_core.events import Reporter
 from rl_core.run_folder import RunFolder
+from rl_core.secrets import by_name
 
 Player = Callable[[str, AskTurn, History], Awaitable[Answer]]
 MAX_ROLLOUTS = 512  # at once
@@ -37,11 +38,20 @@ class Plan:
     held_out: bool = False
     skipped_rows: frozenset[int] = frozenset()  # eval examples that are trained on too
 
-    @property
-    def fingerprint(self) -> str:
-        """Two evals are the same test only if this is equal."""
+    def fingerprint(self, sampling: Sampling, seed: int) -> str:
+        """Two evals are the same test only if this is equal. Its parts are the source, examples and settings."""
         fingerprints = self.environment.loaded.result().fingerprints
-        return f"{fingerprints['source']}-{fingerprints[self.split]}"
+        settings = [by_name(self.environment.args), self._count(), self.rollouts, sampling.model_dump(), seed]
+        digest = zlib.crc32(msgspec.json.encode(settings, order="sorted"))
+        return f"{fingerprints['source']}-{fingerprints[self.split]}-{digest:08x}"
+
+    def rows(self, seed: int) -> list[int]:
+        size = self.environment.loaded.result().sizes[self.split]
+        return random.Random(seed).sample([row for row in range(size) if row not in self.skipped_rows], self._count())
+
+    def _count(self) -> int:
+        usable = self.environment.loaded.result().sizes[self.split] - len(self.skipped_rows)
+        return usable if self.examples < 0 else min(self.examples, usable)
 
 
 @dataclass
@@ -53,11 +63,7 @@ class Evaluator:
 
     async def run(self, plan: Plan, player: Player, sampling: Sampling, step: int, listed: bool = True) -> Report:
         """Every step gets the same examples and seeds, so that a difference is the model's."""
-        size = plan.environment.loaded.result().sizes[plan.split]
-        usable = [row for row in range(size) if row not in plan.skipped_rows]
-        rows = random.Random(self.seed).sample(
-            usable, len(usable) if plan.examples < 0 else min(plan.examples, len(usable))
-        )
+        rows = plan.rows(self.seed)
         slots, left = asyncio.Semaphore(max(1, MAX_ROLLOUTS // plan.rollouts)), len(rows)
 
         async def play(row: int) -> Played:
@@ -83,7 +89,11 @@ class Evaluator:
         file.write_bytes(msgspec.json.Encoder().encode_lines(rollout_rows(groups)))
         if listed:
             row = {"step": step, "split": plan.split} | asdict(report) | {"advice": ADVICE.get(report.cause or "")}
-            row |= {"held_out": plan.held_out, "fingerprint": plan.fingerprint, "sampling": sampling.model_dump()}
+            row |= {
+                "held_out": plan.held_out,
+                "fingerprint": plan.fingerprint(sampling, self.seed),
+                "sampling": sampling.model_dump(),
+            }
             with self.folder.evals.open("ab") as evals:
                 evals.write(msgspec.json.encode(row | {"file": str(file.relative_to(self.folder.path))}) + b"\n")
         if self.tracker and plan.split == "eval":

@@ -69,10 +69,19 @@ def run_of(weights: Path) -> RunFolder | None:
     return run if run.is_run else None
 
 
-def inherited_split_rule(weights: Iterable[Path | None]) -> SplitRule:
-    """Weights keep the split that they were trained with, so that no row which they have seen is called held out."""
-    runs = (run_of(folder) for folder in weights if folder)
-    return next((run.split_rule() for run in runs if run), "by-row")
+def inherited_split_rule(folders: Iterable[Path | None]) -> SplitRule:
+    """Weights and rollouts keep the split of their run, so that no row which they have seen is called held out."""
+    rules = (_split_rule(folder) for folder in folders if folder)
+    return next(filter(None, rules), "by-row")
+
+
+def _split_rule(folder: Path) -> SplitRule | None:
+    if run := RunFolder(folder) if RunFolder(folder).is_run else run_of(folder):
+        return run.split_rule()
+    if origin := next(files.read_rows(folder / checkpoints.ORIGIN), None):
+        return origin["split"]
+    card = folder / "README.md"  # an export of a run in folder format 1 has only its model card to tell it by
+    return "drawn" if card.is_file() and b"trained with Tercet for" in card.read_bytes() else None
 
 
 def as_adapter(folder: Path) -> Adapter | None:

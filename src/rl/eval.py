@@ -94,7 +94,7 @@ def _read(arguments: list[str]) -> tuple[argparse.Namespace, Config]:
     if options.num_examples < -1 or options.num_examples == 0 or not 1 <= rollouts <= 4096:
         raise InputError("-n must be 1 or more, or -1 for all, and -r from 1 to 4096.")
     envs = [EvalEnv(**env.model_dump()) for env in config.env]
-    for held_out in config.eval_envs:
+    for held_out in config.eval_envs if options.split == "eval" else []:
         if all(held_out.source != env.source for env in envs):
             name = held_out.label + "-held-out" * any(held_out.label == env.label for env in envs)
             envs.append(EvalEnv(**held_out.source, name=name, timeout=held_out.timeout, time_limit=held_out.time_limit))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from safetensors.numpy import load_file
 
-from rl.adapters import Adapter, as_adapter, find_weights, weights_of_run
+from rl.adapters import Adapter, as_adapter, find_weights, inherited_split_rule, weights_of_run
 from rl.bases import base_folder, recorded_base
 from rl.model_card import model_card
 from rl.models import describe_model
@@ -74,6 +74,7 @@ def export_command(arguments: list[str]) -> None:
                     _merge(adapter, base_folder(adapter, config.trust_remote_code), made, config, options.dtype)
                 else:
                     _copy(adapter, made)
+            checkpoints.note_origin(made, recorded_base(source), inherited_split_rule([source]))
             (made / "README.md").write_text(
                 model_card(run, config, step, options.merge or not adapter), encoding="utf-8"
             )
@@ -143,8 +144,7 @@ def _copy_model(source: Path, target: Path, dtype: str | None) -> None:
 
 def _copy(adapter: Adapter, target: Path) -> None:
     checkpoints.copy_weights(adapter.folder, target)
-    if base := recorded_base(adapter.folder):
-        checkpoints.note_base(target, base)
+    base = recorded_base(adapter.folder)
     if base.multimodal if base else describe_model(adapter.base, 0).multimodal:
         shutil.move(target / adapter.copy_for_serving(target, multimodal=True), target / "vllm")
         print("vLLM names this model's layers differently, and would ignore the adapter. Give it the folder vllm/.")

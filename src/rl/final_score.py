@@ -47,8 +47,8 @@ def _obstacle(before: Row, after: Row) -> str:
     if flaw := eval_rows.flaw(before):
         return f"in the eval before training, {flaw}"
     if not eval_rows.same_test(before, after):
-        return "the eval before it had other examples, or another version of the environment"
-    return "" if before["sampling"] == after["sampling"] else "the eval before it had other settings"
+        return "the eval before it had other examples or settings, or another version of the environment"
+    return ""
 
 
 def _kind(row: Row) -> str:

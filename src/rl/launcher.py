@@ -31,7 +31,7 @@ from rl_core.checkpoints import Base
 from rl_core.config import Config
 from rl_core.config.load import with_secrets
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder, claim
+from rl_core.run_folder import RunFolder, SplitRule, claim
 from rl_core.service import Launch
 
 DRY_RUN_DIR = "TERCET_DRY_RUN_DIR"  # for a caller that reads the result
@@ -65,7 +65,7 @@ def _begin(config: Config, view: View, dry_run: bool, address: Address | None) -
             view.warn(str(error))
     model, base, placement = _prepare(config, view)
     start_from = _checked_start(config, model)
-    split_rule = inherited_split_rule([Path(start_from) if start_from else None, model.folder])
+    split_rule = _split_rule(config, start_from, model)
     scratch = (
         {"output_dir": os.environ.get(DRY_RUN_DIR) or tempfile.mkdtemp(prefix="tercet-dry-run-")} if dry_run else {}
     )
@@ -103,7 +103,7 @@ def _resume(config: Config, view: View, if_any: bool, address: Address | None) -
         for change in changes:
             view.say(f"changed: {change}", "yellow")
         if not checkpoint:
-            folder.mark(inherited_split_rule([Path(start_from) if start_from else None, model.folder]))
+            folder.mark(_split_rule(config, start_from, model))
         if folder.final.exists():
             view.say(f"final/ moves to {shown(folder.adapters)}, and a new one is written at the end")
         stored, was_complete = folder.read_config(), folder.final.exists()
@@ -123,6 +123,11 @@ def _checked_start(config: Config, model: Model) -> str:
     if start_from and (adapter := as_adapter(Path(start_from))):
         check_base(adapter, config.model, model.folder)
     return start_from
+
+
+def _split_rule(config: Config, start_from: str, model: Model) -> SplitRule:
+    data = config.sft.data if config.sft and config.is_sft else ""
+    return inherited_split_rule(Path(name).expanduser() for name in (start_from, model.folder, data) if name)
 
 
 def _prepare(config: Config, view: View) -> tuple[Model, Base, Placement]:

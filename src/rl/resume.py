@@ -87,7 +87,7 @@ def nothing_to_resume(folder: RunFolder) -> InputError:
 
 def check_settings(checkpoint: Checkpoint, config: Config) -> list[str]:
     """Returns the changes that are allowed. The model's own files are compared once they are fetched."""
-    changed = changes(checkpoint.config, config)
+    changed = changes(checkpoint.config, config, without_credentials=True)
     lines = {key: f"{key}: {_shown(old)} -> {_shown(new)}" for key, (old, new) in changed.items()}
     if checkpoint.config.is_sft != config.is_sft:
         raise InputError(
@@ -107,9 +107,11 @@ def check_settings(checkpoint: Checkpoint, config: Config) -> list[str]:
     return list(lines.values())
 
 
-def changes(stored: Config, config: Config) -> dict[str, tuple[object, object]]:
+def changes(stored: Config, config: Config, without_credentials: bool = False) -> dict[str, tuple[object, object]]:
     def settings(config: Config) -> dict[str, object]:
-        flat = flatten(tomllib.loads(config.model_copy(update={"output_dir": None}).to_toml(to_pass_on=True)))
+        flat = flatten(
+            tomllib.loads(config.model_copy(update={"output_dir": None}).to_toml(to_pass_on=without_credentials))
+        )
         targets = sorted(set(config.lora.target_modules or ["all-linear"]))
         return flat | {"lora.target_modules": targets}
 

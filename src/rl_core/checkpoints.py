@@ -16,11 +16,11 @@ import msgspec
 from rl_core import files
 from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder
+from rl_core.run_folder import RunFolder, SplitRule
 
 FORMAT = 1
 MANIFEST, CONFIG = "checkpoint.json", "config.toml"
-BASE = "tercet_base.json"  # beside weights that are no checkpoint
+ORIGIN = "tercet_origin.json"  # beside weights that are no checkpoint
 STATE, OPTIMIZER = "orchestrator.json", "optimizer-"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -93,17 +93,17 @@ def newest(folder: RunFolder, warn: Callable[[str], None]) -> Checkpoint | None:
     return None
 
 
-def note_base(weights: Path, base: Base) -> None:
-    """Records the base beside an adapter, without the path of this machine, since the folder may be passed on."""
-    if (weights / ADAPTER_CONFIG).exists():
-        (weights / BASE).write_bytes(msgspec.json.encode(msgspec.structs.replace(base, folder="")))
+def note_origin(weights: Path, base: Base | None, split_rule: SplitRule) -> None:
+    """Records the base and the split beside weights. It has no path of this machine, since they may be passed on."""
+    fields = msgspec.structs.asdict(base) | {"folder": ""} if base else {}
+    (weights / ORIGIN).write_bytes(msgspec.json.encode(fields | {"split": split_rule}))
 
 
 def read_base(weights: Path) -> Base | None:
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode((weights / MANIFEST).read_bytes(), type=Manifest).base
     with suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode((weights / BASE).read_bytes(), type=Base)
+        return msgspec.json.decode((weights / ORIGIN).read_bytes(), type=Base)
     return None
 
 

@@ -26,5 +26,5 @@ def flaw(row: Row) -> str:
 
 
 def same_test(row: Row, other: Row) -> bool:
-    """Whether two evals had the same examples and the same environment's source."""
+    """Whether two evals had the same examples, settings and environment."""
     return row.get("fingerprint") == other.get("fingerprint")

@@ -35,7 +35,8 @@ def best_steps(folder: RunFolder, config: Config) -> list[int | None]:
         if envs <= own.keys():
             rows = [own[env] for env in sorted(envs)]
             test = tuple(row.get("fingerprint") for row in rows)
-            rewards = tests[test] = tests.pop(test, {})
+            rewards = tests.pop(test, {})
+            tests[test] = rewards  # anew, so that the latest test is the last
             if not any(map(eval_rows.flaw, rows)):
                 rewards[step] = fmean(row["reward"] for row in rows)
     return [max(rewards, key=rewards.__getitem__, default=None) for rewards in tests.values()]

@@ -128,7 +128,8 @@ class RunFolder:
         if not self.is_run:
             raise InputError(f"output_dir {self.path} already holds other files. Choose a new --output-dir.")
         with self.locked():
-            evaluated = any(self.eval_rollouts.glob("*-eval-step_*"))  # a baseline alone is not worth keeping
+            # A training run's baseline alone is not worth keeping. `rl eval` has no baseline.
+            evaluated = any(self.eval_rollouts.glob("*-eval-step_*" if self.baselines.exists() else "*"))
             trained = any(files.read_rows(self.metrics)) or self.final.exists() or any(self.rollouts.glob("*"))
         if files.by_step(self.checkpoints):
             raise InputError(

@@ -18,8 +18,12 @@ from typing import IO, Any, TypeVar
 NAMES = "TERCET_SECRETS"  # the variable that lists those of env_file and of the page
 LITERAL = "TERCET_LITERAL_"  # starts the name of a variable that holds a credential which was typed into the config
 MIN_LENGTH, LONGEST_WORD = 8, 15
-SECRET_WORDS = {"key", "apikey", "token", "secret", "password", "passwd", "pgpassword", "pass", "passphrase"}
-SECRET_WORDS |= {"auth", "authorization", "credential", "credentials", "pat", "cookie"}
+SECRET_NAME = re.compile(
+    r"\b(secrets?|(pg)?password|passwd|passphrase|credentials?|(api|access|private) ?keys?|token$)\b"
+)
+# These words also name things that are no secret, as in SORT_KEY and AUTH_MODE.
+MAYBE_SECRET_NAME = re.compile(r"\b(keys?|tokens?|auth|authorization|pass|pwd|pat|cookie)\b")
+SETTING = re.compile(r"(?=.{1,24}$)[A-Za-z]+([_.-][A-Za-z]+)+|\d{1,11}")  # such as created_at, or a count
 POINTER_WORDS = {"file", "path", "dir", "sock", "url", "var", "name"}  # a name that ends so says where a secret is
 RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{16,}")
 URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]{0,200}:)([^/\s]{1,500})(?=@)")
@@ -33,8 +37,10 @@ def is_credential(name: str, value: str) -> bool:
     words = re.split(r"[\W_\d]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower().strip("_0123456789"))
     is_word = value.isalpha() and len(value) <= LONGEST_WORD and value[1:] in (value[1:].lower(), value[1:].upper())
     is_tag = value[:1] + value[-1:] in ("<>", "[]")
-    is_named = bool(SECRET_WORDS.intersection(words)) and words[-1] not in POINTER_WORDS
-    return is_named and len(value) >= MIN_LENGTH and not (is_word or is_tag or REFERENCE.search(value))
+    if len(value) < MIN_LENGTH or is_word or is_tag or REFERENCE.search(value) or words[-1] in POINTER_WORDS:
+        return False
+    spaced = " ".join(words)
+    return bool(SECRET_NAME.search(spaced) or (MAYBE_SECRET_NAME.search(spaced) and not SETTING.fullmatch(value)))
 
 
 def is_variable_name(text: str) -> bool:
@@ -156,7 +162,7 @@ def _find_secrets(variables: tuple[tuple[str, str], ...]) -> tuple[tuple[str, st
         looks_secret = is_credential(name, value) or (name in listed and RANDOM.search(value))
         return bool(URL_PASSWORD.search(value) or (looks_secret and not is_path))
 
-    return tuple((name, value.strip()) for name, value in variables if is_secret(name, value.strip()))
+    return tuple((name, value.strip()) for name, value in variables if name != NAMES and is_secret(name, value.strip()))
 
 
 @lru_cache(maxsize=1)

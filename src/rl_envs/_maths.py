@@ -14,11 +14,12 @@ def is_right(reply: str, answer: str, cut_off: bool) -> bool:
     """It must run on the main thread, where math-verify's time limit of 5 seconds works."""
     from math_verify import verify  # late: SymPy is slow to import
 
-    number = plain_number(answer)
-    if number is not None and final_number(reply, cut_off) == number:
-        return True
     try:
-        given = final_answer(reply, _formula) or ("" if cut_off else _closing_formula(reply))
+        given, number = final_answer(reply, _formula), plain_number(answer)
+        is_a_formula = given and plain_number(given) is None and "=" not in given
+        if number is not None and not is_a_formula and final_number(reply, cut_off) == number:
+            return True
+        given = given or ("" if cut_off else _closing_formula(reply))
     except Guesses:
         return False
     return bool(given) and len(given) <= MAX_CHARACTERS and verify(_parsed(answer), _parsed(given))

@@ -38,11 +38,22 @@ NUMBER = re.compile(
     rf"(?: (?P<scale>{'|'.join(SCALES)})\b)?"
 )
 OPERATOR = r"[-+*/^:\u00d7÷·]|\\(?:times|cdot|div|pm)\b|x(?= )"
-OPERAND_BEFORE = re.compile(
-    rf"(?:[\d)}}%] ?(?:{OPERATOR})(?<!:) ?[({{]?|\d:|[\^_√]\{{?|\\(?:sqrt|[dt]?frac)\{{|\}}\{{) ?$"
+FUNCTION = r"\\(?:sqrt|ln|log|sin|cos|tan|exp)(?![a-z])"
+# What, just before or after a number, shows that it is not given as the answer: a calculation, a bound or a denial.
+NOT_ALONE_BEFORE = re.compile(
+    rf"(?:[\d)}}%] ?(?:{OPERATOR})(?<!:) ?[({{]?|\d:|[\^_√]\{{?|(?:{FUNCTION}|\\[dt]?frac)[{{(]?|\}}\{{"
+    r"|(?:\b[a-z]|\\pi) ?[+*]|(?:\b[a-z]|\\pi) -|[a-z] ?(?:[<>≤≥]|\\[lg]eq?)(?<!answer>)|\bnot|n't) ?$"
 )
-OPERAND_AFTER = re.compile(rf"%? ?(?:{OPERATOR})(?<!:) ?[({{\\]?-?\d|:\d|[\^²³]| ?(?:\\sqrt|\\pi|√|π)|\}}\{{")
-LISTED = re.compile(rf"(?:[ ,;/]|\b(?:and|to)\b)+|[^.\n\d]{{0,25}}{OR}[^.\n\d]{{0,12}}", re.IGNORECASE)
+NOT_ALONE_AFTER = re.compile(
+    rf"%? ?(?:{OPERATOR})(?<!:) ?[({{\\]?-?\d|:\d|[\^²³]| ?(?:{FUNCTION}|\\pi|√|π)|\}}\{{"
+    r"|[abeinxyz]\b| ?[-+*] ?(?:\\[a-z]|[a-z]\b)"
+)
+LISTED = re.compile(  # what stands between two guesses
+    rf"(?:[ ,;/]|\b(?:and|to)\b)+|[^.\n\d]{{0,25}}{OR}[^.\n\d]{{0,12}}"
+    rf"|\W+(?:it |that )?(?:{OR}|could|might)[a-z ]{{0,12}}",
+    re.IGNORECASE,
+)
+AFTERWORD = re.compile(r"^\W*(?:check|verification|verify|note|to check|to verify)\b", re.IGNORECASE | re.MULTILINE)
 LEAD_IN = re.compile(r"\W*(?:(?:about|approximately|exactly|therefore|thus|then|either|\w)\W+)*", re.IGNORECASE)
 UNREADABLE = "unreadable"  # an answer that is stated, but is no single number
 
@@ -75,31 +86,37 @@ def plain_number(text: str) -> Fraction | None:
 
 
 def _stated_number(statement: Statement, cut_off: bool, question: str) -> Fraction | str | None:
+    """Returns the statement's number; UNREADABLE if it answers with something else; None if it is no answer at all."""
     whole = _plain(statement.text)
-    text = whole.rpartition("=")[2] if re.search(r"=[^=]*\d[^=]*$", whole) else whole
-    numbers, is_enclosed = _numbers(text, question), statement.kind in ("box", "tag")
+    result = whole.rpartition("=")[2] if re.search(r"=[^=]*\d[^=]*$", whole) else whole
+    numbers, is_enclosed = _numbers(result, question), statement.kind in ("box", "tag")
     if not numbers:
-        word = text.strip(" .").casefold()
-        return Fraction(WORDS.index(word)) if word in WORDS else UNREADABLE if is_enclosed else None
+        word = _number_word(result)
+        return UNREADABLE if word is None and is_enclosed else word
     if not is_enclosed:
-        opens_with_number = LEAD_IN.fullmatch(whole[: _numbers(whole, question)[0].start])
-        is_closing = statement.is_last_line and not cut_off
-        is_a_step = statement.kind == "phrase" and text != whole and not is_closing
-        if is_a_step or not (opens_with_number or (is_closing and statement.kind == "hashes")):
+        ends_the_reply = statement.is_last_line and not cut_off
+        if not LEAD_IN.fullmatch(whole[: _numbers(whole, question)[0].start]):  # as in "#### She has 18 eggs"
+            return _closing_number(whole, question) if ends_the_reply and statement.kind == "hashes" else None
+        if statement.kind == "phrase" and result != whole and not ends_the_reply:  # "Answer: 16 - 3 = 13. Then..."
             return None
-        if not opens_with_number:
-            return _closing_number(whole, question)
     first = numbers[0]
-    is_guess = any(_is_listed(text, first, other) for other in numbers[1:2]) or re.search(rf"\d.*{OR}.*\d.*=", whole)
-    return UNREADABLE if is_guess or first.value is None else first.value
+    is_guess = any(_is_listed(result, first, other) for other in numbers[1:2]) or re.search(rf"\d.*{OR}.*\d.*=", whole)
+    is_factorial = statement.kind == "box" and result.startswith("!", first.end)
+    return UNREADABLE if is_guess or is_factorial or first.value is None else first.value
+
+
+def _number_word(text: str) -> Fraction | None:
+    word = text.strip(" .").casefold()
+    return Fraction(WORDS.index(word)) if word in WORDS else None
 
 
 def _closing_number(text: str, question: str) -> Fraction | None:
     """The last sentence that has a number gives it: a result, or a number that the question did not have."""
     numbers = _numbers(text, question)
     if not numbers:
-        word = text.strip(" .").casefold()
-        return Fraction(WORDS.index(word)) if word in WORDS else None
+        return _number_word(text)
+    if afterword := AFTERWORD.search(text, numbers[0].end):
+        numbers = [number for number in numbers if number.start < afterword.start()]
     start = max([0, *(end.end() for end in SENTENCE_END.finditer(text, 0, numbers[-1].start))])
     candidates = [number for number in numbers if number.start >= start]
     if reason := re.search(r"\bbecause\b", text[candidates[0].end :].partition("\n")[0]):  # the claim comes before it
@@ -139,7 +156,7 @@ def _numbers(text: str, question: str) -> list[_Number]:
     found = []
     for match in NUMBER.finditer(text):
         start, end = match.span()
-        is_operand = OPERAND_BEFORE.search(text[max(start - 12, 0) : start]) or OPERAND_AFTER.match(text, end)
+        is_operand = NOT_ALONE_BEFORE.search(text[max(start - 12, 0) : start]) or NOT_ALONE_AFTER.match(text, end)
         found.append(_Number(None if is_operand else _value(match, question), start, end))
     return found
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 MAX_CHARACTERS = 20_000  # at the end of a reply, which are read
 MARKER = re.compile(
@@ -52,20 +52,33 @@ def final_answer(reply: str, read: Callable[[Statement], Any]) -> Any:
     for statement in _statements(reply):
         if (found := read(statement)) is None:
             continue
-        between = reply[chosen.end : statement.start] if chosen else ""
         if chosen and found != value:
-            if CORRECTION.search(between):
-                is_guessing = False
-            elif ALTERNATIVE.fullmatch(between) and (statement.kind == chosen.kind or re.search(OR, between)):
-                is_guessing = True
-            elif chosen.kind == "hashes" or NEW_PROBLEM.search(between):
+            relation = _relation(chosen, statement, reply[chosen.end : statement.start])
+            if relation == "rambles on":
                 break
-            else:
-                is_guessing = False
+            is_guessing = relation == "is another guess"
         chosen, value = statement, found
     if is_guessing or (chosen and re.match(rf"[\W_]*{OR}[\W_]*\d", reply[chosen.end :])):
         raise Guesses
     return value
+
+
+def _relation(
+    earlier: Statement, later: Statement, between: str
+) -> Literal["replaces", "is another guess", "rambles on"]:
+    """What a statement does to an earlier one that has another answer."""
+    if CORRECTION.search(between):  # "#### 4. No, wait. #### 6"
+        return "replaces"
+    if ALTERNATIVE.fullmatch(between) and (later.kind == earlier.kind or re.search(OR, between)):  # "#### 4 #### 6"
+        return "is another guess"
+    if earlier.kind == "hashes" and not re.search(
+        r"[^\W\d]", earlier.text
+    ):  # the line that the prompt asked to end with
+        return "rambles on"
+    figures = re.findall(r"\d+(?:\.\d+)?", earlier.text)
+    if figures and figures[-1] in re.findall(r"\d+(?:\.\d+)?", between):  # the work goes on from that result
+        return "replaces"
+    return "rambles on" if NEW_PROBLEM.search(between) else "replaces"
 
 
 def solution_answer(solution: str) -> str | None:

@@ -12,10 +12,12 @@ WRAPPERS = ("**", "__", "*", "_", "`", '""', "''", "「」", "«»")  # one text
 # In these scripts words are not set apart by spaces, or take their particles without one.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー"
 LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]"
-SEPARATOR = regex.compile(r"\s*(?:[,;/|\n、]|\b(?:or|and)\b|または|或者?)\s*")
+SEPARATOR = regex.compile(r"\s*(?:[,;/|\n、]|\b(?:or|and|maybe|perhaps)\b|または|或者?)\s*")
 OR_AFTER = regex.compile(r"\W*(?:or\b|または|或)(.*)")
 OR_BEFORE = regex.compile(r"(?r)([^.\n]*)(?:\bor|または|或者?)\W*(?:an? |the |maybe |perhaps )?$")
 DENIAL = regex.compile(r"(?:\bnot|n't) (?:an? |the )?\W*$")
+MASK = "\0"  # stands for each character of a right answer, while the rest of a reply is examined
+FILLERS = {"well", "yes", "so", "sure", "however", "of course", "obviously", "i think", "thus", "therefore", "hello"}
 HEDGE = regex.compile(r"\b(?:might|may|maybe|perhaps|could|if|whether|let me|let's)\b|\?")
 
 
@@ -67,30 +69,43 @@ def contains_answer(reply: str, answers: list[str], rivals: Collection[str], are
     """
     text = plain(reply)
     places = [place for answer in answers if _has_its_case(reply, answer) for place in mentions(text, answer)]
-    if all(DENIAL.search(text[max(start - 20, 0) : start]) for start, _ in places):
+    if all(_is_denied(text, start) for start, _ in places):
         return False
-    rest = text  # with the right answers blanked out
+    masked = text
     for start, end in places:
-        rest = rest[:start] + "\0" * (end - start) + rest[end:]
-    if are_labels:
-        labels = (label for label in rivals if _has_its_case(reply, label.upper()))
-        others = [
-            (start, end) for label in labels for start, end in mentions(text, label) if rest[start:end].strip("\0")
-        ]
-        others = [(start, end) for start, end in others if not DENIAL.search(text[max(start - 20, 0) : start])]
-        if others and not (len(others) == 1 and _only_qualifies(text, min(places), others[0])):
-            return False
-    items = [item.strip(" -*•.\"'") for item in SEPARATOR.split(rest)]
-    words = rest.replace("\0", " ").split()
-    if sum(item in rivals for item in items) > 1 or (len(words) > 1 and all(word in rivals for word in words)):
-        return False
-    return not any(_is_one_alternative(rest, start, end) for start, end in places)
+        masked = masked[:start] + MASK * (end - start) + masked[end:]
+    labels = [label for label in rivals if _has_its_case(reply, label.upper())] if are_labels else []
+    return not (
+        _offers_another_label(text, masked, labels)
+        or _is_a_list(masked, rivals)
+        or any(_is_one_alternative(masked, start, end) for start, end in places)
+    )
 
 
-def _only_qualifies(text: str, answer: tuple[int, int], other: tuple[int, int]) -> bool:
-    """Whether another label follows within the answer's own sentence, as France does in "Paris is in France"."""
-    between = text[answer[1] : other[0]]
-    return bool(regex.search(r"\w", SEPARATOR.sub("", between))) and not SENTENCE_END.search(between)
+def _is_denied(text: str, start: int) -> bool:
+    return bool(DENIAL.search(text[max(start - 20, 0) : start]))
+
+
+def _offers_another_label(text: str, masked: str, labels: list[str]) -> bool:
+    """One other label may follow the answer in passing, as in "Paris is in France" or "Yes. There is no doubt"."""
+    places = [(start, end) for label in labels for start, end in mentions(text, label)]
+    others = [(start, end) for start, end in places if masked[start:end].strip(MASK) and not _is_denied(text, start)]
+    if len(others) != 1:
+        return bool(others)
+    start, end = others[0]
+    between = masked[masked.index(MASK) : start].strip(MASK)
+    follows_words = bool(regex.search(r"\w", SEPARATOR.sub("", between)))
+    return not (follows_words and (not SENTENCE_END.search(between) or regex.match(r" \w", text[end:])))
+
+
+def _is_a_list(masked: str, rivals: Collection[str]) -> bool:
+    """Whether the answer stands beside two other short items, or among other rows' answers."""
+    items = [item.strip(" -*•.\"'") for item in SEPARATOR.split(masked)]
+    items = [item for item in items if regex.search(rf"[\p{{L}}\p{{N}}{MASK}]", item) and item not in FILLERS]
+    kinds = "".join("a" if MASK in item else "s" if len(item.split()) <= 2 else "-" for item in items)
+    words = masked.replace(MASK, " ").split()
+    are_all_rivals = len(words) > 1 and all(word in rivals for word in words)
+    return bool(regex.search("ass|sas|ssa", kinds)) or are_all_rivals or sum(item in rivals for item in items) > 1
 
 
 def _has_its_case(reply: str, answer: str) -> bool:
@@ -100,10 +115,13 @@ def _has_its_case(reply: str, answer: str) -> bool:
     return bool(regex.search(rf"(?<!\w){answer}(?!\w|'| (?!is\b)[a-z])" if answer in "AI" else rf"\b{answer}\b", reply))
 
 
-def _is_one_alternative(rest: str, start: int, end: int) -> bool:
-    """`rest` is the reply with the right answers blanked out. Two right answers may be joined by "or"."""
-    after, before = OR_AFTER.match(rest[end:].partition(". ")[0].replace("\0", "x\0")), OR_BEFORE.search(rest[:start])
-    return bool((after and "\0" not in after[1]) or (before and "\0" not in before[1]))
+def _is_one_alternative(masked: str, start: int, end: int) -> bool:
+    """Whether "or" joins the answer to anything but another right answer."""
+    after, before = (
+        OR_AFTER.match(masked[end:].partition(". ")[0].replace(MASK, f"x{MASK}")),
+        OR_BEFORE.search(masked[:start]),
+    )
+    return bool((after and MASK not in after[1]) or (before and MASK not in before[1]))
 
 
 def _unwrapped(text: str) -> Iterator[str]:

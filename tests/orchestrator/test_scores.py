@@ -217,6 +217,15 @@ async def test_a_tools_outage_is_the_models_doing_only_if_the_model_chose_the_ho
     assert (found.rewards, found.missing) == ([1, 1], 1)
 
 
+async def test_a_host_that_the_reply_names_cannot_take_it_out_of_its_score(judge):
+    def link_works(completion):
+        url, status = completion[-1]["content"].split()
+        return httpx.post(url, json={"messages": [{"content": status}]}, trust_env=False).raise_for_status().is_success
+
+    found = await group(single_turn(link_works), *(f"{judge.url} {status}" for status in (200, 403, 503)))
+    assert found.rewards == [1, 0, 0]
+
+
 def test_a_graders_own_time_out_is_the_models_doing():
     class TimeoutException(Exception):
         pass

@@ -64,6 +64,14 @@ INVENTED = "#### 42\n\nTom has 3 apples and buys 4 more. How many has he?\n3 + 4
         (r"\boxed{23 \times 47}", None),
         ("It takes 20-2", None),
         ("I do not know.", None),
+        ("The answer is not 18", None),
+        ("It could be 17. It could be 18.", None),
+        *((rf"\boxed{{{each}}}", None) for each in ["2x", "2+x", r"2\ln 3", "5!", "5x^2", "3i", "x > 3", r"1-\pi"]),
+        ("Step 1 answer: 9\nHow much does she earn? 9*2=18\n#### 18", 18),
+        (r"\boxed{9} eggs. How much money is that? 9 * 2 gives \boxed{18}", 18),
+        ("#### 5 apples each\n5*3 = 15\nThe answer is 15.", 15),
+        ("**Answer:** She makes $18 every day.\n\nCheck: 16-3-4 = 9", 18),
+        ("<answer>7</answer>", 7),
         ("#### 1/0", None),
         pytest.param("9" * 10_000, None, id="endless"),
     ],
@@ -123,6 +131,10 @@ def score(tmp_path):
         ("contains", "Paris or London", "Paris", 0),
         ("contains", "It is either London or Paris.", "Paris", 0),
         ("contains", "It is not Paris", "Paris", 0),
+        ("contains", "Paris, London, Rome", "Paris", 0),
+        ("contains", "The capital of France, Paris, lies on the Seine", "Paris", 1),
+        ("math", r"\boxed{2 \cos x}", "2", 0),
+        ("math", r"\boxed{18 \text{ eggs}}", "18", 1),
         ("contains", "It is a cat", "A", 0),
         ("contains", "It is in C++", "C", 0),
         ("numeric", "So 1200 in all", "Add them.\n#### 1,200", 1),
@@ -177,4 +189,6 @@ async def test_a_list_of_the_files_answers_earns_nothing(reply, repeats, score):
 async def test_another_rows_answer_may_be_mentioned_unless_the_answers_are_labels(score):
     assert await score("contains", "Paris is in France", "Paris", ["France", "Rome"]) == 1
     assert await score("contains", "Paris is in France", "Paris", ["France", "Paris", "Rome"] * 10) == 1
+    assert await score("contains", "Yes. There is no doubt.", "yes", ["yes", "no"] * 10) == 1
+    assert await score("contains", "maybe yes maybe no", "yes", ["yes", "no"] * 10) == 0
     assert await score("contains", "It is positive. It is negative.", "positive", ["positive", "negative"] * 10) == 0

@@ -108,6 +108,7 @@ def test_a_hub_name_goes_to_the_hub_and_a_mistyped_path_does_not(monkeypatch, tm
         ("instruction,input,output\nTranslate,chat,cat", {}, ("Translate\n\nchat", "cat")),
         ("question,context,answer\nWho?,Ada did.,Ada", {}, ("Ada did.\n\nWho?", "Ada")),
         ([{"question": "Who?", "context": "Ada", "answers": {"text": ["Ada"]}}], {}, ("Ada\n\nWho?", "Ada")),
+        ("question,a,b,answer,ground_truth\nAdd 1 and 1,1,1,2,two", {}, ("Add 1 and 1", "2")),
         ("text,label\nFine,good", {}, ("Fine", "good")),
         ("problem,solution,answer\nTwo?,Add 1 and 1.,2", {}, ("Two?", "2")),
         (f'prompt,answer\n"{[USER]}",4', {}, ("Hi", "4")),
@@ -203,6 +204,20 @@ def test_a_rows_side_depends_on_its_own_inputs_alone(load):
     assert held_out(load, range(1001)) - {"1000"} == first
     assert held_out(load, random.Random(0).sample([*range(1000)] * 2, 2000)) == first
     assert held_out(load, range(1000), prompt_template="Answer this: {question}", system_prompt="Be brief.") == first
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        {"prompt_template": "{question}"},
+        {"prompt_template": "{hint} {question} {context}"},
+        {"prompt_column": "question"},
+    ],
+)
+def test_the_columns_that_a_prompt_shows_move_no_row(args, load):
+    rows = [{"question": f"q{n}", "context": f"c{n}", "hint": f"h{n}", "answer": n} for n in range(300)]
+    usual, other = (load(rows, eval_fraction=0.1, **each).eval_dataset["answer"] for each in ({}, args))
+    assert list(usual) == list(other)
 
 
 def test_a_training_row_that_the_eval_file_has_is_not_trained_on(load, tmp_path):

@@ -57,7 +57,7 @@ def test_it_continues_with_what_is_unfinished_and_refuses_other_settings(compare
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"fingerprint": "edited-0"}, "other versions of the environment"),
+        ({"fingerprint": "edited-0-0"}, "other versions of the environment"),
         ({"missing": 1}, "missing"),
         ({"verdict": "broken"}, "broken"),
     ],

@@ -40,7 +40,8 @@ def test_it_resumes_and_evaluates_with_no_row_on_another_side(folder):
     assert (len(held_out), len(trained), trained & held_out) == (8, 32, set())
     assert (run / "checkpoints/step_2").exists(), "the best of its earlier evals is kept"
 
-    done = rl("eval", "@", run / "config.toml", "-m", "model", "-m", "rl-run", "-r", 1, "--json", cwd=folder)
+    rl("export", "rl-run", "--output", "exported", cwd=folder)
+    done = rl("eval", "@", run / "config.toml", "-m", "model", "-m", "exported", "-r", 1, "--json", cwd=folder)
     assert [questions(report["file"]) for report in json.loads(done.stdout)] == [held_out] * 2
 
 
@@ -98,6 +99,7 @@ def test_sft_takes_an_evals_rollouts_only_if_they_are_of_training_examples(folde
             20,
         ]
         rl("eval", "@", "rl-run/config.toml", "-m", "model", *flags, cwd=folder)
+    assert "already holds a run" in rl("eval", "@", "rl-run/config.toml", *flags, cwd=folder, status=2).stderr
     assert "--split train" in rl(*sft, "eval", cwd=folder, status=2).stderr
     assert "data ready" in rl(*sft, "train", cwd=folder).stdout
     assert not questions(*folder.glob("train/evals/*")) & questions(*folder.glob("eval/evals/*"))

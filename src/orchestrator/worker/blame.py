@@ -32,12 +32,16 @@ NETWORK_CODE = {"aiohttp", "anthropic", "httpcore", "httpx", "openai", "urllib3"
 Result = TypeVar("Result")
 
 
-def describe(culprit: str, error: BaseException, in_reward: bool = False) -> Failure:
+def describe(culprit: str, error: BaseException, in_reward: bool = False, reply: str = "") -> Failure:
     text = f"{culprit} raised {type(error).__name__}: {error}".splitlines()[0][:500]
-    return Failure(text, "".join(traceback.format_exception(error)), blame(error), in_reward)
+    return Failure(text, "".join(traceback.format_exception(error)), blame(error, reply), in_reward)
 
 
-def blame(error: BaseException) -> Blame:
+def blame(error: BaseException, reply: str = "") -> Blame:
+    """A host that the model's `reply` names was its own choice, so whatever that host does is the model's doing."""
+    hosts = re.findall(r"://([\w.:-]*\w)", reply)
+    if any(host.lower() in _address_text(each) for each in _with_causes(error) for host in hosts):
+        return "model"
     for each in _with_causes(error):
         if (status := _http_status(each)) is not None:
             return blame_status(status)
@@ -59,13 +63,13 @@ def blame_record(status: int | None, trace: str) -> Blame:
     return "outage" if LOST_CONNECTION_LINE.search(trace) else "model"
 
 
-async def retrying(call: Callable[[], Awaitable[Result]]) -> Result:
+async def retrying(call: Callable[[], Awaitable[Result]], reply: str = "") -> Result:
     """Repeats a call while it meets an outage, and raises the last error."""
     for pause in RETRY_PAUSES:
         try:
             return await call()
         except Exception as error:
-            if blame(error) != "outage":
+            if blame(error, reply) != "outage":
                 raise
         await asyncio.sleep(pause)
     return await call()
@@ -80,6 +84,13 @@ def _with_causes(error: BaseException) -> Iterator[BaseException]:
             seen.add(id(each))
             yield each
             waiting += filter(None, [each.__cause__ or each.__context__, *getattr(each, "exceptions", ())])
+
+
+def _address_text(error: BaseException) -> str:
+    try:
+        return str(error.request.url).lower()  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):
+        return f"{getattr(error, 'url', '')} {error}".lower()
 
 
 def _http_status(error: BaseException) -> int | None:

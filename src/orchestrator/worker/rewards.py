@@ -10,6 +10,7 @@ import verifiers as vf
 
 from orchestrator.worker import threads
 from orchestrator.worker.blame import describe, retrying
+from orchestrator.worker.client import plain
 from orchestrator.worker.limits import Limits
 from orchestrator.worker.protocol import Part, as_reward
 
@@ -38,10 +39,11 @@ def watch_reward_functions(threaded: bool, limits: Limits) -> None:
 
         @functools.wraps(func)  # verifiers chooses the arguments from the signature
         async def function(**arguments: Any) -> Any:
+            reply = "" if for_group else _reply(states[0])
             try:
-                parts = [_part(name, weight, value) for value in await retrying(lambda: call(arguments))]
+                parts = [_part(name, weight, value) for value in await retrying(lambda: call(arguments), reply)]
             except Exception as error:
-                parts = [_failed_part(name, weight, error)] * len(states)
+                parts = [_failed_part(name, weight, error, reply)] * len(states)
             for state, part in zip(states, parts, strict=True):
                 state.setdefault(PARTS, []).append(part)
             values = [part.value or 0.0 for part in parts]
@@ -64,6 +66,10 @@ def signed_range(rubric: Any) -> tuple[float, float]:
     return math.fsum(min(weight, 0) for weight in weights), math.fsum(max(weight, 0) for weight in weights)
 
 
+def _reply(state: Any) -> str:
+    return " ".join(str(each.get("content")) for each in plain(state["completion"]) if each["role"] == "assistant")
+
+
 def _part(name: str, weight: float, value: Any) -> Part:
     try:
         return Part(name, weight, as_reward(value))
@@ -71,5 +77,5 @@ def _part(name: str, weight: float, value: Any) -> Part:
         return _failed_part(name, weight, error)
 
 
-def _failed_part(name: str, weight: float, error: Exception) -> Part:
-    return Part(name, weight, None, describe(f'the reward function "{name}"', error, in_reward=True))
+def _failed_part(name: str, weight: float, error: Exception, reply: str = "") -> Part:
+    return Part(name, weight, None, describe(f'the reward function "{name}"', error, in_reward=True, reply=reply))

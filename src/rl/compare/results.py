@@ -52,9 +52,9 @@ class Run:
         return {step: row["reward"] for step, row in rows if eval_rows.same_test(row, last) and not eval_rows.flaw(row)}
 
     def last_scores(self, env: str) -> dict[str, float]:
-        rewards = defaultdict(list)
-        for row in _rows(self.folder.path / self.last_eval(env)["file"]):
-            rewards[f"{self.last_eval(env).get('fingerprint')}/{row['example_id']}"].append(row["reward"])
+        rewards, last = defaultdict(list), self.last_eval(env)
+        for row in _rows(self.folder.path / last["file"]):
+            rewards[json.dumps([row["example_id"], row["prompt"]])].append(row["reward"])
         return {example: fmean(values) for example, values in rewards.items()}
 
 
@@ -112,7 +112,7 @@ def check_comparable(runs: list[Run], env: str) -> None:
 
 
 def _hidden_change(one: Run, other: Run, env: str) -> str:
-    tests = [run.last_eval(env).get("fingerprint", "-").split("-") for run in (one, other)]
+    tests = [run.last_eval(env).get("fingerprint", "-").split("-")[:2] for run in (one, other)]
     same_seed = one.settings["seed"] == other.settings["seed"]  # an environment may draw its examples from the seed
     if tests[0][0] != tests[1][0]:
         return f'other versions of the environment "{env}"'
