@@ -41,7 +41,9 @@ class Chat:
         self._has_tools = "tools" in template and (qwen or llama)
         self._turn_tokens = TurnTokens(
             self._tokenizer,
-            lambda messages, to_answer: self._apply_template(list(map(_for_template, messages)), [], None, to_answer),
+            lambda messages, to_answer: self._tokenizer.apply_chat_template(
+                list(map(_for_template, messages)), add_generation_prompt=to_answer, tokenize=False
+            ),
             {*self._eos, *_generation_stop_ids(Path(model_dir))} - {None},
         )
         self.stop_ids = self._turn_tokens.stop_ids

@@ -7,7 +7,7 @@ from typing import Any
 import openai
 
 from orchestrator.scores import History
-from orchestrator.worker.blame import blame
+from orchestrator.worker.blame import blame, blame_status
 from orchestrator.worker.protocol import Answer, AskTurn
 from rl_core.config import Sampling
 
@@ -38,6 +38,9 @@ class Endpoint:
         try:
             async with self._slots:
                 reply: Any = await self._client.post("/chat/completions", body=body, cast_to=object)
+            if isinstance(reply, dict) and isinstance(problem := reply.get("error"), dict):  # as gateways answer
+                whose = blame_status(code) if isinstance(code := problem.get("code"), int) else "outage"
+                return Answer(ask.call, error=f"the endpoint gave no answer: {problem}"[:500], blame=whose)
             given, reason = reply["choices"][0]["message"], reply["choices"][0].get("finish_reason")
         except (openai.OpenAIError, LookupError, TypeError) as error:
             text = f"the endpoint {self._client.base_url} gave no answer: {type(error).__name__}: {error}"[:500]

@@ -89,7 +89,7 @@ def assess(env: str, groups: Sequence[Group], failures: Sequence[Failure], range
         report.error = Counter(failure.error for failure in failures).most_common(1)[0][0]
     unanswered = missing + sum(not rollout.turns for rollout in rollouts)
     if unanswered >= MOST_UNANSWERED * total or all(rollout.error for rollout in rollouts):
-        report.verdict = "broken"
+        report.verdict, report.placing = "broken", ""
     if report.errors >= MANY_ERRORS:
         report.cause, report.example = _cause_of(failures), report.error
     return report

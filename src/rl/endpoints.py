@@ -7,6 +7,7 @@ import msgspec
 
 from rl_core.config.sources import read_file
 from rl_core.errors import InputError
+from rl_core.secrets import hide_value
 
 FILE = Path("endpoints.toml")
 
@@ -30,4 +31,5 @@ def find_target(name: str, url: str | None, api_key_var: str) -> Target:
     if target.api_key_var and not os.environ.get(target.api_key_var):
         source = "-k" if api_key_var else f"api_key_var of [{name}] in {FILE}"
         raise InputError(f"{source} must name a variable that holds the key, and is set in your shell or in env_file.")
+    hide_value("api_key", os.environ.get(target.api_key_var, ""))
     return target

@@ -17,16 +17,16 @@ from typing import IO, Any, TypeVar
 
 NAMES = "TERCET_SECRETS"  # the variable that lists those of env_file and of the page
 LITERAL = "TERCET_LITERAL_"  # starts the name of a variable that holds a credential which was typed into the config
-MIN_LENGTH, LONGEST_WORD = 8, 15
+MIN_LENGTH, LONGEST_WORD = 8, 11
 SECRET_NAME = re.compile(
     r"\b(secrets?|(pg)?password|passwd|passphrase|credentials?|(api|access|private) ?keys?|token$)\b"
 )
 # These words also name things that are no secret, as in SORT_KEY and AUTH_MODE.
 MAYBE_SECRET_NAME = re.compile(r"\b(keys?|tokens?|auth|authorization|pass|pwd|pat|cookie)\b")
-SETTING = re.compile(r"(?=.{1,24}$)[A-Za-z]+([_.-][A-Za-z]+)+|\d{1,11}")  # such as created_at, or a count
+SETTING = re.compile(r"(?=.{1,24}$)[A-Za-z]+([_.-][A-Za-z]+)+|[a-z]{1,15}|\d{1,11}")  # such as created_at, or a count
 POINTER_WORDS = {"file", "path", "dir", "sock", "url", "var", "name"}  # a name that ends so says where a secret is
 RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{16,}")
-URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]{0,200}:)([^/\s]{1,500})(?=@)")
+URL_PASSWORD = re.compile(r"(?<=://)([^/\s:@]{0,200}:)([^/\s]{1,500}|(?!\d*/)[^\s@\"']{1,200})(?=@)")
 REFERENCE = re.compile(r"\$\{secret:(\w+)\}")
 
 Value = TypeVar("Value")
@@ -114,11 +114,19 @@ def hide(names: Iterable[str]) -> None:
         os.environ[NAMES] = known
 
 
-def hide_literals(table: Any) -> None:
+def hide_value(key: str, secret: str) -> None:
+    """From now on, in this process and those that it starts, it is shown as [key]."""
+    name = LITERAL + re.sub(r"\W", "_", key)
+    while os.environ.setdefault(name, secret) != secret:
+        name += "_"
+
+
+def hide_in_config(table: Any) -> None:
+    """Hides the credentials that are typed into a config, and those of the variables that it names as keys."""
     for key, secret in literals(table):
-        name = LITERAL + re.sub(r"\W", "_", key)
-        while os.environ.setdefault(name, secret) != secret:
-            name += "_"
+        hide_value(key, secret)
+    for name in re.findall(r'key_var": "(\w+)"', json.dumps(table)):
+        hide_value("api_key", os.environ.get(name, ""))
 
 
 def start_logged(command: Sequence[str], log: Path, **options: Any) -> subprocess.Popen[bytes]:

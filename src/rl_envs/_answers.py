@@ -34,9 +34,12 @@ def accepted_answers(row: Row, is_named: bool) -> tuple[list[Message], list[str]
         )
     answers = [text for text in (text_of(each).strip() for each in values) if text]
     if len(row.options) > 1:
-        if any(type(each) is int for each in values) and any(column_key(name) in OPTIONS[0] for name in row.columns):
-            raise ValueError(f"the answer {values[0]} may count the options from 0 or from 1. Write its letter or text")
-        answers = [form for answer in answers for form in _forms_of_option(answer, row.options)]
+        letters = dict(zip(row.option_labels, string.ascii_uppercase, strict=False))
+        is_listed = any(column_key(name) in OPTIONS[0] for name in row.columns)
+        for index in (each for each in values if type(each) is int and 0 <= each <= len(row.options)):
+            if is_listed and str(index) not in letters:
+                raise ValueError(f"the answer {index} may count the options from 0 or from 1. Write its letter or text")
+        answers = [form for answer in answers for form in _forms_of_option(letters.get(answer, answer), row.options)]
     return messages, list(dict.fromkeys(answers))
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 Names = Sequence[Sequence[str]]  # groups of names, the preferred group first. Two columns of one group are ambiguous
 
+OPTIONAL = ("messages", "conversations", "completion")  # in a table of mixed layouts, null in the others' rows
+
 
 @lru_cache(maxsize=1024)
 def column_key(name: str) -> str:
@@ -23,7 +25,7 @@ class Cells:
         self.used: list[tuple[str, str]] = []  # each name that `find` has found, with its column
         self._by_key: dict[str, list[str]] = {}
         for column, value in cells.items():
-            if value is not None:
+            if value is not None or column_key(column) not in OPTIONAL:
                 self._by_key.setdefault(column_key(column), []).append(column)
 
     def find(self, groups: Names, cure: str = "Rename one") -> tuple[str, Any]:

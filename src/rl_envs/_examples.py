@@ -39,12 +39,19 @@ def read_examples(reader: Reader, check: Callable[[list[str]], None]) -> Iterato
                 check(answers)
             except ValueError as error:
                 raise ValueError(f"{error}. {row.listing}" if row.answer is None else str(error)) from None
-            for message in prompt:
-                if message["role"] == "tool" or not isinstance(message["content"], str):
-                    raise ValueError("each message of a prompt must be text, of the system, the user or the assistant")
+            example = Example(row, list(map(_text_message, prompt)), answers)
         except ValueError as error:
             raise ValueError(f"{row.where}: {error}.") from None
-        yield Example(row, [{"role": each["role"], "content": each["content"]} for each in prompt], answers)
+        yield example
+
+
+def _text_message(message: Message) -> Message:
+    content = message["content"]
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+        content = "".join(str(part.get("text")) for part in content)
+    if message["role"] == "tool" or not isinstance(content, str):
+        raise ValueError("each message of a prompt must be text, of the system, the user or the assistant")
+    return {"role": message["role"], "content": content}
 
 
 def load_splits(

@@ -37,7 +37,7 @@ COMPLETIONS: Names = [
 SYSTEM: Names = [("system", "system_prompt")]
 CONTEXT: Names = [("context", "passage")]
 OPTIONS: Names = [("choices", "options")]
-FIELD = re.compile(r"\{\{|\}\}|\{(\w[\w .-]*)\}")  # of a template. Other braces, as in \boxed{}, are text
+FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")  # of a template
 BOOKKEEPING = {"id", "idx", "index", "uid", "(unnamed)", "data_source", "ability", "extra_info"}
 CHECKED_ROWS = 1000  # for prompts that cannot tell their answers apart
 
@@ -63,6 +63,7 @@ class Row:
     answer: Any  # the cell as it is. None if the table has no answer column
     answer_column: str
     options: list[str]  # of a multiple-choice question
+    option_labels: list[str]  # that the table gives them, if any
     main_cell: Any
     tools: Any
     all_text: bool
@@ -82,10 +83,12 @@ class Reader:
     def rows(self) -> Iterator[Row]:
         """Raises ValueError or OSError, with the place of the fault."""
         seen, used, first_rows = dict[str, None](), set[str](), list[Row]()
+        first: Cells | None = None
         for record in self.table.records(self._is_header):
             cells = Cells(record.cells)
             try:
                 row = _row(record, cells, self.columns)
+                _check_same_layout(cells, first := first or cells)
             except ValueError as error:
                 raise ValueError(f"{record.where}: {error}.") from None
             seen |= {name: None for name, value in record.cells.items() if value not in (None, "")}
@@ -121,6 +124,15 @@ class Reader:
         return any(column_key(cell) in wanted for cell in cells if len(cell) < 200)
 
 
+def _check_same_layout(cells: Cells, first: Cells) -> None:
+    """A row that lacks its answer must not fall back on a column that the first row left out."""
+    if cells.by_column.keys() != first.by_column.keys():
+        used, usual = ({column for _, column in each.used} for each in (cells, first))
+        for column in (used - usual) & first.by_column.keys():
+            if lacking := usual - cells.by_column.keys():
+                raise ValueError(f'it has no "{min(lacking)}", as the first row has, and "{column}" is not that')
+
+
 def _row(record: Record, cells: Cells, columns: Columns) -> Row:
     messages, main, options = _prompt(cells, columns)
     in_prompt = [name for name, _ in cells.used]
@@ -138,6 +150,7 @@ def _row(record: Record, cells: Cells, columns: Columns) -> Row:
         answer=answer,
         answer_column=answer_column,
         options=options,
+        option_labels=_option_labels(cells) if options else [],
         main_cell=main,
         tools=cells.find([("tools",)])[1] if columns.for_sft else None,
         all_text=record.all_text,
@@ -185,9 +198,9 @@ def _answer(cells: Cells, columns: Columns, has_replied: bool) -> tuple[str, Any
     if columns.answer:
         value = cells.named(columns.answer, setting)
         return column_key(columns.answer), "" if value is None else value
-    if columns.for_sft:
-        return cells.find(COMPLETIONS[:1] if has_replied else COMPLETIONS, f"Set {setting}")
-    return cells.find(ANSWERS, f"Set {setting}")
+    groups = (COMPLETIONS[:1] if has_replied else COMPLETIONS) if columns.for_sft else ANSWERS
+    name, value = cells.find(groups, f"Set {setting}")
+    return name, "" if name and value is None else value
 
 
 def _inputs(cells: Cells, in_prompt: list[str], answer_column: str) -> list[str]:
@@ -238,6 +251,15 @@ def _option_texts(value: Any) -> list[str]:
     return [text_of(each.get("text", each) if isinstance(each, dict) else each).strip() for each in value]
 
 
+def _option_labels(cells: Cells) -> list[str]:
+    value = next((value for _, _, value in cells.matches(OPTIONS[0])), None)
+    if isinstance(value, dict):
+        labels = value.get("label") if "text" in value else sorted(key for key in value if value[key] is not None)
+    else:
+        labels = [each.get("label") for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+    return [text_of(each) for each in labels or []]
+
+
 def _lettered(options: list[str]) -> str:
     """Options that are one text, or that have their letters already, are shown as they are."""
     has_letters = all(
@@ -254,6 +276,8 @@ def _fill(template: str, cells: Cells, setting: str) -> str:
     def replace(found: re.Match[str]) -> str:
         if not found[1]:
             return found[0][0]
+        if not (cells.matches([column_key(found[1])]) or re.fullmatch(r"\w[\w .-]*", found[1])):
+            return found[0]  # such as {"a": 1}
         value = cells.named(found[1], setting)
         return _lettered(_option_texts(as_list(value))) if column_key(found[1]) in OPTIONS[0] else _passage(value)
 

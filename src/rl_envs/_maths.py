@@ -1,6 +1,7 @@
 """Compares mathematical answers, such as 3\\sqrt{2} or (1, 2], with math-verify."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from rl_envs._numbers import final_number, plain_number
@@ -36,12 +37,18 @@ def _closing_formula(text: str) -> str:
     found = list(FORMULA.finditer(text))
     if len(found) > 1 and re.fullmatch(rf"\W*({OR}|,)\W*", text[found[-2].end() : found[-1].start()].strip("$")):
         raise Guesses
+    if found and re.search(r"(?:\bnot|n't) $", text[: found[-1].start()]):
+        raise Guesses
     if found:
         return next(filter(None, found[-1].groups()))
     return "" if re.search(r"(?<![\\a-zA-Z{])(?!sqrt)[a-zA-Z]{3,}", text) else text.strip(" *.\n")
 
 
 def _parsed(formula: str) -> Any:
+    """Units are dropped only where there is a word, since math-verify would take the t of 2t for tonnes."""
     from math_verify import LatexExtractionConfig, parse
 
-    return parse(f"\\boxed{{{formula.strip().strip('$')}}}", [LatexExtractionConfig(boxed_match_priority=0)])
+    usual = LatexExtractionConfig(boxed_match_priority=0)
+    has_a_word = bool(re.search(r"\\(?:text|mathrm|mbox)|(?<![\\a-zA-Z])[a-zA-Z]{2}", formula))
+    config = replace(usual, normalization_config=replace(usual.normalization_config, units=has_a_word))
+    return parse(f"\\boxed{{{formula.strip().strip('$')}}}", [config])

@@ -8,7 +8,7 @@ from fractions import Fraction
 from rl_envs._statements import MAX_CHARACTERS, OR, SENTENCE_END, Guesses, Statement, final_answer
 
 MAX_DIGITS = 100
-SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+SCALES = {"dozen": 12, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 WORDS = (  # noqa: SIM905
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
     "eighteen nineteen twenty"
@@ -28,6 +28,9 @@ REWRITES = [
         (r"\\[dt]?frac ?(\d)(\d)", r"\1/\2"),
         (r"(?<=\d) ?(?:\\times|\\cdot|[x\u00d7*]) ?10\^\{?(-?\d+)\}?", r"e\1"),
         (r"\\approx|≈", "="),
+        (r"(?<!\d )\b(?:is|be|of) (?:minus|negative) (?=\d)", "is -"),
+        (r"^(?:minus|negative) (?=\d)", "-"),
+        (r"(?<=[a-z]) \([\d .,+*/x-]+\)(?=\.?\s*$)", ""),  # the working, after the claim
     ]
 ]
 NUMBER = re.compile(
@@ -42,11 +45,11 @@ FUNCTION = r"\\(?:sqrt|ln|log|sin|cos|tan|exp)(?![a-z])"
 # What, just before or after a number, shows that it is not given as the answer: a calculation, a bound or a denial.
 NOT_ALONE_BEFORE = re.compile(
     rf"(?:[\d)}}%] ?(?:{OPERATOR})(?<!:) ?[({{]?|\d:|[\^_√]\{{?|(?:{FUNCTION}|\\[dt]?frac)[{{(]?|\}}\{{"
-    r"|(?:\b[a-z]|\\pi) ?[+*]|(?:\b[a-z]|\\pi) -|[a-z] ?(?:[<>≤≥]|\\[lg]eq?)(?<!answer>)|\bnot|n't) ?$"
+    r"|(?:\b[a-z]|\\pi) ?[+*]|(?:\b[a-z]|\\pi) -|[a-z] ?(?:[<>≤≥≠]|\\[lgn]eq?)(?<!answer>)|\bnot|n't) ?$"
 )
 NOT_ALONE_AFTER = re.compile(
     rf"%? ?(?:{OPERATOR})(?<!:) ?[({{\\]?-?\d|:\d|[\^²³]| ?(?:{FUNCTION}|\\pi|√|π)|\}}\{{"
-    r"|[abeinxyz]\b| ?[-+*] ?(?:\\[a-z]|[a-z]\b)"
+    r"|[abeiknxyz]\b| ?[-+*] ?(?:\\[a-z]|[a-z]\b)"
 )
 LISTED = re.compile(  # what stands between two guesses
     rf"(?:[ ,;/]|\b(?:and|to)\b)+|[^.\n\d]{{0,25}}{OR}[^.\n\d]{{0,12}}"
@@ -101,8 +104,10 @@ def _stated_number(statement: Statement, cut_off: bool, question: str) -> Fracti
             return None
     first = numbers[0]
     is_guess = any(_is_listed(result, first, other) for other in numbers[1:2]) or re.search(rf"\d.*{OR}.*\d.*=", whole)
-    is_factorial = statement.kind == "box" and result.startswith("!", first.end)
-    return UNREADABLE if is_guess or is_factorial or first.value is None else first.value
+    is_formula = statement.kind == "box" and (result.startswith("!", first.end) or "|" in result)
+    has_two_units = numbers[1:] and re.fullmatch(r" [a-z]+,?(?: and)? ", result[first.end : numbers[1].start])
+    is_mixed = has_two_units and re.match(r" (?:hour|minute|second|cent|inch|ounce)", result[numbers[1].end :])
+    return UNREADABLE if is_guess or is_formula or is_mixed or first.value is None else first.value
 
 
 def _number_word(text: str) -> Fraction | None:

@@ -96,7 +96,7 @@ class Numeric(Reward):
         super().check(references)
         answers = [solution_answer(each) or each for each in references]
         if unclear := next((each for each in answers if re.fullmatch(r"-?\d{1,3},\d{3}", each)), None):
-            raise ValueError(f'the comma in the answer "{unclear}" may mark thousands or decimals. Write it as 1200.5')
+            raise ValueError(f'the comma in the answer "{unclear}" may mark thousands or decimals. Write 1200, or 1.2')
         if all(plain_number(each) is None for each in answers):
             raise ValueError(f'the answer "{answers[0][:40]}" is not a plain number like 1200.5. Drop any unit')
 

@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 HEADER_ROWS = 20  # how far down a title may push the header
 DELIMITERS = ",;\t|"
 QUOTED = re.compile(r' *"((?:[^"]|"")*)" *')
+MARKDOWN_RULE = re.compile(r"```|[-: ]*---[-: ]*")  # in a table that was copied from a chat
 
 Cells = list[str]
 Rows = Iterator[tuple[str, Cells]]  # each with its place
@@ -33,8 +34,7 @@ def sheet_records(rows: Callable[[], Rows], is_header: IsHeader, delimiter: str 
     for where, cells in islice(rows(), at + 1, None):
         if delimiter and _filled(cells[len(names) :]):
             raise ValueError(f"{where}: more cells than the header has. Quote text that holds a {delimiter!r}.")
-        is_fence = _filled(cells) == 1 and cells[0].strip() == "```"  # of a table that was copied from a chat
-        if _filled(cells) and cells != header and not is_fence:
+        if _filled(cells) and cells != header and not MARKDOWN_RULE.fullmatch("".join(cells).strip()):
             texts = [cell.strip() for cell in cells] + [""] * len(names)
             yield Record(where, dict(zip(names, texts, strict=False)), all_text=True)
 

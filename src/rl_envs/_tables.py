@@ -1,7 +1,7 @@
 """Reads the rows of a table, one at a time: CSV, TSV, JSON, JSONL, Parquet, Excel, or a Hugging Face dataset."""
 
 import datetime
-import json
+import re
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
@@ -12,15 +12,15 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-import msgspec
+import numpy as np
 import webencodings
 
+from rl_envs._json_tables import json_records
 from rl_envs._sheets import HEADER_ROWS, IsHeader, Record, csv_records, sheet_records
 
 MAX_BYTES = 2**30  # of a text file
 JSON_SUFFIXES, CSV_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 SUFFIXES = (*JSON_SUFFIXES, *CSV_SUFFIXES, ".parquet", ".xlsx")
-WRAPPERS = ("data", "rows", "records", "examples", "items", "train")  # keys under which a JSON object holds its rows
 READ_AT_ONCE = 1000  # rows
 
 
@@ -49,13 +49,19 @@ class Table:
             raise OSError(f"{path}: No such file or directory.")
         elif suffix not in SUFFIXES:
             raise ValueError(f"{path}: only these files are read: {', '.join(SUFFIXES)}. Save it as one of them.")
+        elif self.split != "train" and suffix != ".json":
+            raise ValueError(f'{path} is one table, with no split "{self.split}". Name the file of that split instead.')
         elif suffix == ".parquet":
             yield from _parquet_records(path)
         elif suffix == ".xlsx":
             yield from _excel_records(path, self.subset, is_header)
         else:
             with open_text(path, self.encoding) as text:
-                yield from csv_records(path, text, is_header) if suffix in CSV_SUFFIXES else _json_records(path, text)
+                yield from (
+                    csv_records(path, text, is_header)
+                    if suffix in CSV_SUFFIXES
+                    else json_records(path, text, self.split)
+                )
 
     def _is_on_the_hub(self, path: Path) -> bool:
         """A mistyped path is not sent to the Hub."""
@@ -95,44 +101,6 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[IO[str]]:
         yield text
 
 
-def _json_records(path: Path, text: IO[str]) -> Iterator[Record]:
-    first = next((line for line in iter(partial(text.readline, 2**20), "") if line.strip()), "")
-    text.seek(0)
-    rows = _json_document(path, text, first)
-    if rows is None:
-        text.seek(0)
-    unit = "line" if rows is None else "row"
-    for number, source in enumerate(text if rows is None else (bytes(row).decode() for row in rows), 1):
-        where = f"{path}, {unit} {number}"
-        try:
-            record = json.loads(source, parse_constant=lambda name: None) if source.strip() else {}
-            json.dumps(record, ensure_ascii=False).encode()  # half a character is not text
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{where}: {getattr(error, 'msg', error)}. Each {unit} must be one JSON object.") from None
-        if not isinstance(record, dict):
-            raise ValueError(f"{where}: each {unit} must be one JSON object, not a list or a value.")
-        if record:
-            yield Record(where, record)
-
-
-def _json_document(path: Path, text: IO[str], first_line: str) -> list[msgspec.Raw] | None:
-    """Returns the rows of a file that is one JSON value, or None if it has an object on each line."""
-    start = "".join(first_line[:200].split())
-    if not (start == "{" or start.startswith("[") or any(f'"{key}":[' in start for key in WRAPPERS)):
-        return None
-    data = text.buffer.read()  # type: ignore[attr-defined]
-    try:
-        whole = msgspec.json.decode(data, type=list[msgspec.Raw] | dict[str, msgspec.Raw])
-        if isinstance(whole, list):
-            return whole
-        wrapped = next((whole[key] for key in WRAPPERS if key in whole), None)
-        return msgspec.json.decode(wrapped, type=list[msgspec.Raw]) if wrapped else [msgspec.Raw(data)]
-    except (msgspec.DecodeError, RecursionError) as error:
-        if first_line.rstrip().endswith(("}", "]")):
-            return None
-        raise ValueError(f"{path}: {error}. It must be a JSON array of objects, or have one on each line.") from None
-
-
 def _parquet_records(path: Path) -> Iterator[Record]:
     import pyarrow
     from datasets import Features
@@ -149,8 +117,10 @@ def _parquet_records(path: Path) -> Iterator[Record]:
 def _arrow_records(name: str, batches: Iterable[Any], features: Any) -> Iterator[Record]:
     """A class label is stored as a number, and is read as its name. An unlabelled row has -1."""
     labels = {column: dict(enumerate(kind.names)) for column, kind in features.items() if hasattr(kind, "int2str")}
+    singles = [column for column, kind in features.items() if getattr(kind, "dtype", "") == "float32"]
     rows = (row for batch in batches for row in batch.to_pylist())
     for number, row in enumerate(rows, 1):
+        row |= {column: str(np.float32(row[column])) for column in singles if row[column] is not None}  # 0.1 stays 0.1
         yield Record(
             f"{name}, row {number}", row | {column: names.get(row[column]) for column, names in labels.items()}
         )
@@ -185,8 +155,10 @@ def _excel_records(path: Path, sheet: str | None, is_header: IsHeader) -> Iterat
 
 def _as_shown(cell: Any) -> str:
     value = cell.value
-    if value is None or isinstance(value, str):
-        return value or ""
+    if value is None or cell.data_type == "e":  # such as #N/A
+        return ""
+    if isinstance(value, str):
+        return value
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, datetime.datetime):
@@ -195,4 +167,6 @@ def _as_shown(cell: Any) -> str:
         return str(value)
     if set(cell.number_format) == {"0"}:  # such as a postcode's 00000
         return f"{value:0{len(cell.number_format)}.15g}"
+    if decimals := re.fullmatch(r"[#,]*0\.(0+)", cell.number_format):
+        return f"{value:.{len(decimals[1])}f}"
     return f"{value * 100:.15g}%" if cell.number_format.endswith("%") else f"{value:.15g}"

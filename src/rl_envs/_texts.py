@@ -8,14 +8,18 @@ import regex
 from rl_envs._statements import SENTENCE_END, Guesses, final_answer
 
 TYPOGRAPHY = str.maketrans("\u2018\u2019\u02bc\u201c\u201d\u2010\u2011\u2013\u2212", "'''\"\"----")
-WRAPPERS = ("**", "__", "*", "_", "`", '""', "''", "「」", "«»")  # one text stands for both ends
+WRAPPERS = ("**", "*", "`", '""', "''", "「」", "«»")  # one text stands for both ends
 # In these scripts words are not set apart by spaces, or take their particles without one.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}ー"
 LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED}]]"
-SEPARATOR = regex.compile(r"\s*(?:[,;/|\n、]|\b(?:or|and|maybe|perhaps)\b|または|或者?)\s*")
+SEPARATOR = regex.compile(r"\s*(?:[,;/|\n、]|\b(?:or|and|maybe|perhaps|vs|versus|but also)\b|または|或者?)\s*")
 OR_AFTER = regex.compile(r"\W*(?:or\b|または|或)(.*)")
 OR_BEFORE = regex.compile(r"(?r)([^.\n]*)(?:\bor|または|或者?)\W*(?:an? |the |maybe |perhaps )?$")
-DENIAL = regex.compile(r"(?:\bnot|n't) (?:an? |the )?\W*$")
+DENIAL = regex.compile(
+    r"(?:(?:\b(?:not|cannot|never|neither|nor|no|nothing)|n't) "
+    r"(?:(?:an?|the|be|in|at|very|really|so) ){0,2}[*_\"']*|\bnon-)$"
+)
+RETRACTION = regex.compile(r"[*_\"']*(?:\?| is (?:wrong|incorrect|not (?:it|right|correct|the answer)))")
 MASK = "\0"  # stands for each character of a right answer, while the rest of a reply is examined
 FILLERS = {"well", "yes", "so", "sure", "however", "of course", "obviously", "i think", "thus", "therefore", "hello"}
 HEDGE = regex.compile(r"\b(?:might|may|maybe|perhaps|could|if|whether|let me|let's)\b|\?")
@@ -25,8 +29,8 @@ def plain(text: str, keep_case: bool = False) -> str:
     """In NFC, with straight quotes and single spaces, and without a final full stop. 12.0 becomes 12."""
     text = unicodedata.normalize("NFC", text if keep_case else text.casefold()).translate(TYPOGRAPHY)
     text = "\n".join(" ".join(line.split()) for line in text.splitlines() if line.strip())
-    text = regex.sub(r"(?<=[^.])[.。।]$|(?<=\p{L})[!\uff01]$", "", text)
-    return regex.sub(r"(?<![\w.])(0|[1-9]\d*)\.0+(?![\w]|\.\d)", r"\1", text)
+    text = regex.sub(r"(?<=[^.])[.。।]$", "", text)
+    return regex.sub(r"^(-?(?:0|[1-9]\d*))\.0+$", r"\1", text)
 
 
 def is_same(given: str, answer: str) -> bool:
@@ -56,8 +60,8 @@ def mentions(text: str, answer: str) -> list[tuple[int, int]]:
     wanted = plain(answer).replace("\n", " ")
     before = rf"(?<!{LETTER})" if regex.match(LETTER, wanted, regex.V1) else ""
     after = rf"(?!{LETTER})" if regex.match(LETTER, wanted[-1:], regex.V1) else ""
-    before += r"(?<!\d[.,]|[-.])" if wanted[:1].isdigit() else ""
-    after += r"(?![.,]\d)" if wanted[-1:].isdigit() else r"(?![+#])"
+    before += r"(?<!\d[.,/]|[-.])" if wanted[:1].isdigit() else ""
+    after += r"(?![,/]\d|\.0*[1-9])" if wanted[-1:].isdigit() else r"(?![+#])"
     pattern = regex.compile(before + regex.escape(wanted) + after, regex.V1)
     return [found.span() for found in pattern.finditer(text.replace("\n", " "))] if wanted else []
 
@@ -69,7 +73,7 @@ def contains_answer(reply: str, answers: list[str], rivals: Collection[str], are
     """
     text = plain(reply)
     places = [place for answer in answers if _has_its_case(reply, answer) for place in mentions(text, answer)]
-    if all(_is_denied(text, start) for start, _ in places):
+    if all(_is_denied(text, *place) for place in places):
         return False
     masked = text
     for start, end in places:
@@ -82,14 +86,16 @@ def contains_answer(reply: str, answers: list[str], rivals: Collection[str], are
     )
 
 
-def _is_denied(text: str, start: int) -> bool:
-    return bool(DENIAL.search(text[max(start - 20, 0) : start]))
+def _is_denied(text: str, start: int, end: int) -> bool:
+    return bool(DENIAL.search(text[max(start - 30, 0) : start]) or RETRACTION.match(text, end))
 
 
 def _offers_another_label(text: str, masked: str, labels: list[str]) -> bool:
     """One other label may follow the answer in passing, as in "Paris is in France" or "Yes. There is no doubt"."""
     places = [(start, end) for label in labels for start, end in mentions(text, label)]
-    others = [(start, end) for start, end in places if masked[start:end].strip(MASK) and not _is_denied(text, start)]
+    others = [
+        (start, end) for start, end in places if masked[start:end].strip(MASK) and not _is_denied(text, start, end)
+    ]
     if len(others) != 1:
         return bool(others)
     start, end = others[0]
@@ -100,7 +106,7 @@ def _offers_another_label(text: str, masked: str, labels: list[str]) -> bool:
 
 def _is_a_list(masked: str, rivals: Collection[str]) -> bool:
     """Whether the answer stands beside two other short items, or among other rows' answers."""
-    items = [item.strip(" -*•.\"'") for item in SEPARATOR.split(masked)]
+    items = [regex.sub(r"^\d+[.)] ", "", item).strip(" -*•.\"'") for item in SEPARATOR.split(masked)]
     items = [item for item in items if regex.search(rf"[\p{{L}}\p{{N}}{MASK}]", item) and item not in FILLERS]
     kinds = "".join("a" if MASK in item else "s" if len(item.split()) <= 2 else "-" for item in items)
     words = masked.replace(MASK, " ").split()
@@ -126,6 +132,11 @@ def _is_one_alternative(masked: str, start: int, end: int) -> bool:
 
 def _unwrapped(text: str) -> Iterator[str]:
     yield text
+    yield regex.sub(r"(?<=\p{L}\p{L})[!\uff01]$", "", text)
+    if regex.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text):
+        yield plain(text.replace(",", ""))
+    if boxed := regex.fullmatch(r"\$?\\boxed\{(?:\\text\{(.*)\}|(.*))\}\$?", text):
+        yield plain(boxed[1] or boxed[2] or "")
     for wrapper in WRAPPERS:
         opening, closing = (wrapper, wrapper) if wrapper[0] in "*_`" else (wrapper[0], wrapper[1])
         if len(text) > 2 * len(opening) and text.startswith(opening) and text.endswith(closing):

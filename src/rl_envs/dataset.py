@@ -49,7 +49,7 @@ def load_environment(
         system_prompt = f"{system_prompt}\nPut your final answer between <{answer_tag}> and </{answer_tag}>.".strip()
 
     table, columns = Table(path, encoding, subset, split), Columns(prompt_column, answer_column, prompt_template)
-    eval_table = replace(table, name=eval_path or path, split=eval_split or split)
+    eval_table = replace(table, name=eval_path or path, split=eval_split or "train")
     eval_reader = Reader(eval_table, columns) if eval_path or eval_split else None
     train, held_out = load_splits(Reader(table, columns), eval_reader, eval_fraction, system_prompt, checker(chosen))
 

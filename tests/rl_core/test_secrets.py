@@ -30,6 +30,8 @@ def test_a_secret_is_hidden_also_as_repr_and_json_write_it(monkeypatch):
         ("FILE_APP_ENV", "production", False),
         ("FILE_MODEL", "Qwen/Qwen2.5-1.5B-Instruct", False),
         ("API_KEYS", "sk-one,sk-two", True),
+        ("DJANGO_SECRET", "qzkwmxhrtplvbnd", True),
+        ("PG_URL", "postgres://bob:Ab3/x9Qq77@db/x", True),
         ("DB_PWD", "s3cr3t-pass", True),
         ("SORT_KEY", "question", False),
         ("SORT_KEY", "created_at", False),

@@ -6,6 +6,7 @@ import random
 
 import datasets
 import openpyxl
+import pandas
 import pytest
 
 from rl_envs import _notes, _splits
@@ -57,6 +58,9 @@ EXPECTED = [("Say 1, 2; then?", "3"), ("Café?", "007")]
             {},
         ),
         (json.dumps(ROWS), "a.json", {}),
+        (pandas.DataFrame(ROWS).to_json(), "a.json", {}),
+        (json.dumps({"train": [], "test": ROWS}), "a.json", {"split": "test"}),
+        ("| question | answer |\n|---|---|\n| Say 1, 2; then? | 3 |\n| Café? | 007 |", "a.csv", {}),
         (json.dumps({"version": 1, "data": ROWS}, indent=2), "a.json", {}),
     ],
 )
@@ -76,6 +80,11 @@ def test_excel_parquet_and_a_datasets_folder_read_the_same(load, tmp_path):
     datasets.Dataset.from_list(ROWS).to_parquet(tmp_path / "folder/train.parquet")
     for name in ("a.xlsx", "folder/train.parquet", "folder"):
         assert pairs(load(None, name).dataset) == EXPECTED
+
+
+def test_a_float32_answer_is_read_as_it_was_written(load, tmp_path):
+    pandas.DataFrame({"question": ["a"], "answer": pandas.array([0.1], "float32")}).to_parquet(tmp_path / "a.parquet")
+    assert pairs(load(None, "a.parquet").dataset) == [("a", "0.1")]
 
 
 def test_a_hub_name_goes_to_the_hub_and_a_mistyped_path_does_not(monkeypatch, tmp_path):
@@ -109,6 +118,13 @@ def test_a_hub_name_goes_to_the_hub_and_a_mistyped_path_does_not(monkeypatch, tm
         ("question,context,answer\nWho?,Ada did.,Ada", {}, ("Ada did.\n\nWho?", "Ada")),
         ([{"question": "Who?", "context": "Ada", "answers": {"text": ["Ada"]}}], {}, ("Ada\n\nWho?", "Ada")),
         ("question,a,b,answer,ground_truth\nAdd 1 and 1,1,1,2,two", {}, ("Add 1 and 1", "2")),
+        (
+            [{"question": "Sky?", "choices": {"text": ["red", "blue"], "label": ["B", "A"]}, "answerKey": "A"}],
+            {},
+            ("Sky?\n\nA. red\nB. blue", "B"),
+        ),
+        ('{"question": "Version?", "answer": 1.10}', {"name": "a.jsonl"}, ("Version?", "1.10")),
+        ("q,Price ($),answer\nCheap?,5,yes", {"prompt_template": "{q} {Price ($)}"}, ("Cheap? 5", "yes")),
         ("text,label\nFine,good", {}, ("Fine", "good")),
         ("problem,solution,answer\nTwo?,Add 1 and 1.,2", {}, ("Two?", "2")),
         (f'prompt,answer\n"{[USER]}",4', {}, ("Hi", "4")),
@@ -177,6 +193,13 @@ def test_stray_quotes_in_a_tsv_swallow_no_row(load):
         (CLEAN, {"prompt_template": "{question} {answer}"}, "would show the answer"),
         ("question,answer\nWhere?,\"['Paris', 'Rome']\"", {}, 'name the column "answers"'),
         ([{"question": "Which?", "choices": ["2", "1"], "answer": 1}], {}, "from 0 or from 1"),
+        (CLEAN, {"eval_split": "test"}, 'no split "test"'),
+        ([{"question": "a", "answer": None, "response": "c"}], {}, "line 1: no answer"),
+        (
+            [{"question": "a", "answer": "b", "response": "c"}, {"question": "a", "response": "c"}],
+            {},
+            'has no "answer"',
+        ),
         ("not a workbook", {"name": "a.xlsx"}, "cannot be read as an Excel workbook"),
         ('[\n{"question": "a"', {"name": "a.json"}, "It must be a JSON array"),
     ],

@@ -25,14 +25,14 @@ def test_a_new_environment_is_played_by_a_model_and_by_its_adapter(tiny, adapter
         assert reference.mismatch(reference.load(tiny(), weights), turns)[0] < 1e-6
 
 
-async def test_an_endpoint_plays_with_tools_and_gets_only_the_key_that_was_named(tmp_path):
+async def test_an_endpoint_plays_with_tools_and_gets_only_the_key_that_was_named(tmp_path, fresh_processes):
     keys = set()
 
     async def chat(request):
         body = await request.json()
         keys.add(request.headers["Authorization"])
         if body["model"] == "absent":
-            return web.json_response({"error": {"message": "no such model"}}, status=404)
+            return web.json_response({"error": {"message": f"no such model for {keys}"}}, status=404)
         function = {"name": body["tools"][0]["function"]["name"], "arguments": '{"x": "hi"}'}
         message = {
             "role": "assistant",
@@ -60,16 +60,18 @@ async def test_an_endpoint_plays_with_tools_and_gets_only_the_key_that_was_named
             "-k",
             "MINE",
         ]
-        variables = {"MINE": "named", "OPENAI_API_KEY": "not named"}
+        variables = {"MINE": "named-1234", "OPENAI_API_KEY": "not named"}
         done = await asyncio.to_thread(
             rl, "eval", env("episodes")["id"], *flags, cwd=tmp_path, variables=variables, status=1
         )
 
-    assert keys == {"Bearer named"}
+    assert keys == {"Bearer named-1234"}
+    assert "named-1234" not in done.stdout + done.stderr
     good, absent = done.stdout.splitlines()[-2:]
     assert good.endswith(("no_signal", "too_easy"))
     assert absent.endswith("not comparable: it is broken")
     assert "no such model" in done.stdout
+    assert "run one at a time" not in done.stdout
     (file,) = tmp_path.glob("outputs/eval-*/1/evals/*.jsonl")
     assert [rollout["completion"][-1]["content"] for rollout in rows(file)] == ["hi!"] * 16
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from rl_core import files
-from rl_core.config.schema import Sft
+from rl_core.config.sft import Sft
 from rl_core.errors import InputError
 from rl_core.messages import ChatMessage, Turn
 from rl_core.run_folder import RunFolder

@@ -10,6 +10,7 @@ from types import ModuleType
 
 LENGTH = 16  # hexadecimal digits
 HASH_BYTES = 8  # of each example
+TERCETS_OWN = ("orchestrator", "rl", "rl_core", "__mp_main__")  # multiprocessing gives the worker that last name
 
 
 def own_sources(module: ModuleType, loaded_before: Collection[str]) -> list[str]:
@@ -17,9 +18,10 @@ def own_sources(module: ModuleType, loaded_before: Collection[str]) -> list[str]
     package = module.__name__.partition(".")[0]
     files = {module.__file__ or ""}
     for name, each in list(sys.modules.items()):
-        file = "" if name in loaded_before else vars(each).get("__file__") if isinstance(each, ModuleType) else ""
-        top = name.partition(".")[0]
-        if file and (top == package or not (top in ("orchestrator", "rl", "rl_core") or _is_library(file))):
+        if name in loaded_before or not isinstance(each, ModuleType):
+            continue
+        file, top = vars(each).get("__file__"), name.partition(".")[0]
+        if file and (top == package or not (top in TERCETS_OWN or _is_library(file))):
             files.add(file)
     paths = [Path(file) for file in files if file.endswith(".py") and Path(file).is_file()]
     return sorted(ast.unparse(ast.parse(path.read_bytes())) for path in paths)

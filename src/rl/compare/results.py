@@ -35,7 +35,7 @@ class Run:
             if row["split"] == "eval":
                 evals[row["env"]][row["step"]] = row
         if not evals:
-            raise InputError(f"{path} has no eval reward. Train with an [eval] section.")
+            raise InputError(f"{path} has no eval reward. It takes an RL run with evals; score others with rl eval.")
         return cls(folder, flatten(tomllib.loads(folder.config.read_text(encoding="utf-8"))), dict(evals))
 
     @cached_property

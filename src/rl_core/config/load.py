@@ -69,7 +69,7 @@ def with_secrets(config: Config) -> Config:
     table = config.model_dump()
     if missing := secrets.REFERENCE.search(str(table)):
         raise InputError(f"this run needs the variable {missing[1]}. Set it in your shell, or in its env_file.")
-    secrets.hide_literals(table)
+    secrets.hide_in_config(table)
     return config
 
 

@@ -8,7 +8,7 @@ from orchestrator.sft.data import read_data
 from orchestrator.sft.supply import Supply
 from rl_checks import models
 from rl_core.config import Config
-from rl_core.config.schema import Sft
+from rl_core.config.sft import Sft
 from rl_core.errors import InputError
 from rl_core.events import Reporter
 from rl_envs._notes import Listener
