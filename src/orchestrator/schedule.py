@@ -5,15 +5,14 @@ We admit only as many groups as the steps up to that one can hold, and close a b
 every group left behind still has a place in time. A slow group is thus overtaken until its last step, which waits.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rl_core.messages import Batch, Group
 
 BATCHES_AHEAD = 2  # back-pressure: the one the trainer works on, and the next
 
 
-@dataclass(frozen=True, order=True)
-class Ticket:
+class Ticket(NamedTuple):
     number: int
     last_step: int
 
@@ -22,7 +21,7 @@ class Schedule:
     def __init__(self, groups_per_batch: int, max_steps: int, max_staleness: int, steps_done: int = 0) -> None:
         self._size, self.last_step, self._max_staleness = groups_per_batch, max_steps, max_staleness
         self._open: dict[Ticket, Group | None] = {}  # oldest first; None while it runs
-        self._issued = 0
+        self._issued = self._finished = 0  # the second counts only open groups
         self.next_step = steps_done + 1
 
     def end(self) -> None:
@@ -42,18 +41,22 @@ class Schedule:
         """Without a group, the ticket's place goes to another example."""
         if group:
             self._open[ticket] = group
+            self._finished += 1
         else:
             del self._open[ticket]
 
     def take_batch(self, version: int) -> Batch | None:
-        if self.next_step > min(version + BATCHES_AHEAD, self.last_step):
+        if self._finished < self._size or self.next_step > min(version + BATCHES_AHEAD, self.last_step):
+            return None
+        oldest, its_group = next(iter(self._open.items()))
+        if its_group is None and oldest.last_step <= self.next_step:  # the usual wait, known without a search
             return None
         finished = [(ticket, group) for ticket, group in self._open.items() if group is not None]
         chosen = dict(finished[: self._size])
         left = {ticket: group for ticket, group in self._open.items() if ticket not in chosen}
         late = any(ticket.last_step <= self.next_step + place // self._size for place, ticket in enumerate(left))
-        if len(chosen) < self._size or late:
+        if late:
             return None
-        self._open = left
+        self._open, self._finished = left, self._finished - self._size
         self.next_step += 1
         return Batch(self.next_step - 1, list(chosen.values()))

@@ -99,7 +99,7 @@ def _stated_number(statement: Statement, cut_off: bool, question: str) -> Fracti
     if not is_enclosed:
         ends_the_reply = statement.is_last_line and not cut_off
         if not LEAD_IN.fullmatch(whole[: _numbers(whole, question)[0].start]):  # as in "#### She has 18 eggs"
-            return _closing_number(whole, question) if ends_the_reply and statement.kind == "hashes" else None
+            return _closing_number(whole, question) if ends_the_reply else None
         if statement.kind == "phrase" and result != whole and not ends_the_reply:  # "Answer: 16 - 3 = 13. Then..."
             return None
     first = numbers[0]

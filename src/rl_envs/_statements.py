@@ -17,6 +17,7 @@ CORRECTION = re.compile(r"\b(wait|actually|correction|mistake|sorry|oops|wrong|i
 NEW_PROBLEM = re.compile(
     r"\?|^\W*(problem|question|q|exercise|example|human|user)\b[ \d*]*:", re.IGNORECASE | re.MULTILINE
 )
+FIGURE = re.compile(r"\d+(?:\.\d+)?")
 OR = r"\b(?:or|maybe|perhaps|possibly)\b"
 ALTERNATIVE = re.compile(rf"(?:[\W_]|{OR}|\b(?:and|the|final|it|is|could|be)\b)*", re.IGNORECASE)
 
@@ -71,14 +72,12 @@ def _relation(
         return "replaces"
     if ALTERNATIVE.fullmatch(between) and (later.kind == earlier.kind or re.search(OR, between)):  # "#### 4 #### 6"
         return "is another guess"
-    if earlier.kind == "hashes" and not re.search(
-        r"[^\W\d]", earlier.text
-    ):  # the line that the prompt asked to end with
-        return "rambles on"
-    figures = re.findall(r"\d+(?:\.\d+)?", earlier.text)
-    if figures and figures[-1] in re.findall(r"\d+(?:\.\d+)?", between):  # the work goes on from that result
-        return "replaces"
-    return "rambles on" if NEW_PROBLEM.search(between) else "replaces"
+    figures = FIGURE.findall(earlier.text)[-1:]
+    works_on = bool(set(figures) & set(FIGURE.findall(between)) or re.match(r"\W*step \d", between, re.IGNORECASE))
+    asks_anew = bool(NEW_PROBLEM.search(between))
+    if earlier.kind == "hashes" and not re.search(r"[^\W\d]", earlier.text):  # the line that should have been the last
+        return "replaces" if works_on and not asks_anew else "rambles on"
+    return "replaces" if works_on or not asks_anew else "rambles on"
 
 
 def solution_answer(solution: str) -> str | None:

@@ -51,3 +51,11 @@ def test_neither_the_front_door_nor_the_orchestrator_imports_torch(tiny):
         "print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tiny()], text=True) == "False\n"
+
+
+def test_ctrl_c_during_the_imports_ends_it_quietly():
+    program = (
+        "import builtins, signal; from rl.__main__ import main; "
+        "builtins.__import__ = lambda *_: signal.raise_signal(signal.SIGINT); main()"
+    )
+    assert rl(command=[sys.executable, "-c", program], status=130).stderr == "interrupted.\n"

@@ -72,6 +72,7 @@ INVENTED = "#### 42\n\nTom has 3 apples and buys 4 more. How many has he?\n3 + 4
         ("#### 5 apples each\n5*3 = 15\nThe answer is 15.", 15),
         ("**Answer:** She makes $18 every day.\n\nCheck: 16-3-4 = 9", 18),
         ("<answer>7</answer>", 7),
+        ("Step 1: 3 * 4 = 12\n#### 12\n\nStep 2: Add the 6 others.\n#### 18", 18),
         ("The answer is minus 5", -5),
         ("The answer is 3 dozen", 36),
         ("The answer is 2 hours and 30 minutes", None),

@@ -109,3 +109,15 @@ def test_each_machine_may_be_lost_and_replaced(tiny, tmp_path):
         assert [live.end() for live in lives.values()] == [0] * 4, leader.said
         assert lives["first"].start("--max-steps", last, "--stall-timeout", 4).end() == 0
     assert_sound(leader.run)
+
+
+def test_real_vllm_serves_another_machine_with_the_runs_certificate(tiny, tmp_path, on_vllm):
+    config = [*write_config(tmp_path, tiny(), max_steps=2, inference=on_vllm), "--address", "127.0.0.1"]
+    with ExitStack() as stack:
+        roles = ("orchestrator", "trainer", "inference")
+        lives = [
+            stack.enter_context(Live(tmp_path, [role, *config], tmp_path / f"{role}.txt")).start() for role in roles
+        ]
+        assert [live.end() for live in lives] == [0] * 3, lives[0].said
+    assert "serving at https://" in lives[2].said
+    assert_sound(lives[0].run)
