@@ -71,7 +71,7 @@ def run_of(weights: Path) -> RunFolder | None:
 
 def inherited_split_rule(folders: Iterable[Path | None]) -> SplitRule:
     """Weights and rollouts keep the split of their run, so that no row which they have seen is called held out."""
-    rules = (_split_rule(folder) for folder in folders if folder)
+    rules = (_split_rule(folder) for folder in folders if folder and folder.is_dir())
     return next(filter(None, rules), "by-row")
 
 
