@@ -102,11 +102,11 @@ def _resume(config: Config, view: View, if_any: bool, address: Address | None) -
         view.say(f"resuming {shown(folder.path)} from step {step}" if step else f"run folder: {shown(folder.path)}")
         for change in changes:
             view.say(f"changed: {change}", "yellow")
-        if not checkpoint:
-            folder.mark(_split_rule(config, start_from, model))
+        if not checkpoint and (split_rule := _split_rule(config, start_from, model)) != folder.split_rule():
+            folder.mark(split_rule)  # it begins only now
         if folder.final.exists():
             view.say(f"final/ moves to {shown(folder.adapters)}, and a new one is written at the end")
-        stored, was_complete = folder.read_config(), folder.final.exists()
+        stored, was_complete = folder.config.read_text("utf-8-sig"), folder.final.exists()
         release_weights(folder, [config.inference.url])
         rewind(folder, step)
         if checkpoint and changes:

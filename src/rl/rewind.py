@@ -10,7 +10,6 @@ import msgspec
 
 from rl_core import files
 from rl_core.client import InferenceClient, InferenceError
-from rl_core.config import Config
 from rl_core.errors import InputError
 from rl_core.run_folder import RunFolder, write_config
 
@@ -49,7 +48,7 @@ def rewind(folder: RunFolder, step: int) -> None:
 
 
 @contextmanager
-def undone_if_fruitless(folder: RunFolder, step: int, config: Config, was_complete: bool) -> Iterator[None]:
+def undone_if_fruitless(folder: RunFolder, step: int, config: str, was_complete: bool) -> Iterator[None]:
     """A resume that fails before its first step gives the run its settings and its `final/` back."""
     try:
         yield

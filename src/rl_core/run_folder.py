@@ -174,12 +174,11 @@ class RunFolder:
         for inner in (self.logs, self.rollouts, self.tokens, self.weights, self.checkpoints):
             inner.mkdir(exist_ok=True)
         # Without output_dir, running the saved config again makes a new folder.
-        write_config(self.config, config.model_copy(update={"output_dir": None}))
+        write_config(self.config, config.model_copy(update={"output_dir": None}).to_toml())
 
 
-def write_config(path: Path, config: Config) -> None:
+def write_config(path: Path, text: str) -> None:
     """Only its owner may read a config into which a credential was typed."""
-    text = config.to_toml()
     if any(secrets.literals(tomllib.loads(text))):
         files.partial(path).touch(0o600)
     files.replace_file(path, text.encode())

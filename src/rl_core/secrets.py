@@ -17,7 +17,7 @@ from typing import IO, Any, TypeVar
 
 NAMES = "TERCET_SECRETS"  # the variable that lists those of env_file and of the page
 LITERAL = "TERCET_LITERAL_"  # starts the name of a variable that holds a credential which was typed into the config
-MIN_LENGTH, LONGEST_WORD = 8, 11
+MIN_LENGTH, MIN_LISTED_LENGTH, LONGEST_WORD = 8, 5, 11
 SECRET_NAME = re.compile(
     r"\b(secrets?|(pg)?password|passwd|passphrase|credentials?|(api|access|private) ?keys?|token$)\b"
 )
@@ -32,12 +32,12 @@ REFERENCE = re.compile(r"\$\{secret:(\w+)\}")
 Value = TypeVar("Value")
 
 
-def is_credential(name: str, value: str) -> bool:
+def is_credential(name: str, value: str, min_length: int = MIN_LENGTH) -> bool:
     """An ordinary word never is one, and neither is a tag such as <eos>."""
     words = re.split(r"[\W_\d]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower().strip("_0123456789"))
     is_word = value.isalpha() and len(value) <= LONGEST_WORD and value[1:] in (value[1:].lower(), value[1:].upper())
     is_tag = value[:1] + value[-1:] in ("<>", "[]")
-    if len(value) < MIN_LENGTH or is_word or is_tag or REFERENCE.search(value) or words[-1] in POINTER_WORDS:
+    if len(value) < min_length or is_word or is_tag or REFERENCE.search(value) or words[-1] in POINTER_WORDS:
         return False
     spaced = " ".join(words)
     return bool(SECRET_NAME.search(spaced) or (MAYBE_SECRET_NAME.search(spaced) and not SETTING.fullmatch(value)))
@@ -167,7 +167,9 @@ def _find_secrets(variables: tuple[tuple[str, str], ...]) -> tuple[tuple[str, st
 
     def is_secret(name: str, value: str) -> bool:
         is_path = value.startswith("/") and os.path.exists(value)
-        looks_secret = is_credential(name, value) or (name in listed and RANDOM.search(value))
+        looks_secret = is_credential(name, value)
+        if name in listed:
+            looks_secret = is_credential(name, value, MIN_LISTED_LENGTH) or bool(RANDOM.search(value))
         return bool(URL_PASSWORD.search(value) or (looks_secret and not is_path))
 
     return tuple((name, value.strip()) for name, value in variables if name != NAMES and is_secret(name, value.strip()))
@@ -180,6 +182,6 @@ def _written_forms(variables: tuple[tuple[str, str], ...]) -> list[tuple[str, st
     for name, value in variables:
         passwords = [each[2] for each in URL_PASSWORD.finditer(value)]
         for text in passwords or map(str.strip, value.splitlines()):
-            if is_credential("password", text):
+            if is_credential("password", text, MIN_LISTED_LENGTH):
                 found |= {(form, name) for form in (text, repr(text)[1:-1], json.dumps(text)[1:-1])}
     return sorted(found, key=lambda pair: (-len(pair[0]), pair[1].startswith(LITERAL), pair))

@@ -91,5 +91,6 @@ def test_a_run_starts_from_anothers_adapter_and_a_loss_brings_its_advantage(run,
     report = json.loads(rl("loss", "replay", tmp_path / "run", "--loss", "dr_grpo", "--loss", "dppo", "--json").stdout)
     assert report["losses"][0]["loss"] == pytest.approx(rows(tmp_path / "run/metrics.jsonl")[0]["loss"], abs=1e-7)
     unrecorded, other_advantage = report["losses"][1]["warnings"]
-    assert "not recorded for 4 rollouts" in unrecorded
+    flat = round(16 * rows(tmp_path / "run/metrics.jsonl")[0]["groups/flat"])
+    assert f"not recorded for {flat} rollouts" in unrecorded
     assert 'but "mean" ones were recorded' in other_advantage

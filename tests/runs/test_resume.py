@@ -77,7 +77,9 @@ def test_a_killed_and_resumed_run_samples_and_ends_as_an_unbroken_one(calm, brok
     assert [row["step"] for row in metrics] == list(range(1, STEPS + 1))
     assert sum(row["groups/skipped"] for row in metrics) > 0
     assert sorted(times := [row["time/elapsed"] for row in metrics]) == times
-    assert rows(run / "evals.jsonl") == rows(calm / "evals.jsonl")
+    ours, theirs = ([row | {"fingerprint": ""} for row in rows(each / "evals.jsonl")] for each in (run, calm))
+    assert ours == theirs  # the environment's args name each run's own folder
+    assert len({row["fingerprint"] for row in rows(run / "evals.jsonl")}) == 1
     ours, theirs = (load_file(each / "final/adapter_model.safetensors") for each in (run, calm))
     assert reference.relative_error(ours, theirs) < 1e-4
 

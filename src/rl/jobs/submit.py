@@ -123,7 +123,7 @@ def _record(config: Config, folder: RunFolder, before: dict[str, Any]) -> None:
         "devices": gpus or ["cpu"],
         "submitted": time.time(),
     }
-    write_config(folder.submitted, config.model_copy(update={"output_dir": str(folder.path)}))
+    write_config(folder.submitted, config.model_copy(update={"output_dir": str(folder.path)}).to_toml())
     files.replace_file(folder.job, json.dumps(record).encode())
     files.replace_file(
         folder.state, msgspec.json.encode(state.Word("queued", "its process to start", time=time.time()))

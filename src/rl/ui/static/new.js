@@ -101,7 +101,7 @@ async function dataset({ max_upload }) {
     preview,
     h("div.row", {}, field("Prompt column", column("promptColumn")), field("Answer column", column("answerColumn")), field("Held out, in %", count("evalPercent", { max: 90, onchange: refresh }))),
     field("Prompt template", control("promptTemplate", "textarea", { rows: 2, placeholder: "{context}\n\n{question}", onchange: refresh }), "Optional. It builds the prompt from the columns that it names."),
-    field("Encoding", control("encoding", "input", { placeholder: "utf-8", onchange: refresh }), "Only for a text file that is not UTF-8, such as cp1252."),
+    field("Encoding", control("encoding", "input", { placeholder: "utf-8", onchange: refresh }), "Only for text that is not UTF-8, such as cp1252."),
   ];
 }
 
