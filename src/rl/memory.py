@@ -40,14 +40,15 @@ class Memory:
         kept = model.layers - sizes.recomputed_blocks
         # A recomputed block keeps its input. The block that the backward pass is in holds gradients too.
         token = (kept + 1) * self._block + sizes.recomputed_blocks * model.hidden_size * self.width
+        activations = int(tokens * token * GAPS[self.device])
         return {
             "runtime": RUNTIME[self.device],
-            **self._weights(sizes, ranks),
-            "activations": int(tokens * token * GAPS[self.device]),
+            **self._weights(sizes, ranks, activations),
+            "activations": activations,
             "logits": LOGIT_BYTES * min(CHUNK_LOGITS[self.device], tokens * model.vocabulary),
         }
 
-    def _weights(self, sizes: Sizes, ranks: int) -> Parts:
+    def _weights(self, sizes: Sizes, ranks: int, activations: int) -> Parts:
         model, width = self.model, self.width
         head = model.vocabulary * model.hidden_size
         embeddings = head * (1 if model.tied else 2)
@@ -61,9 +62,11 @@ class Memory:
                 # fp32 shards of the weights and two moments; whole fp32 weights and gradient; a copy to compute with.
                 "adapter": self._adapter * 12 // ranks + self._adapter * (8 + width),
             }
+        # What is whole is reduced in fp32. The embeddings come last, when the activations have made room.
+        reducing = max(block * 4, (embeddings + block) * 4 - activations)
         return {
             "weights": shard * 4 + gathered,
-            "gradient": shard * 4 + (embeddings + block) * (width + 4),  # what is whole is reduced in fp32
+            "gradient": shard * 4 + (embeddings + block) * width + reducing,
             "optimizer": shard * 8,
         } | ({"reference": shard * width + embeddings * width} if self._needs_reference else {})
 

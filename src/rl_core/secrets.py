@@ -93,7 +93,7 @@ def literals(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
         for inner in value:
             yield from literals(inner, key)
     elif isinstance(value, str):
-        if is_credential(key, value):
+        if is_credential(key, value) and value not in os.environ:  # that would be a variable's name
             yield key, value
         yield from (("password", found[2]) for found in URL_PASSWORD.finditer(value) if not REFERENCE.match(found[2]))
 

@@ -27,6 +27,7 @@ def passed(result):
 
 def test_the_flagship_recomputes_nothing_on_24_gib_and_the_plan_is_within_a_tenth_of_its_peak(flagship):
     found = passed(flagship["as it is"])
+    print(found)
     assert (found["recomputed_blocks"], "FlashAttention" in found["fast_paths"]) == (0, True)
     assert found["planned_gib"] == pytest.approx(found["peak_gib"], rel=0.1)
 

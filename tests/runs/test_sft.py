@@ -3,6 +3,7 @@
 import json
 import random
 from statistics import fmean
+from unittest.mock import Mock
 
 import pytest
 import tomli_w
@@ -13,6 +14,7 @@ from orchestrator.sft.data import read_data
 from orchestrator.sft.supply import Supply
 from rl_checks import models, reference
 from rl_core.config.load import load_config
+from rl_envs._notes import Listener
 from support.runs import env, rl, rows, write_config
 
 
@@ -52,7 +54,8 @@ def sft_config(folder, model, data, **settings):
 def order_of_an_unbroken_run(config, model, examples):
     """The rows that are held out, and the first rows that are trained on. The seed decides which they are."""
     config = load_config([*map(str, config)]).config
-    supply = Supply(config, read_data(config.sft, config.model), Chat(str(model)), reporter=None, seen=0)
+    examples_read = read_data(config.sft, config.model, Listener())
+    supply = Supply(config, examples_read, Chat(str(model)), Mock(), seen=0, split_rule="by-row")
     return ([group.example_id for group in groups] for groups in (supply.validation(), supply.take(examples)))
 
 
@@ -66,9 +69,11 @@ def test_losses_are_those_of_plain_transformers_across_ranks_and_a_resume(tiny, 
     said = rl("sft", *config, "--max-steps", 2, "--trainer.ranks", 2, "--trainer.micro-batch-tokens", 64).stdout
     rl("--resume", tmp_path / "sft", "--max-steps", 4, "--trainer.ranks", 1)
 
-    held_out, stream = order_of_an_unbroken_run(config, tiny(), 54)
-    assert sorted(held_out + stream[:27]) == sorted(held_out + stream[27:]) == list(range(30))
-    assert stream[:27] != stream[27:]
+    held_out, stream = order_of_an_unbroken_run(config, tiny(), 60)
+    size = 30 - len(held_out)
+    first, second = stream[:size], stream[size : 2 * size]
+    assert sorted(held_out + first) == sorted(held_out + second) == list(range(30))
+    assert held_out and first != second
     held_out, stream = ([data[row] for row in part] for part in (held_out, stream))
     model, metrics = reference.load(tiny()), rows(tmp_path / "sft/metrics.jsonl")
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0)
