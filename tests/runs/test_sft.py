@@ -77,7 +77,8 @@ def test_losses_are_those_of_plain_transformers_across_ranks_and_a_resume(tiny, 
     held_out, stream = ([data[row] for row in part] for part in (held_out, stream))
     model, metrics = reference.load(tiny()), rows(tmp_path / "sft/metrics.jsonl")
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0)
-    assert f"before training: {plain_loss(model, held_out):.3f}"[:-1] in said
+    before = float(said.partition("before training: ")[2].split()[0])
+    assert before == pytest.approx(plain_loss(model, held_out).item(), abs=1e-3)
     for step, row in zip(range(1, 5), metrics, strict=True):
         (loss := plain_loss(model, stream[10 * step - 10 : 10 * step])).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
