@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def evaluate(arguments: list[str]) -> None:
     options, config = _read(arguments)
-    names = options.model or [config.model]
+    names = options.model or [config.start_from or config.model]
     targets = [find_target(name, options.base_url, options.api_key_var) for name in names]
     if not all(each.url for each in targets):  # before any download
         enforce(check_machine(config, find_machine(), "inference"), View(stderr=options.json).warn)
@@ -83,6 +83,8 @@ def _read(arguments: list[str]) -> tuple[argparse.Namespace, Config]:
         raise InputError("name an environment and a model, as in: rl eval gsm8k -m MODEL. Or: rl eval @ FILE")
     loaded = load_config([*rest, *(["--model", options.model[0]] if options.model else [])])
     config = loaded.config
+    if options.model and any(word.replace("_", "-").startswith("--start-from") for word in rest):
+        raise InputError("--start-from is for training. Name the adapter or the run with -m.")
     if config.is_sft:
         raise InputError("this config has no [[env]] to evaluate on. Name one, as in: rl eval ENV -m MODEL")
     for notice in loaded.notices:

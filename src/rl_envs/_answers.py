@@ -22,10 +22,11 @@ def accepted_answers(row: Row, is_named: bool) -> tuple[list[Message], list[str]
     elif row.all_text and row.answer_column == "answers":
         value = as_list(value)
     elif row.all_text and not is_named and isinstance(as_list(value), list):
-        raise ValueError(
-            f'the answer {value[:60]} is a list. If each item is right, name the column "answers". '
-            f'If the model must write the list, set answer_column = "{row.answer_column}"'
-        )
+        raise _ambiguous_list(row)
+    elif _is_a_row_of_numbers(value) and row.answer_column != "answers":
+        if not is_named:
+            raise _ambiguous_list(row)
+        value = text_of(value)
     values = value if isinstance(value, list) else [value]
     if any(isinstance(each, dict | list) for each in values):
         raise ValueError(
@@ -41,6 +42,18 @@ def accepted_answers(row: Row, is_named: bool) -> tuple[list[Message], list[str]
                 raise ValueError(f"the answer {index} may count the options from 0 or from 1. Write its letter or text")
         answers = [form for answer in answers for form in _forms_of_option(letters.get(answer, answer), row.options)]
     return messages, list(dict.fromkeys(answers))
+
+
+def _is_a_row_of_numbers(value: object) -> bool:
+    """Such as the result of sorting. Several different numbers are seldom all right."""
+    return isinstance(value, list) and all(type(each) in (int, float) for each in value) and len(set(value)) > 1
+
+
+def _ambiguous_list(row: Row) -> ValueError:
+    return ValueError(
+        f'the answer {text_of(row.answer)[:60]} is a list. If each item is right, name the column "answers". '
+        f'If the model must write the list, set answer_column = "{row.answer_column}"'
+    )
 
 
 def _forms_of_option(answer: str, options: list[str]) -> list[str]:
@@ -59,4 +72,13 @@ def _forms_of_option(answer: str, options: list[str]) -> list[str]:
         return [answer]
     text = lettered[letter]
     alone = [] if text.upper() in lettered else [text]  # an option that is itself a letter would be ambiguous
-    return [letter, *alone, f"{letter}. {text}", f"{letter}) {text}", f"({letter})", f"{letter})"]
+    return [
+        letter,
+        *alone,
+        f"{letter}. {text}",
+        f"{letter}) {text}",
+        f"{letter}: {text}",
+        f"({letter}) {text}",
+        f"({letter})",
+        f"{letter})",
+    ]

@@ -20,6 +20,7 @@ REWRITES = [
         (r"\{,\}", ","),
         (r"(?<=\d)(?:\\[,; ]|[\u00a0\u2009\u202f])(?=\d{3})", " "),
         (r"\\[,;! ]|\\[()\[\]]|\\(?:left|right)\b|\\?[$€£¥₹]|`|__", ""),
+        (r"(?<!\d)\*\*(-?\d[\d,.]*%?)\*\*(?!\d)", r"= \1"),  # a number in bold is given as the result
         (r"(?<!\d)\*\*|\*\*(?!\d)", ""),
         (r"[\u2212\u2012\u2013\uff0d]", "-"),
         (r"(?<=[a-zA-Z])( ?\^\{?[23]\}?|[²³])(?!\d)|\^\{?\\circ\}?", ""),  # of a unit
@@ -75,7 +76,10 @@ def final_number(reply: str, cut_off: bool = False, question: str = "") -> Fract
         if stated is not None:
             return None if stated == UNREADABLE else stated
         text = _plain(reply[-MAX_CHARACTERS:]).strip()
-        if cut_off and not NUMBER.fullmatch(text.rstrip(".")):
+        first_line, blank_line, explanation = text.partition("\n\n")
+        if blank_line and explanation[:1].isalpha() and not re.match(OR, explanation, re.IGNORECASE):
+            text = first_line if NUMBER.fullmatch(first_line.strip("=. ")) else text
+        if cut_off and not NUMBER.fullmatch(text.strip("=. ")):
             return None
         return _closing_number(text, question)
     except Guesses:
@@ -126,6 +130,8 @@ def _closing_number(text: str, question: str) -> Fraction | None:
     candidates = [number for number in numbers if number.start >= start]
     if reason := re.search(r"\bbecause\b", text[candidates[0].end :].partition("\n")[0]):  # the claim comes before it
         candidates = [number for number in candidates if number.start < candidates[0].end + reason.start()]
+    outside = [each for each in candidates if text.count("(", start, each.start) <= text.count(")", start, each.start)]
+    candidates = outside or candidates  # "90 minutes (1.5 hours)"
     equals = text.rfind("=", start, candidates[-1].start)
     if equals >= 0:
         chosen = next(number for number in candidates if number.start > equals)
@@ -162,7 +168,10 @@ def _numbers(text: str, question: str) -> list[_Number]:
     for match in NUMBER.finditer(text):
         start, end = match.span()
         is_operand = NOT_ALONE_BEFORE.search(text[max(start - 12, 0) : start]) or NOT_ALONE_AFTER.match(text, end)
-        found.append(_Number(None if is_operand else _value(match, question), start, end))
+        value = None if is_operand else _value(match, question)
+        restates_as_percent = value and found and text.startswith("%", end) and found[-1].value == value / 100
+        if not (restates_as_percent and re.fullmatch(r",? (?:or )?\(?", text[found[-1].end : start])):
+            found.append(_Number(value, start, end))
     return found
 
 

@@ -82,7 +82,7 @@ def contains_answer(reply: str, answers: list[str], rivals: Collection[str], are
     return not (
         _offers_another_label(text, masked, labels)
         or _is_a_list(masked, rivals)
-        or any(_is_one_alternative(masked, start, end) for start, end in places)
+        or any(_is_one_alternative(masked, start, end, rivals) for start, end in places)
     )
 
 
@@ -105,13 +105,24 @@ def _offers_another_label(text: str, masked: str, labels: list[str]) -> bool:
 
 
 def _is_a_list(masked: str, rivals: Collection[str]) -> bool:
-    """Whether the answer stands beside two other short items, or among other rows' answers."""
+    """Whether the answer is one of three or more short items, or stands among other rows' answers.
+
+    At the head of just three it is not, unless another row has one of them: "Honolulu, Hawaii, USA" is one answer.
+    """
     items = [regex.sub(r"^\d+[.)] ", "", item).strip(" -*•.\"'") for item in SEPARATOR.split(masked)]
     items = [item for item in items if regex.search(rf"[\p{{L}}\p{{N}}{MASK}]", item) and item not in FILLERS]
-    kinds = "".join("a" if MASK in item else "s" if len(item.split()) <= 2 else "-" for item in items)
+    rival_items = sum(item in rivals for item in items)
+    # "a" is the answer alone, "e" an item that ends with it, "s" another short item, and "-" anything else.
+    kinds = "".join(map(_kind_of_item, items))
+    is_listed = regex.search("sas|ssa|[ae]sss", kinds) or (rival_items and regex.search("[ae]ss", kinds))
     words = masked.replace(MASK, " ").split()
-    are_all_rivals = len(words) > 1 and all(word in rivals for word in words)
-    return bool(regex.search("ass|sas|ssa", kinds)) or are_all_rivals or sum(item in rivals for item in items) > 1
+    return bool(is_listed) or rival_items > 1 or (len(words) > 1 and all(word in rivals for word in words))
+
+
+def _kind_of_item(item: str) -> str:
+    if MASK in item:
+        return "a" if not item.strip(MASK) else "e" if item.endswith(MASK) else "-"
+    return "s" if len(item.split()) <= 2 else "-"
 
 
 def _has_its_case(reply: str, answer: str) -> bool:
@@ -121,8 +132,13 @@ def _has_its_case(reply: str, answer: str) -> bool:
     return bool(regex.search(rf"(?<!\w){answer}(?!\w|'| (?!is\b)[a-z])" if answer in "AI" else rf"\b{answer}\b", reply))
 
 
-def _is_one_alternative(masked: str, start: int, end: int) -> bool:
-    """Whether "or" joins the answer to anything but another right answer."""
+def _is_one_alternative(masked: str, start: int, end: int, rivals: Collection[str]) -> bool:
+    """Whether "or" joins the answer to anything but another right answer. "Water, or H2O" only names it again."""
+    synonym = regex.fullmatch(
+        r", or (?!maybe|perhaps|possibly)((?:(?! or )[^,.])+)(?:[,.](?! or).*)?", masked[end:], regex.DOTALL
+    )
+    if synonym and synonym[1] not in rivals and not OR_BEFORE.search(masked[:start]):
+        return False
     after, before = (
         OR_AFTER.match(masked[end:].partition(". ")[0].replace(MASK, f"x{MASK}")),
         OR_BEFORE.search(masked[:start]),

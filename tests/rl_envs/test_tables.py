@@ -200,6 +200,7 @@ def test_stray_quotes_in_a_tsv_swallow_no_row(load):
             {},
             'has no "answer"',
         ),
+        ([{"question": "Sort 2, 1", "answer": [1, 2]}], {}, 'name the column "answers"'),
         ("not a workbook", {"name": "a.xlsx"}, "cannot be read as an Excel workbook"),
         ('[\n{"question": "a"', {"name": "a.json"}, "It must be a JSON array"),
     ],

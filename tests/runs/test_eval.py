@@ -80,6 +80,7 @@ async def test_an_endpoint_plays_with_tools_and_gets_only_the_key_that_was_named
     ("arguments", "message"),
     [
         ("gsm8k", "name an environment and a model"),
+        ("gsm8k -m x --start-from y", "with -m"),
         ("gsm8k -m x -n 0", "-n must be"),
         ("gsm8k -m x -b localhost", "a whole URL"),
         ("gsm8k -m x -b http://localhost -k UNSET_KEY", "-k must name"),

@@ -43,6 +43,8 @@ def read_data(settings: Sft, model: str, listener: Listener, any_split: bool = F
         if (run := RunFolder(Path(settings.data).expanduser())).is_run:
             yield from _best_rollouts(run, settings.min_reward, model, any_split)
             return
+        if RunFolder(run.path / "1").is_run:
+            raise ValueError(f"{run.path} holds the evals of several models. Name one, such as {run.path / '1'}")
         table = Table(settings.data, settings.encoding, settings.subset, settings.split)
         columns = Columns(settings.prompt_column, settings.completion_column, settings.prompt_template, for_sft=True)
         reader = Reader(table, columns)
