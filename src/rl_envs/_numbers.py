@@ -164,7 +164,7 @@ def _plain(text: str) -> str:
 
 
 def _numbers(text: str, question: str) -> list[_Number]:
-    found = []
+    found: list[_Number] = []
     for match in NUMBER.finditer(text):
         start, end = match.span()
         is_operand = NOT_ALONE_BEFORE.search(text[max(start - 12, 0) : start]) or NOT_ALONE_AFTER.match(text, end)
