@@ -21,9 +21,9 @@ from orchestrator.signals import Signals
 from orchestrator.tracking import Tracker
 from orchestrator.versions import Versions
 from orchestrator.workers import Workers, start_workers
-from rl_core import files, fingerprints
+from rl_core import fingerprints, history
 from rl_core.config import Config
-from rl_core.errors import Stopped
+from rl_core.errors import NothingToLearn
 from rl_core.events import Reporter
 from rl_core.messages import Finish, Ready, StepDone
 from rl_core.service import Launch, run_service
@@ -61,7 +61,7 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
 
         ranges = {each.label: each.loaded.result().reward_range for each in workers.training}
         health = Health(config.max_flat_steps, ranges, reporter)
-        health.recall(files.read_rows(folder.metrics))
+        health.recall(history.steps(folder))
         records = Records(folder, tracker, filtered=bool(config.buffer and config.buffer.filters))
         groups = Groups(config, workers.training, sampler, records.elapsed, reporter, together=repeatable)
         checkpoints = RlCheckpoints(config, launch, groups, evals)
@@ -84,7 +84,7 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
                 f"solved: the model has had high rewards and nothing to learn for {config.max_flat_steps} steps"
             )
         elif health.without_signal:
-            raise Stopped(health.diagnosis())
+            raise NothingToLearn(health.diagnosis())
         elif schedule.last_step < config.max_steps:
             reporter.stage(f"stopped early at step {schedule.last_step}: the evals stopped improving (eval.patience)")
 

@@ -9,7 +9,7 @@ import msgspec
 from orchestrator.evals import Evals
 from orchestrator.groups import Groups, Position
 from orchestrator.schedule import BATCHES_AHEAD
-from rl_core import checkpoints, files, ranking
+from rl_core import checkpoints, files, history
 from rl_core.config import Config
 from rl_core.messages import Batch, Weights
 from rl_core.service import Launch
@@ -42,11 +42,11 @@ class Checkpoints:
         shutil.rmtree(made := files.partial(self._folder.final), ignore_errors=True)
         checkpoints.copy_weights(self._folder.checkpoint(self._newest), made)
         checkpoints.note_origin(made, self._launch.base, self._folder.split_rule())
-        files.reveal(self._folder.final)
+        files.commit(self._folder.final)
         self._prune(self._config.checkpoints.keep_last, [])
 
     def _prune(self, keep_last: int, spared: Collection[int]) -> None:
-        best = ranking.best_steps(self._folder, self._config)
+        best = history.best_steps(self._folder, self._config)
         checkpoints.prune(self._folder.checkpoints, keep_last, [*best, *spared])
 
 

@@ -191,7 +191,7 @@ class Environment:
                         )
                     self._ready.set()
                 case Notice("refusal", text) if not self.loaded.done():
-                    raise InputError(f'env "{self.label}": {text}\nThe traceback is in {self._log}')
+                    raise InputError(f'env "{self.label}": {text}', f"The traceback is in {self._log}")
                 case Notice("warning", text):
                     self._reporter.write("warning", f'env "{self.label}": {text}')
                 case Notice("stage" | "caveat" as kind, text) if not self.loaded.done():

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from rl_core.config import Config, Sampling
+from rl_core.history import EvalRecord
 
 RANDOMNESS = ("temperature", "top_p", "top_k")
 
 
-def choose_eval_sampling(config: Config, model_dir: str, thinks: bool, earlier: list[dict[str, Any]]) -> Sampling:
+def choose_eval_sampling(config: Config, model_dir: str, thinks: bool, earlier: list[EvalRecord]) -> Sampling:
     """`thinks` says whether the model's chat template has reasoning. `earlier` are the run's evals so far."""
     sampling = config.eval_sampling
     stated = config.eval.sampling if config.eval else None
@@ -17,7 +18,7 @@ def choose_eval_sampling(config: Config, model_dir: str, thinks: bool, earlier: 
         return sampling
     if any(env.rollouts_per_example != 1 for env in config.eval_envs):
         return sampling  # greedy rollouts of one example would all be the same
-    if any("sampling" not in row for row in earlier):
+    if any(record.sampling is None for record in earlier):
         return sampling  # such rows were sampled as in training, and a change of method would pass for learning
     if thinks and sampling.enable_thinking is not False:
         # The makers of Qwen3 and DeepSeek-R1 warn that greedy reasoning repeats itself without end.

@@ -1,7 +1,6 @@
 """A run's evals: the baseline before it, and rounds that each hold one version while training goes on."""
 
 import asyncio
-import math
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -13,10 +12,11 @@ from orchestrator.sampler import Sampler
 from orchestrator.verdict import Report
 from orchestrator.versions import Versions
 from orchestrator.workers import Workers
-from rl_core import eval_rows
+from rl_core import history
 from rl_core.config import Config
 from rl_core.config.schema import Eval
 from rl_core.errors import RunError
+from rl_core.events import Subject
 from rl_core.messages import Weights
 
 BASELINE_GROUPS = (8, 16)  # a batch's worth, within these bounds
@@ -55,22 +55,11 @@ class Evals:
             Plan(each.label, each, "train", size, config.rollouts_per_example) for each in workers.training
         ]
         self._round: asyncio.Task[None] | None = None
-        self._best: dict[str, float] = {}
-        self._since_best: dict[str, int] = {}
         self.owed: dict[int, Weights] = {}  # versions whose round is due or under way
-        self._listed: set[tuple[str, int]] = set()  # before the run was resumed
-        earlier = eval_rows.read_evals(evaluator.folder)
+        earlier = history.evals(evaluator.folder)
+        self._listed = {(record.env, record.step) for record in earlier}  # before the run was resumed
         self._sampling = choose_eval_sampling(config, model_dir, sampler.chat.thinks, earlier)
-        tests = {plan.label: plan.fingerprint(self._sampling, config.seed) for _, plan in self._plans}
-        for row in earlier:
-            self._listed.add((row["env"], row["step"]))
-            if not eval_rows.flaw(row) and row.get("fingerprint") == tests.get(row["env"]):
-                self._rank(row["env"], row["reward"])
-
-    @property
-    def stopped_improving(self) -> bool:
-        waits = [self._since_best.get(plan.label, 0) for _, plan in self._plans]
-        return min(waits, default=0) >= (self._settings.patience or math.inf)
+        self.stopped_improving = self._is_out_of_patience()
 
     async def baseline(self) -> None:
         """Can training learn here? So it uses training's examples, sampling and group size."""
@@ -78,7 +67,7 @@ class Evals:
             evaluated = {env.label for env in self._config.eval_envs}
             for plan in self._baselines:
                 report = await self._diagnose(plan, self._sampler, listed=plan.label not in evaluated)
-                self._announce("baseline", report, is_fatal=report.errors == 1)
+                self._announce("baseline", report, is_fatal=report.errors == 1, subject="baseline")
 
     async def dry_run(self) -> None:
         for plan in [*self._baselines, *(plan for _, plan in self._plans)]:
@@ -141,13 +130,16 @@ class Evals:
             self._evaluator.reporter.stage(f'eval of "{report.env}" at step {weights.version}: {report.figures()}')
             if report.missing or report.verdict == "broken" or report.reward is None:
                 self._evaluator.reporter.warn(f'eval of "{report.env}":\n{report.diagnosis()}', f"eval {report.env}")
-            else:
-                self._rank(report.env, report.reward)
+        self.stopped_improving = self._is_out_of_patience()
 
-    def _rank(self, env: str, reward: float) -> None:
-        better = reward > self._best.get(env, -math.inf)
-        self._since_best[env] = 0 if better else self._since_best[env] + 1
-        self._best[env] = reward if better else self._best[env]
+    def _is_out_of_patience(self) -> bool:
+        if not (self._settings.patience and self._plans):
+            return False
+        for _, plan in self._plans:
+            test = plan.fingerprint(self._sampling, self._config.seed)
+            if history.evals_since_best(self._evaluator.folder, plan.label, test) < self._settings.patience:
+                return False
+        return True
 
     async def _diagnose(self, plan: Plan, sampler: Sampler, listed: bool) -> Report:
         report = await self._evaluator.run(plan, sampler.answer, sampler.sampling, 0, listed)
@@ -155,8 +147,8 @@ class Evals:
             file.write(msgspec.json.encode(report) + b"\n")
         return report
 
-    def _announce(self, title: str, report: Report, is_fatal: bool) -> None:
+    def _announce(self, title: str, report: Report, is_fatal: bool, subject: Subject = "") -> None:
         text = f'{title} of "{report.env}": {report.figures()}\n{report.diagnosis()}'
         if is_fatal:
             raise RunError(text)
-        self._evaluator.reporter.write("stage" if report.verdict in ("learnable", None) else "warning", text)
+        self._evaluator.reporter.write("stage" if report.verdict in ("learnable", None) else "warning", text, subject)

@@ -10,7 +10,7 @@ import msgspec
 
 from orchestrator.tracking import Tracker
 from orchestrator.verdict import part_means
-from rl_core import files
+from rl_core import history
 from rl_core.messages import Batch, Group, Metrics, StepDone
 from rl_core.run_folder import RunFolder
 
@@ -77,7 +77,7 @@ def rollout_rows(groups: list[Group]) -> list[dict[str, Any]]:
 class Records:
     def __init__(self, folder: RunFolder, tracker: Tracker | None, filtered: bool) -> None:
         self._folder, self._tracker, self._filtered = folder, tracker, filtered
-        self._last_step_ended = max((row["time/elapsed"] for row in files.read_rows(folder.metrics)), default=0.0)
+        self._last_step_ended = max((row["time/elapsed"] for row in history.steps(folder)), default=0.0)
         self._start = time.monotonic() - self._last_step_ended
         self._training: dict[int, tuple[Batch, Metrics, asyncio.Future[None]]] = {}
         self._sampling, self._noted, self._idle_seconds = True, self._last_step_ended, 0.0

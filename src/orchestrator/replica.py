@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from orchestrator.versions import BASE, Versions
 from rl_core.client import InferenceClient, InferenceError, ServerLost
 from rl_core.config import Sampling
+from rl_core.events import Reporter
 from rl_core.messages import Weights
 
 # A dying vLLM may look healthy for a moment. A server that stays healthy and fails each time is at fault for good.
@@ -23,8 +24,15 @@ class Abandoned(ServerLost):
 
 
 class Replica:
-    def __init__(self, client: InferenceClient, versions: Versions, warn: Callable[[str], None]) -> None:
-        self.client, self._versions, self._warn = client, versions, warn
+    def __init__(
+        self,
+        client: InferenceClient,
+        versions: Versions,
+        reporter: Reporter,
+        on_loss: Callable[["Replica", InferenceError], None],
+    ) -> None:
+        self.client, self._versions, self._on_loss = client, versions, on_loss
+        self._reporter = reporter
         self.up, self.base_name = False, ""
         self.held: set[Weights] = set()
         self._given: set[Weights] = set()  # adapters that it may have
@@ -50,7 +58,7 @@ class Replica:
                     raise
                 await asyncio.sleep(PAUSE_SECONDS * min(max(failures - TRIES, 1), 60))
 
-    async def watch(self, has_stand_in: Callable[[], bool], suspect: Callable[[], None]) -> None:
+    async def watch(self, has_stand_in: Callable[[], bool]) -> None:
         """A frozen server, or one on a lost machine, never fails a request. Without a stand-in it is waited for."""
         tokens, answered, moved = 0, time.monotonic(), time.monotonic()
         while True:
@@ -65,17 +73,19 @@ class Replica:
             moved = moved if watched and self.sampling and not reloading and tokens == before else now
             if (now - answered > SILENT_SECONDS or now - moved > STUCK_SECONDS) and has_stand_in():
                 self.abandon("it has stopped sampling")
-                suspect()
+                self._reporter.write("suspect", "it has stopped sampling", address=self.client.address)
 
-    def lose(self, why: object) -> None:
-        logger.warning("%s: %s", self.client.address, why)
+    def lose(self, error: InferenceError) -> None:
+        logger.warning("%s: %s", self.client.address, error)
+        if error.http_status == 500:
+            self._reporter.write("server_error", error.message, address=self.client.address)
         if self.up:
             self.up = False
             self._versions.announce()
-            self._warn(f"the replica at {self.client.address} is out, and the others take its groups: {why}")
+            self._on_loss(self, error)
 
     def abandon(self, why: str) -> None:
-        self.lose(why)
+        self.lose(Abandoned(why))
         self._was_stuck = True
         while self._calls:
             self._calls.pop().reschedule(0)

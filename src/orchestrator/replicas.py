@@ -5,12 +5,11 @@ import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import Any
 
 from orchestrator.replica import PAUSE_SECONDS, TRIES, Abandoned, Replica
 from orchestrator.versions import BASE, Versions
-from rl_core.client import InferenceClient, ServerLost
+from rl_core.client import InferenceClient, InferenceError, ServerLost
 from rl_core.events import Reporter
 from rl_core.messages import Turn, Weights
 
@@ -97,7 +96,9 @@ class Replicas:
                     self._members.pop(address).abandon("its machine has left")
                     keepers.pop(address).cancel()
                 for address in (address for address in addresses if address not in keepers):
-                    self._members[address] = Replica(InferenceClient(address), self.versions, self._warn)
+                    self._members[address] = Replica(
+                        InferenceClient(address), self.versions, self._reporter, self._warn_of_loss
+                    )
                     keepers[address] = tasks.create_task(self._keep(self._members[address]))
                 await asyncio.sleep(0.5)
 
@@ -108,13 +109,12 @@ class Replicas:
         async with replica.client:
             try:
                 async with asyncio.TaskGroup() as tasks:
-                    tasks.create_task(
-                        replica.watch(has_stand_in, partial(self._reporter.write, "suspect", replica.client.address))
-                    )
+                    tasks.create_task(replica.watch(has_stand_in))
                     tasks.create_task(replica.follow(has_stand_in))
             finally:
                 await replica.unload_adapters()
 
-    def _warn(self, text: str) -> None:
+    def _warn_of_loss(self, replica: Replica, error: InferenceError) -> None:
+        address = replica.client.address
         if self._up():
-            self._reporter.warn(text, text.partition(" is out")[0])
+            self._reporter.warn(f"the replica at {address} is out, and the others take its groups: {error}", address)

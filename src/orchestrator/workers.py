@@ -9,10 +9,10 @@ import numpy as np
 
 from orchestrator.environments import Environment
 from orchestrator.worker.protocol import Load, Split
-from rl_core import eval_rows
+from rl_core import history
 from rl_core.config import Config, Env
 from rl_core.config.schema import EvalEnv
-from rl_core.events import LOADING, Reporter
+from rl_core.events import Reporter
 from rl_core.service import Launch
 
 MAX_OVERLAP = 0.05
@@ -40,7 +40,7 @@ async def start_workers(
     config: Config, training: list[Env], launch: Launch, reporter: Reporter
 ) -> AsyncIterator[Workers]:
     """An eval of a training environment shares its worker. Leaves when one keeps dying, by raising why."""
-    reporter.status(LOADING)
+    reporter.status("loading the environments", subject="loading environments")
     wanted: list[tuple[Env, list[Split]]] = [(env, ["train"]) for env in training]
     places = []
     for env in config.eval_envs:
@@ -103,7 +103,7 @@ def _default_evals(config: Config, trained: list[Environment], launch: Launch, r
     fewest, most = DEFAULT_EVAL_EXAMPLES
     affordable = int(config.max_steps * config.batch_size * DEFAULT_EVAL_SHARE / len(trained))
     # A resumed run keeps its examples, even if it now has more steps.
-    earlier = {row["env"]: row["examples"] for row in eval_rows.read_evals(launch.folder)}
+    earlier = {record.env: record.examples for record in history.evals(launch.folder)}
     found = []
     for env, worker in zip(config.env, trained, strict=True):
         if "eval" not in worker.loaded.result().sizes:

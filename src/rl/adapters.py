@@ -12,7 +12,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from rl.models import fetch_folder
-from rl_core import checkpoints, files
+from rl_core import checkpoints, files, history
 from rl_core.checkpoints import ADAPTER_CONFIG as CONFIG
 from rl_core.checkpoints import ADAPTER_WEIGHTS as WEIGHTS
 from rl_core.config import Config
@@ -39,7 +39,7 @@ class Adapter:
 def weights_of_run(run: RunFolder) -> Path:
     """Its final weights, or else its newest checkpoint."""
     if run.final.exists():
-        twin = run.checkpoint(sum(1 for _ in files.read_rows(run.metrics)))
+        twin = run.checkpoint(history.last_step(run))
         with suppress(OSError, ValueError):  # then there is nothing to check it by
             if not checkpoints.is_copy(run.final, twin):
                 raise InputError(f"{run.final} is not as it was written. Name the checkpoint that it copies: {twin}")
@@ -78,7 +78,7 @@ def inherited_split_rule(folders: Iterable[Path | None]) -> SplitRule:
 def _split_rule(folder: Path) -> SplitRule | None:
     if run := RunFolder(folder) if RunFolder(folder).is_run else run_of(folder):
         return run.split_rule()
-    if origin := next(files.read_rows(folder / checkpoints.ORIGIN), None):
+    if origin := files.read_object(folder / checkpoints.ORIGIN):
         return origin["split"]
     card = folder / "README.md"  # an export of a run in folder format 1 has only its model card to tell it by
     return "drawn" if card.is_file() and b"trained with Tercet for" in card.read_bytes() else None

@@ -15,6 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from rl_core import history
 from rl_core.events import Event
 from rl_core.secrets import redact
 
@@ -102,9 +103,6 @@ class View:
         ]
         self.say("  ".join(parts))
 
-    def status(self, service: str) -> str:
-        return self._statuses[service].text if service in self._statuses else ""
-
     def waits(self) -> list[str]:
         now = time.time()
         return [f"{name}: {event.text} ({now - event.time:.0f} s)" for name, event in sorted(self._statuses.items())]
@@ -139,8 +137,8 @@ class View:
             self.say(f"done: {'; '.join(clauses)}", "bold green")
 
     def _count(self, row: dict[str, Any]) -> None:
-        self._figure = "loss" if "val/loss" in row else "reward"
-        value = row["loss"] if self._figure == "loss" else row.get("reward/unfiltered", row["reward/mean"])
+        self._figure = "loss" if history.is_sft_step(row) else "reward"
+        value = row["loss"] if self._figure == "loss" else history.training_reward(row)
         self._values.append(math.nan if value is None else value)
         self._errors += row.get("rollouts/errors", 0)
         self._updates += bool(row["grad_norm"])
@@ -157,7 +155,7 @@ class View:
 
 
 def _details(row: dict[str, Any]) -> list[str]:
-    if "val/loss" in row:
+    if history.is_sft_step(row):
         return [f"pass {row['passes']:.2f}", *([f"validation {row['val/loss']:.4f}"] if row["val/loss"] else [])]
     return [
         f"length {row['length/mean']:.0f} ({row['rollouts/truncated']:.0%} cut)",

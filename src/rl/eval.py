@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from rl.adapters import Adapter, as_adapter, find_weights, inherited_split_rule
 from rl.bases import base_name, check_base
 from rl.console import View
@@ -18,7 +20,7 @@ from rl.launcher import announce, run_services
 from rl.models import Model, fetch_model
 from rl.placement import NOWHERE, place
 from rl.preflight import check_inference, check_interpreters
-from rl_core import eval_rows
+from rl_core import history
 from rl_core.config import Config
 from rl_core.config.load import apply_env_files, load_config, with_secrets
 from rl_core.config.schema import Eval, EvalEnv
@@ -129,8 +131,7 @@ def _run(
         view.repeat_warnings()
         view.say(f"rollouts: {shown(folder.eval_rollouts)}")
         view.conclude()
-        rows = [json.loads(line) for line in folder.evals.read_bytes().splitlines()]
-        return [row | {"file": str(folder.path / row["file"])} for row in rows]
+        return [row | {"file": str(folder.path / row["file"])} for row in history.eval_reports(folder)]
 
 
 def _table(reports: list[dict[str, Any]]) -> str:
@@ -142,7 +143,8 @@ def _table(reports: list[dict[str, Any]]) -> str:
             else [f"{each['reward']:.3f}", "{:.2f} to {:.2f}".format(*each["interval"])]
         )
         first = next(other for other in reports if other["env"] == each["env"])
-        note = eval_rows.flaw(each) or ("" if eval_rows.same_test(each, first) else "on other examples")
+        record, first_record = (msgspec.convert(report, history.EvalRecord) for report in (each, first))
+        note = record.flaw or ("" if record.is_same_test(first_record) else "on other examples")
         rows.append([each["model"], each["env"], *scores, each["verdict"] or "-", note and f"not comparable: {note}"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -17,7 +17,7 @@ from rl.bases import base_folder, recorded_base
 from rl.model_card import model_card
 from rl.models import describe_model
 from rl.services import START
-from rl_core import checkpoints, files, ranking
+from rl_core import checkpoints, files, history
 from rl_core.checkpoints import Checkpoint
 from rl_core.config import Config
 from rl_core.config.load import apply_env_files
@@ -112,7 +112,7 @@ def _locate(given: Path, step: str | None) -> tuple[RunFolder, Path]:
 
 def _saved_step(run: RunFolder, step: str) -> Path:
     if step == "best":
-        if (best := ranking.best_step(run, run.read_config())) is None:
+        if (best := history.best_step(run, run.read_config())) is None:
             raise InputError(f"--step best: no checkpoint of {run.path} has a sound eval. That takes [eval].")
         return run.checkpoint(best)
     held = files.by_step(run.adapters) | files.by_step(run.checkpoints)
@@ -125,7 +125,7 @@ def _saved_step(run: RunFolder, step: str) -> Path:
 
 def _step_of(run: RunFolder, source: Path) -> int:
     number = source.name.rpartition("step_")[2]
-    return int(number) if number.isdecimal() else max((row["step"] for row in files.read_rows(run.metrics)), default=0)
+    return int(number) if number.isdecimal() else history.last_step(run)
 
 
 def _merge(adapter: Adapter, base: Path, target: Path, config: Config, dtype: str | None) -> None:

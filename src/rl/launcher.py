@@ -26,7 +26,7 @@ from rl.processes import Processes
 from rl.rewind import clear_unfinished, release_weights, rewind, undone_if_fruitless
 from rl.services import Service, orchestrator, replica_names, services
 from rl.supervisor import Supervisor, interrupt_on_signals
-from rl_core import checkpoints, files
+from rl_core import checkpoints, files, history
 from rl_core.checkpoints import Base
 from rl_core.config import Config
 from rl_core.config.load import with_secrets
@@ -85,7 +85,7 @@ def _resume(config: Config, view: View, if_any: bool, address: Address | None) -
     with folder.locked():
         checkpoint = checkpoints.newest(folder, view.warn)
         changes = resuming.check_settings(checkpoint, config) if checkpoint else []
-        last = len([*files.read_rows(folder.metrics)])
+        last = history.last_step(folder)
         # A scheduler may start a run again that had stopped early.
         if folder.final.exists() and config.max_steps <= (folder.read_config().max_steps if if_any else last):
             view.say(f"{shown(folder.path)} is complete at step {last}. To train it further, raise --max-steps.")

@@ -3,8 +3,9 @@
 import json
 from pathlib import Path
 
-from rl_core import eval_rows
+from rl_core import history
 from rl_core.config import Config
+from rl_core.history import EvalRecord
 from rl_core.run_folder import RunFolder
 
 CARD = """---
@@ -46,9 +47,7 @@ def model_card(run: RunFolder, config: Config, step: int, merged: bool) -> str:
         "LoRA": f"rank {config.lora.r}, alpha {config.lora.alpha:g}" if config.lora.enabled else "none",
         "Learning rate": f"{config.learning_rate:g}",
         "Batch": f"{config.batch_size} examples" if data else groups,
-    } | {
-        f"Eval reward on {public(row['env'])}, step {row['step']}": _score(row) for row in _comparable_evals(run, step)
-    }
+    } | {f"Eval reward on {public(each.env)}, step {each.step}": _score(each) for each in _comparable_evals(run, step)}
     return CARD.format(
         library="transformers" if merged else "peft",
         base_field=f"base_model: {json.dumps(base)}\n" if "/" in base else "",
@@ -63,18 +62,18 @@ def model_card(run: RunFolder, config: Config, step: int, merged: bool) -> str:
     )
 
 
-def _comparable_evals(run: RunFolder, step: int) -> list[eval_rows.Row]:
-    """The evals of this step, and those before training that were the same test."""
-    rows = eval_rows.read_evals(run)
-    own = {row["env"]: row for row in rows if row["step"] == step}
-    before = [row for row in rows if row["step"] == 0 and eval_rows.same_test(row, own.get(row["env"], row))]
-    return [*before, *own.values()]
+def _comparable_evals(run: RunFolder, step: int) -> list[EvalRecord]:
+    """Returns the evals of this step, and those before training that were the same test."""
+    records = history.evals(run)
+    at_step = {record.env: record for record in records if record.step == step}
+    before = [each for each in records if each.step == 0 and each.is_same_test(at_step.get(each.env, each))]
+    return [*before, *at_step.values()]
 
 
-def _score(row: eval_rows.Row) -> str:
-    if flaw := eval_rows.flaw(row):
-        return f"none, since {flaw}"
-    return f"{row['reward']:.3f}" + (", on training examples" if row.get("held_out") is False else "")
+def _score(record: EvalRecord) -> str:
+    if record.score is None:
+        return f"none, since {record.flaw}"
+    return f"{record.score:.3f}" + (", on training examples" if record.held_out is False else "")
 
 
 def _cell(text: str) -> str:

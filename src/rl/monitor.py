@@ -2,7 +2,6 @@
 
 import shutil
 import time
-from contextlib import suppress
 
 import msgspec
 
@@ -12,10 +11,11 @@ from rl.restarts import Failure
 from rl.services import is_replica
 from rl.stacks import dump_stacks
 from rl.watchdog import Watchdog, is_stuck
-from rl_core import files
+from rl_core import history
 from rl_core.config import Config
-from rl_core.errors import InputError, Stopped
-from rl_core.events import LAST_WORDS, LOADING, Event, Tail
+from rl_core.errors import InputError, NothingToLearn
+from rl_core.events import FATAL_KINDS, Event, decode_events
+from rl_core.files import Tail
 from rl_core.service import DISK_FULL, Launch, quote_log
 
 NO_SPACE_BYTES = 2**16
@@ -29,6 +29,7 @@ class Monitor:
         self._events = {path: Tail(path) for path in self._folder.logs.glob("events*.jsonl")}
         self._suspects: set[str] = set()
         self._last_words: dict[str, Event] = {}
+        self._saw_server_error = False
         self.has_worked = False  # until then, a crash lies in the set-up
         self.go_back(launch.step)
 
@@ -42,7 +43,7 @@ class Monitor:
 
     def go_back(self, step: int) -> None:
         self.step, self._metrics = step, Tail(self._folder.metrics)
-        self._view.recall(files.read_rows(self._folder.metrics))
+        self._view.recall(history.steps(self._folder))
 
     def forget(self, service: str) -> None:
         """It starts anew."""
@@ -54,20 +55,21 @@ class Monitor:
         for path in set(self._folder.logs.glob("events*.jsonl")) - self._events.keys():
             self._events[path] = Tail(path, from_start=True)
         events, rows = [line for tail in self._events.values() for line in tail.lines()], self._metrics.lines()
-        for line in events:
-            with suppress(msgspec.DecodeError):  # torn by a full disk
-                event = msgspec.json.decode(line, type=Event)
-                self._view.show_event(event)
-                if event.kind == "suspect":
-                    self._suspects.add(event.text)
-                elif event.kind in LAST_WORDS and event.service in self._processes.logs:  # else its machine sees to it
-                    self._last_words.setdefault(event.service, event)
+        for event in decode_events(events):
+            self._view.show_event(event)
+            if event.kind == "suspect":
+                self._suspects.add(event.address)
+            elif event.kind == "server_error":
+                self._saw_server_error = True
+            elif event.kind == "status" and event.service == "orchestrator":
+                self._watchdog.trusts_environments = event.subject == "loading environments"
+            elif event.kind in FATAL_KINDS and event.service in self._processes.logs:  # else its machine sees to it
+                self._last_words.setdefault(event.service, event)
         for row in map(msgspec.json.decode, rows):
             self._view.show_step(row)
-            self.step, self.has_worked = row["step"], True
+            self.step, self.has_worked, self._saw_server_error = row["step"], True, False
         if events or rows:
             self._watchdog.feed()
-        self._watchdog.trusts_environments = self._view.status("orchestrator") == LOADING
         self._view.refresh()
         return bool(events or rows)
 
@@ -101,14 +103,15 @@ class Monitor:
     def _reported(self, event: Event) -> Failure:
         name, logs = event.service, f"Logs: {self._folder.logs}"
         if event.kind == "bad_input":
-            return Failure(name, event.text, InputError, final=True)
+            return Failure(name, event.text, InputError, final=True, follow_up=event.follow_up)
         if event.kind == "stopped":
-            return Failure(name, f"{event.text}\n{logs}", Stopped, final=True)
+            return Failure(name, event.text, NothingToLearn, final=True, follow_up=logs)
+        text = f"the {title(name)} failed: {event.text}"
         # vLLM answers for a crashed engine with "see stack trace (above)".
-        if "with status 500" in event.text and "inference" in self._processes.running:
-            logs = quote_log(self._folder.log("inference"))
+        if self._saw_server_error and "inference" in self._processes.running:
+            text += "\n" + quote_log(self._folder.log("inference"))
         final = event.kind == "failure" or not self.has_worked
-        return Failure(name, f"the {title(name)} failed: {event.text}\n{logs}", final=final, cause=event.text)
+        return Failure(name, text, final=final, cause=event.text, follow_up=logs)
 
     def _suspected(self) -> Failure | None:
         """A replica that the orchestrator has stopped waiting for."""

@@ -3,17 +3,18 @@
 from dataclasses import dataclass
 
 from rl.services import is_replica
-from rl_core.errors import RunError
+from rl_core.errors import ExplainedError, RunError
 
 
 @dataclass
 class Failure:
     service: str
     text: str
-    kind: type[Exception] = RunError  # that is raised if the run ends with it
+    kind: type[ExplainedError] = RunError  # that is raised if the run ends with it
     final: bool = False  # it is explained, and a restart would change nothing
     cause: str = ""  # what tells it from other failures, if it may be a bug that returns at the same step
     stalled: bool = False
+    follow_up: str = ""
 
 
 class Restarts:

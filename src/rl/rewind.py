@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
-from rl_core import files
+from rl_core import files, history
 from rl_core.client import InferenceClient, InferenceError
 from rl_core.errors import InputError
 from rl_core.run_folder import RunFolder, write_config
@@ -18,7 +18,7 @@ UNLOAD_SECONDS = 3
 
 def rewind(folder: RunFolder, step: int) -> None:
     clear_unfinished(folder)
-    last = max((row["step"] for row in files.read_rows(folder.metrics)), default=step)
+    last = history.last_step(folder) or step
     if folder.final.exists():  # the run goes on past its end
         folder.adapters.mkdir(exist_ok=True)
         shutil.rmtree(kept := folder.adapters / f"final-step_{last}", ignore_errors=True)
@@ -54,7 +54,7 @@ def undone_if_fruitless(folder: RunFolder, step: int, config: str, was_complete:
         yield
     except BaseException as error:
         with suppress(OSError):
-            if sum(1 for _ in files.read_rows(folder.metrics)) <= step:
+            if history.last_step(folder) <= step:
                 if was_complete and not folder.final.exists():
                     (folder.adapters / f"final-step_{step}").rename(folder.final)
                 if was_complete or isinstance(error, InputError):

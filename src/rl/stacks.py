@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from rl.processes import Processes
-from rl_core.events import Tail
+from rl_core.files import Tail
 from rl_core.run_folder import RunFolder
 
 OURS = (["-m", "rl_core.start"], ["-m", "orchestrator.worker"])

@@ -1,4 +1,7 @@
-"""What a launcher last said of its run. One that was killed says nothing, so `jobs/status.py` also asks the locks."""
+"""The run's `state.json`: what its launcher last said of it.
+
+A launcher that was killed says nothing, so whoever needs the true state also looks at the run's locks.
+"""
 
 import os
 import socket
@@ -10,46 +13,64 @@ from typing import Literal
 import msgspec
 
 from rl_core import files
-from rl_core.errors import Interrupted, Stopped
+from rl_core.errors import ExplainedError, Interrupted, NothingToLearn
 from rl_core.run_folder import RunFolder
 from rl_core.secrets import redact
 
 State = Literal["queued", "running", "completed", "failed", "stopped"]
 
 
-class Word(msgspec.Struct):
+class RunState(msgspec.Struct):
+    """The contents of `state.json`."""
+
     state: State
     text: str = ""  # what a queued run waits for, or why a run ended
     pid: int = 0
     host: str = ""
     time: float = 0.0
     format: int = 1
+    follow_up: str = ""  # of the error that ended the run
+
+    @property
+    def full_text(self) -> str:
+        return f"{self.text}\n{self.follow_up}".strip()
 
 
-def say(folder: RunFolder, state: State, text: str = "") -> None:
-    word = Word(state, redact(text).encode(errors="replace").decode(), os.getpid(), socket.gethostname(), time.time())
-    with suppress(OSError):  # a full disk
-        files.replace_file(folder.state, msgspec.json.encode(word))
+def write(folder: RunFolder, state: State, text: str = "", follow_up: str = "") -> None:
+    stored = RunState(state, _clean(text), os.getpid(), socket.gethostname(), time.time(), follow_up=_clean(follow_up))
+    with suppress(OSError):  # the disk may be full
+        files.replace_file(folder.state, msgspec.json.encode(stored))
 
 
-def last_word(folder: RunFolder) -> Word | None:
-    return msgspec.convert(next(files.read_rows(folder.state), None), Word | None)
+def read(folder: RunFolder) -> RunState | None:
+    stored = files.read_object(folder.state)
+    return msgspec.convert(stored, RunState) if stored else None
 
 
 @contextmanager
-def reported(folder: RunFolder) -> Iterator[None]:
-    with reported_failure(folder):
+def recording_outcome(folder: RunFolder) -> Iterator[None]:
+    """Writes the state in which the block ends: completed, stopped or failed."""
+    with recording_failure(folder):
         yield
-    say(folder, "completed")
+    write(folder, "completed")
 
 
 @contextmanager
-def reported_failure(folder: RunFolder) -> Iterator[None]:
+def recording_failure(folder: RunFolder) -> Iterator[None]:
+    """Writes the state only if the block raises."""
     try:
         yield
-    except (Interrupted, Stopped, KeyboardInterrupt) as error:
-        say(folder, "stopped", str(error))
+    except KeyboardInterrupt:
+        write(folder, "stopped")
+        raise
+    except ExplainedError as error:
+        state: State = "stopped" if isinstance(error, Interrupted | NothingToLearn) else "failed"
+        write(folder, state, error.message, error.follow_up)
         raise
     except Exception as error:
-        say(folder, "failed", str(error) or repr(error))
+        write(folder, "failed", str(error) or repr(error))
         raise
+
+
+def _clean(text: str) -> str:
+    return redact(text).encode(errors="replace").decode()

@@ -21,7 +21,7 @@ from rl.processes import Processes
 from rl.restarts import Failure, Restarts
 from rl.rewind import release_weights, rewind
 from rl.services import Service, is_replica
-from rl_core import checkpoints, files
+from rl_core import checkpoints, history
 from rl_core.client import InferenceClient
 from rl_core.config import Config
 from rl_core.errors import InputError, Interrupted, RunError
@@ -90,7 +90,7 @@ class Supervisor:
         name, alone = failure.service, is_replica(failure.service)
         if failure.stalled and not alone:
             self._save(min(SAVE_SECONDS, self._config.stall_timeout))
-        saved = max(files.by_step(self._folder.checkpoints), default=0)
+        saved = history.last_saved_step(self._folder)
         refusal = self._restarts.refusal(failure, self._monitor.step, saved)
         if refusal is not None and alone and self._fallbacks and not self._monitor.has_worked:
             self._fall_back(failure)
@@ -103,8 +103,8 @@ class Supervisor:
         if refusal is not None or not (alone or self._trains):
             if alone:
                 self._save(min(SAVE_SECONDS, self._config.stall_timeout))
-            raise failure.kind(f"{failure.text}\n{refusal or ''}".strip())
-        self._view.note_restart(failure.text)
+            raise failure.kind(f"{failure.text}\n{refusal or ''}".strip(), failure.follow_up)
+        self._view.note_restart(f"{failure.text}\n{failure.follow_up}".strip())
         if alone:
             self._processes.end(name)
             self._view.say(f"restarting the {title(name)}. No step is lost.", "yellow")

@@ -73,7 +73,7 @@ def seal(path: Path, step: int, base: Base, config: Config) -> None:
     (made / CONFIG).write_text(config.to_toml(to_pass_on=True), encoding="utf-8")
     digests = {str(file.relative_to(made)): _digest(file) for file in sorted(made.rglob("*")) if file.is_file()}
     (made / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(Manifest(FORMAT, step, base, digests))))
-    files.reveal(path)
+    files.commit(path)
 
 
 def newest(folder: RunFolder, warn: Callable[[str], None]) -> Checkpoint | None:

@@ -25,7 +25,11 @@ ADMIN_TIMEOUT = aiohttp.ClientTimeout(total=600)
 
 
 class InferenceError(RunError):
-    pass
+    """A request to an inference server has failed. `http_status` is that of its answer, if it gave one."""
+
+    def __init__(self, message: str, http_status: int | None = None) -> None:
+        super().__init__(message)
+        self.http_status = http_status
 
 
 class ServerLost(InferenceError):
@@ -155,5 +159,7 @@ class InferenceClient:
             detail = answer.decode(errors="replace")[:1000]
             is_lost = response.status >= 500 or response.status in (404, 408, 429)
             kind = ServerLost if is_lost else KeyRefused if response.status in (401, 403) else InferenceError
-            raise kind(f"the inference server answered {route} with status {response.status}: {detail}")
+            raise kind(
+                f"the inference server answered {route} with status {response.status}: {detail}", response.status
+            )
         return answer

@@ -1,4 +1,4 @@
-"""Writing so that a kill or a power cut at any moment leaves the old state or the new one, and reading what is left."""
+"""Writes files so that a kill or a power cut leaves the old state or the new one, and reads what such a kill leaves."""
 
 import os
 import re
@@ -10,28 +10,30 @@ from typing import Any
 
 import msgspec
 
+TAIL_BYTES = 2**16
+
 
 def partial(path: Path) -> Path:
-    """Where a file or a folder is made, before it takes its name."""
+    """Returns the hidden path under which a file or a folder is written, before `commit` gives it its name."""
     return path.with_name(f".{path.name}.partial")
 
 
-def reveal(path: Path) -> None:
-    """Gives its name to what was made under `partial`, once all of that is on the disk."""
-    made = partial(path)
-    for each in [*made.rglob("*"), made]:
+def commit(path: Path) -> None:
+    """Flushes what was written under `partial(path)` to the disk, and then renames it to `path` atomically."""
+    written = partial(path)
+    for each in [*written.rglob("*"), written]:
         flush(each)
-    made.replace(path)
+    written.replace(path)
     flush(path.parent)
 
 
 def replace_file(path: Path, data: bytes) -> None:
     partial(path).write_bytes(data)
-    reveal(path)
+    commit(path)
 
 
 def remove(path: Path) -> None:
-    """A folder loses its name first, so that none is ever seen half deleted."""
+    """Deletes a file or a folder. A folder loses its name first, so that none is ever seen half deleted."""
     if path.is_dir():
         shutil.rmtree(path.rename(path.with_name(f".{path.name}.deleted.partial")))
     else:
@@ -47,14 +49,57 @@ def flush(path: Path) -> None:
 
 
 def by_step(folder: Path) -> dict[int, Path]:
-    """Its entries that are named step_N, oldest first."""
-    matches = ((re.fullmatch(r"step_(\d+)(\.jsonl|\.safetensors)?", path.name), path) for path in folder.glob("step_*"))
-    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+    """Returns the folder's entries that are named step_N, oldest first."""
+    found = {}
+    for path in folder.glob("step_*"):
+        match = re.fullmatch(r"step_(\d+)(\.jsonl|\.safetensors)?", path.name)
+        if match:
+            found[int(match[1])] = path
+    return dict(sorted(found.items()))
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """Of a JSON Lines file that may be missing, or end in a torn line."""
+    """Yields the rows of a JSON Lines file, which may be missing or end in a torn line."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:
             with suppress(ValueError):
                 yield msgspec.json.decode(line.decode("utf-8-sig"))
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """Returns the JSON object on a file's first line. It is empty if the file is missing."""
+    return next(read_rows(path), {})
+
+
+def read_last_rows(path: Path) -> list[dict[str, Any]]:
+    """Returns the rows that lie within the last 64 KiB of a JSON Lines file."""
+    rows = []
+    for line in read_end(path).splitlines():
+        with suppress(ValueError):  # the first and the last line may be torn
+            rows.append(msgspec.json.decode(line, type=dict[str, Any]))
+    return rows
+
+
+def read_end(path: Path, size: int = TAIL_BYTES) -> bytes:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        length = file.seek(0, os.SEEK_END)
+        file.seek(max(0, length - size))
+        return file.read()
+    return b""
+
+
+class Tail:
+    """Follows a growing file, and returns the complete lines that it gains."""
+
+    def __init__(self, path: Path, from_start: bool = False) -> None:
+        self._path = path
+        self._offset = path.stat().st_size if path.exists() and not from_start else 0
+
+    def lines(self) -> list[bytes]:
+        if not self._path.exists():
+            return []
+        with self._path.open("rb") as file:
+            file.seek(self._offset)
+            complete, newline, _ = file.read().rpartition(b"\n")
+        self._offset += len(complete) + len(newline)
+        return complete.splitlines()

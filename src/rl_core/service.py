@@ -17,7 +17,7 @@ import msgspec
 from rl_core import files
 from rl_core.checkpoints import Base
 from rl_core.config import Config
-from rl_core.errors import InputError, RunError, Stopped
+from rl_core.errors import ExplainedError, InputError, NothingToLearn, RunError
 from rl_core.events import Kind, Reporter
 from rl_core.roster import Board, Report
 from rl_core.run_folder import RunFolder
@@ -31,7 +31,7 @@ GRAPHS_KEPT = 8  # each with its logits
 Dtype = Literal["bfloat16", "float16", "float32"]
 
 DISK_FULL = errno.ENOSPC  # as an exit status, since nothing can then be reported through a file
-EXPLAINED: dict[Kind, type] = {"bad_input": InputError, "stopped": Stopped, "failure": RunError}
+EXPLAINED: dict[Kind, type] = {"bad_input": InputError, "stopped": NothingToLearn, "failure": RunError}
 
 
 class Sizes(msgspec.Struct, frozen=True):
@@ -133,7 +133,10 @@ def run_service(name: str, main: Callable[[Config, Launch, Reporter], None]) -> 
         if isinstance(error, ValueError) and "trust_remote_code=True" in str(error):  # as transformers puts it
             error = InputError(f'"{config.model}" needs its own code. If you trust it, set trust_remote_code = true.')
         kind: Kind = next((kind for kind, explained in EXPLAINED.items() if isinstance(error, explained)), "crash")
-        reporter.write(kind, ("".join(traceback.format_exception(error)) if kind == "crash" else str(error)).strip())
+        if isinstance(error, ExplainedError):
+            reporter.write(kind, error.message.strip(), follow_up=error.follow_up)
+        else:
+            reporter.write(kind, "".join(traceback.format_exception(error)).strip())
         traceback.print_exc()
         sys.exit(2 if isinstance(error, InputError) else 1)
 

@@ -51,7 +51,7 @@ class Publisher:
                 tokens.save(self._folder.tokens)
             if write_snapshot and self._snapshots:
                 write_snapshot()
-                files.reveal(snapshot)
+                files.commit(snapshot)
                 checkpoints.prune(self._folder.adapters, self._snapshots.keep_last)
             steps.send(StepDone(weights, tokens.metrics() | dict(metrics) | {"time/publish": time.monotonic() - began}))
 

@@ -8,6 +8,7 @@ from orchestrator.eval_sampling import choose_eval_sampling
 from rl.final_score import final_scores
 from rl_checks import models
 from rl_core.config import Config
+from rl_core.history import EvalRecord
 from rl_core.run_folder import RunFolder
 from support.instant import END, digits, orchestrate
 from support.runs import env
@@ -54,7 +55,7 @@ async def test_training_rows_are_never_called_held_out(tiny, tmp_path):
         ({"sampling": {"enable_thinking": False}}, True, [], (0, 1)),
         ({"eval": {"sampling": {"temperature": 0.3}}}, True, [], (0.3, 1)),
         ({"eval": {"rollouts_per_example": 4}}, False, [], (1, 1)),
-        ({}, False, [{"step": 0}], (1, 1)),
+        ({}, False, [EvalRecord(0, "eval", "e", reward=0.5)], (1, 1)),
     ],
     ids=["usual", "reasoning", "reasoning off", "stated", "several rollouts", "resumed from sampled evals"],
 )

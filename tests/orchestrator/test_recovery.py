@@ -4,7 +4,7 @@ from collections import Counter
 
 from orchestrator.environments import MAX_FATAL_REPLIES
 from rl.final_score import final_scores
-from rl_core import files, ranking
+from rl_core import files, history
 from rl_core.run_folder import RunFolder
 from support.instant import orchestrate
 from support.runs import env
@@ -77,7 +77,7 @@ async def test_a_resume_notices_other_examples_of_the_same_number(tiny, tmp_path
     result = await orchestrate(tmp_path, tiny(), resume=2, max_steps=3, **settings)
     assert "training examples and eval examples changed after step 2" in result.said
     run = RunFolder(result.folder)
-    assert ranking.best_step(run, run.read_config()) == 3
+    assert history.best_step(run, run.read_config()) == 3
     assert final_scores(run)[0].endswith("had other examples or settings, or another version of the environment")
 
 

@@ -71,7 +71,11 @@ async def pool(folder, monkeypatch, count, whole=False):
     monkeypatch.setattr(replicas, "InferenceClient", servers.get)
     for name, seconds in {"PAUSE_SECONDS": 0, "LOOK_SECONDS": 0.02, "SILENT_SECONDS": 2}.items():
         monkeypatch.setattr(replica, name, seconds)
-    reporter = SimpleNamespace(warn=lambda *_: None, status=print, write=lambda *event: said.append(event))
+
+    def write(kind, text, address):
+        said.append((kind, address))
+
+    reporter = SimpleNamespace(warn=lambda *_: None, status=print, write=write)
     found = replicas.Replicas(Versions(folder, whole), reporter)
 
     def publish(version, name=None):

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from rl.rewind import rewind
-from rl_core import checkpoints, files, ranking
+from rl_core import checkpoints, files, history
 from rl_core.config import Config
 from rl_core.errors import InputError
 from rl_core.run_folder import claim
@@ -53,14 +53,14 @@ def write_evals(run, *rows):
 )
 def test_an_eval_that_is_incomplete_broken_or_another_test_is_never_the_best(flaw, run):
     write_evals(run, {"step": 2, "reward": 1} | flaw, {"step": 4, "reward": 0.8}, {"step": 10, "reward": 0.7})
-    assert ranking.best_step(run, Config(model="m", env=[{"id": "a"}])) == 4
+    assert history.best_step(run, Config(model="m", env=[{"id": "a"}])) == 4
 
 
 def test_the_best_has_the_highest_mean_over_all_evals(run):
     scores = [(0, "a", 1), (0, "b", 1), (2, "a", 0.9), (2, "b", 0.1), (4, "a", 0.6), (4, "b", 0.6), (10, "a", 1)]
     write_evals(run, *({"step": step, "env": env, "reward": reward} for step, env, reward in scores))
-    assert ranking.best_step(run, run.read_config()) == 4
-    assert ranking.best_step(run, Config(model="m", env=[{"id": "renamed"}])) is not None
+    assert history.best_step(run, run.read_config()) == 4
+    assert history.best_step(run, Config(model="m", env=[{"id": "renamed"}])) is not None
     checkpoints.prune(run.checkpoints, 1, [4])
     assert list(files.by_step(run.checkpoints)) == [4, 10]
 

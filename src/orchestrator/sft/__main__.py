@@ -15,7 +15,7 @@ from orchestrator.sft.data import read_data
 from orchestrator.sft.supply import Supply
 from orchestrator.signals import Signals
 from orchestrator.tracking import Tracker
-from rl_core import files, fingerprints
+from rl_core import fingerprints, history
 from rl_core.config import Config
 from rl_core.events import Reporter
 from rl_core.messages import Batch, Finish, Metrics, StepDone, Validation
@@ -29,7 +29,7 @@ ONLY_IN_RL = ("reward/mean", "groups/flat", "mismatch_kl", "mismatch_median", "s
 class Records:
     def __init__(self, launch: Launch, tracker: Tracker | None) -> None:
         self._path, self._tracker = launch.folder.metrics, tracker
-        last = [{"time/elapsed": 0.0, "examples/seen": 0}, *files.read_rows(self._path)][-1]
+        last = [{"time/elapsed": 0.0, "examples/seen": 0}, *history.steps(launch.folder)][-1]
         self.seen, self._elapsed, self._ticked = int(last["examples/seen"]), last["time/elapsed"], time.monotonic()
         self.sent: dict[int, Metrics] = {}
 

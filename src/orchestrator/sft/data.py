@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from rl_core import files
+from rl_core import files, history
 from rl_core.config.sft import Sft
 from rl_core.errors import InputError
 from rl_core.messages import ChatMessage, Turn
@@ -85,14 +85,14 @@ def _rollout_files(run: RunFolder, any_split: bool) -> list[Path]:
     """Those of training examples. A model that had learned the held-out ones would get a false score."""
     if trained := list(files.by_step(run.rollouts).values()):
         return trained
-    evals = sorted(files.read_rows(run.evals), key=lambda row: row["file"])
-    usable = [row for row in evals if any_split or row["split"] == "train" or row.get("held_out") is False]
+    evals = sorted(history.all_evals(run), key=lambda record: record.file)
+    usable = [record for record in evals if any_split or record.split == "train" or record.held_out is False]
     if evals and not usable:
         raise ValueError(
             f"the rollouts of {run.path} are on held-out examples, which must not be trained on. "
             "Make rollouts of the training examples with: rl eval ENV -m MODEL --split train"
         )
-    return [run.path / row["file"] for row in usable]
+    return [run.path / record.file for record in usable]
 
 
 def _best_rollouts(run: RunFolder, min_reward: float | None, model: str, any_split: bool) -> list[Example]:

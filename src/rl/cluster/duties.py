@@ -19,7 +19,7 @@ from rl.processes import Processes
 from rl.restarts import Failure, Restarts
 from rl.services import replica_names, services
 from rl.watchdog import is_stuck
-from rl_core import files
+from rl_core import history
 from rl_core.errors import InputError, RunError
 from rl_core.events import Reporter
 from rl_core.roster import Board, Report
@@ -123,7 +123,7 @@ class Serving(Duty):
 
     def _restart(self, name: str, why: str) -> None:
         follower, text = self.follower, f"the {title(name)} at {self._urls[name]} {why}"
-        step = sum(1 for _ in files.read_rows(follower.folder.metrics))
+        step = history.last_step(follower.folder)
         self.processes.end(name)
         if self._restarts.refusal(Failure(name, text), step, step) is None:
             self.processes.start(name, self._services[name])

@@ -22,7 +22,7 @@ from rl_core.config import Config
 from rl_core.config.keys import flatten
 from rl_core.config.load import apply_env_files, load_config
 from rl_core.config.schema import Eval
-from rl_core.errors import InputError, Stopped
+from rl_core.errors import InputError, NothingToLearn
 from rl_core.functions import Kind, Source, bind, declared_by, split_at_commas
 from rl_core.run_folder import RunFolder
 
@@ -186,7 +186,7 @@ def _launch(config: Config, run: RunFolder) -> None:
         run.path.rename(tempfile.mkdtemp(prefix="unfinished-", dir=run.path.parent))
     try:
         launch(config.model_copy(update={"output_dir": str(run.path)}), resume=resume)
-    except Stopped as error:  # every group went flat, which is a result too
+    except NothingToLearn as error:  # every group went flat, which is a result too
         if not run.final.exists():
             raise
         print(f"warning: {error}", file=sys.stderr)

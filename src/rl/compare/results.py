@@ -12,9 +12,10 @@ from statistics import fmean
 from typing import Any, Self
 
 from rl.compare.statistics import difference
-from rl_core import eval_rows, fingerprints
+from rl_core import fingerprints, history
 from rl_core.config.keys import flatten
 from rl_core.errors import InputError
+from rl_core.history import EvalRecord
 from rl_core.run_folder import RunFolder
 
 RESCORE = "Score the runs in one way: rl eval ENV -m RUN -m RUN"
@@ -24,16 +25,15 @@ RESCORE = "Score the runs in one way: rl eval ENV -m RUN -m RUN"
 class Run:
     folder: RunFolder
     settings: dict[str, Any]  # by dotted key
-    evals: dict[str, dict[int, dict[str, Any]]]  # rows of evals.jsonl, by environment and step
+    evals: dict[str, dict[int, EvalRecord]]  # by environment and step
 
     @classmethod
     def read(cls, path: Path) -> Self:
         if not (folder := RunFolder(path)).final.exists():
             raise InputError(f"{path} is not a finished run: it has no final/.")
-        evals: dict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
-        for row in _rows(folder.evals) if folder.evals.exists() else []:
-            if row["split"] == "eval":
-                evals[row["env"]][row["step"]] = row
+        evals: dict[str, dict[int, EvalRecord]] = defaultdict(dict)
+        for record in history.evals(folder):
+            evals[record.env][record.step] = record
         if not evals:
             raise InputError(f"{path} has no eval reward. It takes an RL run with evals; score others with rl eval.")
         return cls(folder, flatten(tomllib.loads(folder.config.read_text(encoding="utf-8"))), dict(evals))
@@ -43,18 +43,20 @@ class Run:
         """Tells apart runs whose loss or advantage had one name and different text."""
         return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(self.folder.sources.glob("*.py"))))).hexdigest()[:6]
 
-    def last_eval(self, env: str) -> eval_rows.Row:
+    def last_eval(self, env: str) -> EvalRecord:
         return self.evals[env][max(self.evals[env])]
 
     def curve(self, env: str) -> dict[int, float]:
         """The sound evals that were the same test as the last."""
         last, rows = self.last_eval(env), sorted(self.evals[env].items())
-        return {step: row["reward"] for step, row in rows if eval_rows.same_test(row, last) and not eval_rows.flaw(row)}
+        return {step: row.score for step, row in rows if row.is_same_test(last) and row.score is not None}
 
     def last_scores(self, env: str) -> dict[str, float]:
         rewards, last = defaultdict(list), self.last_eval(env)
-        for row in _rows(self.folder.path / last["file"]):
+        for row in history.eval_rollouts(self.folder, last):
             rewards[json.dumps([row["example_id"], row["prompt"]])].append(row["reward"])
+        if not rewards or sum(map(len, rewards.values())) < last.rollouts:
+            raise InputError(f"cannot read {self.folder.path / last.file}: it lacks some of the eval's rollouts.")
         return {example: fmean(values) for example, values in rewards.items()}
 
 
@@ -99,7 +101,7 @@ def summarise(arms: Arms) -> dict[str, list[dict[str, Any]]]:
 def check_comparable(runs: list[Run], env: str) -> None:
     """A difference between arms must be the models', and not that of their tests or of an unstated change."""
     for run in runs:
-        if flaw := eval_rows.flaw(run.last_eval(env)):
+        if flaw := run.last_eval(env).flaw:
             raise InputError(
                 f'the last eval of "{env}" in {run.folder.path} cannot be compared, since {flaw}. {RESCORE}'
             )
@@ -112,7 +114,7 @@ def check_comparable(runs: list[Run], env: str) -> None:
 
 
 def _hidden_change(one: Run, other: Run, env: str) -> str:
-    tests = [run.last_eval(env).get("fingerprint", "-").split("-")[:2] for run in (one, other)]
+    tests = [(run.last_eval(env).fingerprint or "-").split("-")[:2] for run in (one, other)]
     same_seed = one.settings["seed"] == other.settings["seed"]  # an environment may draw its examples from the seed
     if tests[0][0] != tests[1][0]:
         return f'other versions of the environment "{env}"'
@@ -135,7 +137,7 @@ def _has_own_eval(run: Run) -> bool:
 def _check_one_method(runs: list[Run], env: str) -> None:
     """Greedy decoding alone can score well above sampling, which would pass for a better model."""
     unstated = [run for run in runs if "eval.sampling.temperature" not in run.settings]
-    by_method = {run.last_eval(env).get("sampling", {}).get("temperature") == 0: run for run in unstated}
+    by_method = {(run.last_eval(env).sampling or {}).get("temperature") == 0: run for run in unstated}
     if len(by_method) > 1:
         raise InputError(
             f"{by_method[True].folder.path} was evaluated greedily, and {by_method[False].folder.path} by sampling. "
@@ -183,10 +185,3 @@ def plot(arms: Arms, report: dict[str, list[dict[str, Any]]], file: Path) -> Non
             gaps.axvline(0, color="grey", linewidth=0.5)
             gaps.set(title="minus the first arm, with 95% intervals", yticks=[], xlabel="reward at the last step")
         figure.savefig(file, dpi=130)
-
-
-def _rows(path: Path) -> list[dict[str, Any]]:
-    try:
-        return [json.loads(line) for line in path.read_bytes().splitlines()]
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}: {error}") from None

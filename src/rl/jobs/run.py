@@ -14,7 +14,7 @@ from rl import state
 from rl.cluster import slurm
 from rl.jobs import home
 from rl.jobs.status import LIVE, Status, job_of, state_of, status_of
-from rl_core import files
+from rl_core import history
 from rl_core.errors import InputError, RunError, suggest
 from rl_core.run_folder import RunFolder
 
@@ -54,16 +54,16 @@ class Run:
 
     def metrics(self) -> list[dict[str, Any]]:
         """One row a step."""
-        return list(files.read_rows(self._folder.metrics))
+        return list(history.steps(self._folder))
 
     def stop(self, wait: bool = True) -> Status:
         """It finishes its step and saves it."""
         while state_of(self._folder)[0] in LIVE:
-            word = state.last_word(self._folder)
+            word = state.read(self._folder)
             if in_slurm := slurm.job_state(self._folder)[0]:
                 subprocess.run(["scancel", str(slurm.job_id(self._folder))], check=True)
                 if in_slurm == "PENDING":
-                    state.say(self._folder, "stopped")
+                    state.write(self._folder, "stopped")
             elif not word or word.state not in LIVE or not word.pid:  # it is starting or ending
                 time.sleep(POLL_SECONDS)
                 continue

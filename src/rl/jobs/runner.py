@@ -21,7 +21,7 @@ LOOK_SECONDS, GPU_LOOK_SECONDS = 0.5, 10
 def main(folder: RunFolder, dry_run: bool) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    with exiting(), state.reported(folder):
+    with exiting(), state.recording_outcome(folder):
         config = folder.read_config(folder.submitted)
         submitted_with = dict(os.environ)
 
@@ -36,15 +36,25 @@ def main(folder: RunFolder, dry_run: bool) -> None:
         look_up_secrets()
         from rl.launcher import launch  # late: the Hub's client must see the variables
 
-        said = ""
-        while not dry_run and (obstacle := earlier_job(folder) or busy_gpus(config)):
-            if obstacle != said:
-                state.say(folder, "queued", said := obstacle)
-                print(f"queued: waiting for {obstacle}")
-            time.sleep(LOOK_SECONDS if obstacle.startswith("job") else GPU_LOOK_SECONDS)
+        if not dry_run:
+            wait_for_devices(folder, config)
         look_up_secrets()
-        state.say(folder, "running", "the model's files")
+        state.write(folder, "running", "the model's files")
         launch(config, dry_run=dry_run, if_any=not dry_run)
+
+
+def wait_for_devices(folder: RunFolder, config: Config) -> None:
+    shown = ""
+    while True:
+        job_ahead = earlier_job(folder)
+        obstacle = job_ahead or busy_gpus(config)
+        if not obstacle:
+            return
+        if obstacle != shown:
+            state.write(folder, "queued", obstacle)
+            print(f"queued: waiting for {obstacle}")
+            shown = obstacle
+        time.sleep(LOOK_SECONDS if job_ahead else GPU_LOOK_SECONDS)
 
 
 def earlier_job(folder: RunFolder) -> str:

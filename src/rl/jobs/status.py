@@ -1,23 +1,20 @@
 """A run's state, from its folder and from whether its locks are held. So it is true after a crash or a reboot."""
 
 import fcntl
-import os
 import time
-from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any, TypedDict
 
-import msgspec
-
+from rl import state as run_state
 from rl.cluster import slurm
-from rl.state import State, last_word
-from rl_core import files
+from rl.state import State
+from rl_core import files, history
 from rl_core.config import Config
 from rl_core.errors import InputError
 from rl_core.run_folder import RunFolder, run_name
 
-TAIL_BYTES, RECENT_STEPS = 2**16, 10
+RECENT_STEPS = 10
 LIVE = ("queued", "running")
 
 
@@ -47,19 +44,20 @@ def is_held(lock: Path) -> bool:
 
 
 def job_of(folder: RunFolder) -> dict[str, Any]:
-    return next(files.read_rows(folder.job), {})
+    return files.read_object(folder.job)
 
 
 def state_of(folder: RunFolder) -> tuple[State, str]:
     """With what a queued run waits for, or why the run ended."""
     alive, (in_slurm, reason) = is_held(folder.job_lock), slurm.job_state(folder)
-    alive, word = alive or is_held(folder.reaper_lock), last_word(folder)  # in this order: it speaks before it ends
+    alive = alive or is_held(folder.reaper_lock)
+    word = run_state.read(folder)  # after the locks, since a launcher writes its state before it lets go of them
     if in_slurm and not (in_slurm == "UNKNOWN" and word and word.state not in LIVE):
         return ("queued", f"Slurm: {reason}") if in_slurm == "PENDING" else ("running", "")
     if alive:
         return ("queued", word.text) if word and word.state == "queued" else ("running", "")
     if word and word.state not in LIVE:
-        return word.state, word.text
+        return word.state, word.full_text
     if folder.final.exists() and not (word and word.time > folder.final.stat().st_mtime):  # else it was to go further
         return "completed", ""
     name = job_of(folder).get("id", folder.path)
@@ -68,13 +66,13 @@ def state_of(folder: RunFolder) -> tuple[State, str]:
 
 def settings_of(folder: RunFolder) -> Config:
     """A job's new settings reach config.toml only once it trains with them."""
-    word = last_word(folder)
+    word = run_state.read(folder)
     pending = folder.submitted.exists() and word and word.state != "completed" and folder.final.exists()
     return folder.read_config(folder.submitted if pending or (word and word.state == "queued") else None)
 
 
 def status_of(folder: RunFolder) -> Status:
-    (state, text), job, recent = state_of(folder), job_of(folder), last_rows(folder.metrics)[-RECENT_STEPS:]
+    (state, text), job, recent = state_of(folder), job_of(folder), history.recent_steps(folder)[-RECENT_STEPS:]
     last = recent[-1] if recent else {}
     try:
         config = settings_of(folder)
@@ -89,7 +87,7 @@ def status_of(folder: RunFolder) -> Status:
         state=state,
         step=last.get("step", 0),
         max_steps=max_steps,
-        reward=last.get("reward/unfiltered", last.get("reward/mean")),
+        reward=history.training_reward(last),
         loss=last.get("loss"),
         seconds_left=left if state == "running" else None,
         waiting_for=[text] if state == "queued" else _waits(folder) if state == "running" else [],
@@ -99,24 +97,9 @@ def status_of(folder: RunFolder) -> Status:
     )
 
 
-def last_rows(path: Path) -> list[dict[str, Any]]:
-    rows = []
-    for line in tail(path).splitlines():
-        with suppress(ValueError):  # the first and the last may be torn
-            rows.append(msgspec.json.decode(line, type=dict[str, Any]))
-    return rows
-
-
-def tail(path: Path, size: int = TAIL_BYTES) -> bytes:
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - size))
-        return file.read()
-    return b""
-
-
 def _waits(folder: RunFolder) -> list[str]:
-    word = last_word(folder)
-    events = [event for path in folder.logs.glob("events*.jsonl") for event in last_rows(path)]
+    word = run_state.read(folder)
+    events = [event for path in folder.logs.glob("events*.jsonl") for event in files.read_last_rows(path)]
     statuses = [each for each in events if each["kind"] == "status" and word and each["time"] >= word.time]
     latest = {each["service"]: each for each in sorted(statuses, key=lambda each: each["time"])}
     lines = [f"{name}: {each['text']} ({time.time() - each['time']:.0f} s)" for name, each in sorted(latest.items())]

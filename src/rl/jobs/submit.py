@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import re
 import secrets
 import subprocess
 import sys
@@ -26,7 +25,7 @@ from rl.devices import find_machine
 from rl.jobs import home
 from rl.jobs.run import Run
 from rl.jobs.status import LIVE, job_of, state_of
-from rl_core import checkpoints, files
+from rl_core import checkpoints, files, history
 from rl_core.config import Config
 from rl_core.errors import InputError
 from rl_core.run_folder import RunFolder, claim, run_name, write_config
@@ -57,7 +56,7 @@ def submit(config: Config, resume: bool = False, furnish: Furnish | None = None)
                 folder.lay_out(config := furnish(config, folder.bundle))
             _record(config, folder, job_of(folder) if resume else {})
         if config.slurm:
-            with state.reported_failure(folder):
+            with state.recording_failure(folder):
                 slurm.queue(config, folder)
         else:
             (folder.slurm / "job.json").unlink(missing_ok=True)
@@ -78,10 +77,9 @@ def dry_run(config: Config, furnish: Furnish | None = None) -> dict[str, Any]:
         done = subprocess.run(
             [*RUNNER, name, "--dry-run"], env=variables, stdin=subprocess.DEVNULL, capture_output=True
         )
-        word, reports = state.last_word(folder), [*files.read_rows(result.evals)]
+        word, reports = state.read(folder), history.eval_reports(result)
         faults = [f'env "{each["env"]}": {each["error"]}' for each in reports if each["errors"]]
         failure = word.text if word and word.state != "completed" else done.stderr.decode(errors="replace")[-2000:]
-        failure = re.sub(r"\n(Logs: |The traceback is in ).*", "", failure)  # they go with the folder
         error = failure if done.returncode else "\n".join(faults)
         return {
             "ok": not (done.returncode or faults),
@@ -126,7 +124,7 @@ def _record(config: Config, folder: RunFolder, before: dict[str, Any]) -> None:
     write_config(folder.submitted, config.model_copy(update={"output_dir": str(folder.path)}).to_toml())
     files.replace_file(folder.job, json.dumps(record).encode())
     files.replace_file(
-        folder.state, msgspec.json.encode(state.Word("queued", "its process to start", time=time.time()))
+        folder.state, msgspec.json.encode(state.RunState("queued", "its process to start", time=time.time()))
     )
     home.register(job, folder)
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import msgspec
 import psutil
 
 from orchestrator.verdict import ADVICE
-from rl.state import last_word
-from rl_core import eval_rows, files
+from rl import state
+from rl_core import files, history
+from rl_core.events import WARNING_KINDS, decode_events
 from rl_core.run_folder import RunFolder
 
 POINTS, WARNINGS = 500, 20
@@ -32,13 +32,13 @@ Series = dict[str, list[tuple[int, float]]]
 
 def curves(folder: RunFolder) -> Series:
     """Long ones are averaged over runs of steps."""
-    found = dict(_metric_curves(folder.metrics, _version(folder.metrics)))
-    rows = eval_rows.read_evals(folder)
-    latest = {row["env"]: row for row in rows}
-    for row in rows:
-        if not eval_rows.flaw(row):
-            name = row["env"] if eval_rows.same_test(row, latest[row["env"]]) else f"{row['env']}, before it changed"
-            found.setdefault(f"eval/{name}", []).append((row["step"], row["reward"]))
+    found = dict(_metric_curves(folder.path, _version(folder.metrics)))
+    records = history.evals(folder)
+    latest = {record.env: record for record in records}
+    for record in records:
+        if record.score is not None:
+            name = record.env if record.is_same_test(latest[record.env]) else f"{record.env}, before it changed"
+            found.setdefault(f"eval/{name}", []).append((record.step, record.score))
     return found
 
 
@@ -57,12 +57,12 @@ def verdicts(folder: RunFolder) -> list[dict[str, Any]]:
 
 def warnings(folder: RunFolder) -> list[str]:
     texts = [text for path in folder.logs.glob("events*.jsonl") for text in _warnings(path, _version(path))]
-    return [text for text in dict.fromkeys(reversed(texts)) if not text.startswith("baseline of")][:WARNINGS]
+    return list(dict.fromkeys(reversed(texts)))[:WARNINGS]
 
 
 def usage(folder: RunFolder) -> dict[str, Any]:
     """The processor and the GPUs are the whole machine's."""
-    resident, word, memory = 0, last_word(folder), psutil.virtual_memory()
+    resident, word, memory = 0, state.read(folder), psutil.virtual_memory()
     with suppress(psutil.Error):
         for process in psutil.Process(word.pid).children(recursive=True) if word and word.pid else ():
             resident += process.memory_info().rss
@@ -81,9 +81,9 @@ def _version(path: Path) -> tuple[int, int]:
 @lru_cache(maxsize=32)
 def _metric_curves(path: Path, version: tuple[int, int]) -> Series:
     points: Series = defaultdict(list)
-    for row in files.read_rows(path):
-        row["reward/mean"] = row.get("reward/unfiltered", row["reward/mean"])
-        for key in SFT_KEYS if "val/loss" in row else KEYS:
+    for row in history.steps(RunFolder(path)):
+        row["reward/mean"] = history.training_reward(row)
+        for key in SFT_KEYS if history.is_sft_step(row) else KEYS:
             if row.get(key) is not None:
                 points[key].append((row["step"], row[key]))
     return {key: _thinned(own) for key, own in points.items()}
@@ -98,9 +98,4 @@ def _thinned(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
 @lru_cache(maxsize=32)
 def _warnings(path: Path, version: tuple[int, int]) -> list[str]:
     lines = [line for line in path.read_bytes().split(b"\n")[:-1] if b'"kind":"status"' not in line]
-    found = []
-    for line in lines:
-        with suppress(ValueError):
-            event = msgspec.json.decode(line)
-            found += [event["text"]] * (event["kind"] in ("warning", "caveat"))
-    return found
+    return [event.text for event in decode_events(lines) if event.kind in WARNING_KINDS and event.subject != "baseline"]

@@ -9,9 +9,10 @@ import rl_envs
 from rl.jobs import home
 from rl.jobs import submit as jobs
 from rl.jobs.run import Run, all_runs
-from rl.jobs.status import settings_of, status_of, tail
+from rl.jobs.status import settings_of, status_of
 from rl.ui import course, rollouts, uploads
 from rl.ui.setups import Setup
+from rl_core import files
 from rl_core.errors import InputError
 from rl_core.run_folder import RunFolder
 from rl_envs._layouts import Columns
@@ -55,7 +56,7 @@ def curves(id: str) -> Any:
 @route("GET")
 def log(id: str, name: str) -> Any:
     logs = {path.stem: path for path in folder_of(id).logs.glob("*.log")}
-    return tail(logs[name]).decode(errors="replace") if name in logs else ""
+    return files.read_end(logs[name]).decode(errors="replace") if name in logs else ""
 
 
 @route("GET")

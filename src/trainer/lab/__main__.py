@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from rl_core import history
 from rl_core.config import Config
 from rl_core.config.schema import Loss
 from rl_core.errors import InputError
@@ -111,10 +112,9 @@ def replay_command(options: argparse.Namespace) -> int:
 
 
 def _against_the_log(loss: float, folder: RunFolder, step: int) -> list[str]:
-    lines = folder.metrics.read_bytes().split(b"\n")[:-1] if folder.metrics.exists() else []  # it may still be running
     return [
         f"the run logged {row['loss']:.6g}. The loss keeps state or is random, or a file that it imports has changed."
-        for row in map(msgspec.json.decode, lines)
+        for row in history.steps(folder)
         if row["step"] == step
         and row["loss"] is not None
         and not isclose(row["loss"], loss, rel_tol=1e-3, abs_tol=1e-6)
