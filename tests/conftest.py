@@ -95,8 +95,8 @@ def server(request, started):
 def one_rank(tmp_path_factory):
     import torch.distributed as dist
 
-    from trainer import ranks
+    from trainer import distributed
 
-    ranks.join("cpu", str(tmp_path_factory.mktemp("ranks") / "meeting"))
+    distributed.join("cpu", str(tmp_path_factory.mktemp("ranks") / "meeting"))
     yield
     dist.destroy_process_group()

@@ -130,7 +130,7 @@ def _step_of(run: RunFolder, source: Path) -> int:
 
 def _merge(adapter: Adapter, base: Path, target: Path, config: Config, dtype: str | None) -> None:
     job = [str(base), str(adapter.folder), str(target), dtype or "float32", str(config.trust_remote_code)]
-    if status := subprocess.run([*START, "trainer.merge", *job], stdin=subprocess.DEVNULL).returncode:
+    if status := subprocess.run([*START, "trainer.weights.merge", *job], stdin=subprocess.DEVNULL).returncode:
         hint = " It needs 4 bytes of memory for each parameter." * (status == -signal.SIGKILL)
         raise RunError(f"merging failed with status {status}.{hint}")
 
@@ -138,7 +138,7 @@ def _merge(adapter: Adapter, base: Path, target: Path, config: Config, dtype: st
 def _copy_model(source: Path, target: Path, dtype: str | None) -> None:
     if dtype in (None, "float32"):
         checkpoints.copy_weights(source, target)
-    elif status := subprocess.run([*START, "trainer.convert", source, target, str(dtype)]).returncode:
+    elif status := subprocess.run([*START, "trainer.weights.convert", source, target, str(dtype)]).returncode:
         raise RunError(f"converting failed with status {status}.")
 
 

@@ -110,7 +110,7 @@ def place(config: Config, machine: Machine, model: Model, role: Role = "both") -
         return _fit(_on_cpus(config, machine, role), config, machine, model)
     if not (placement := _best(config, machine, model, role)):
         stated = {
-            "trainer.ranks": config.trainer.ranks,
+            "trainer.distributed": config.trainer.ranks,
             "trainer.copies": config.trainer.copies > 1 and config.trainer.copies,
         }
         stated |= {f"inference.{key}": getattr(config.inference, key) for key in ("replicas", "tensor_parallel")}

@@ -15,7 +15,7 @@ from rl_core.errors import InputError
 from rl_core.run_folder import RunFolder, run_name
 
 ADAPTER_SHAPE = ("lora.enabled", "lora.r", "lora.alpha", "lora.target_modules")
-SAME_RUN = {"max_steps", "trainer.ranks"}  # differences that do not suggest another experiment
+SAME_RUN = {"max_steps", "trainer.distributed"}  # differences that do not suggest another experiment
 WHERE_IT_RUNS = (
     "device",
     "env_file",

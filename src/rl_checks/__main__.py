@@ -16,7 +16,7 @@ from rl_checks import parity, runs
 from rl_checks.bench import Bench, Result
 from rl_checks.speed import AIMS, Speeds
 from rl_torch.precision import fast_cpu_products
-from trainer import ranks
+from trainer import distributed
 
 VERDICTS = {True: "ok", False: "FAILED", None: ""}
 
@@ -82,7 +82,7 @@ def main() -> None:
         bench = Bench("cpu" if options.cpu else "cuda", scratch)
         if not (chosen := [(name, check) for name, check in checks(bench) if options.only in name]):
             parser.error(f'no check has "{options.only}" in its name. Try: run, gradient or speed.')
-        ranks.join(bench.device, f"{scratch}/ranks")
+        distributed.join(bench.device, f"{scratch}/ranks")
         where = torch.cuda.get_device_name() if bench.on_gpu else "the CPU, with tiny models and short sequences"
         print(f"torch {torch.__version__} on {where}\n\n| Check | Result | |\n|---|---|---|", flush=True)
         results, tracebacks = [], list[str]()

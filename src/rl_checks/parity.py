@@ -8,7 +8,7 @@ from rl_checks.bench import Bench, Result, under
 from rl_checks.engine import decode, start_engine
 from rl_checks.training import gradient, start_policy
 from rl_core.config import Sampling
-from trainer.packing import to_sequences
+from trainer.batching.packing import to_sequences
 
 
 def gradient_error(bench: Bench, kind: str, dtype: torch.dtype) -> Result:

@@ -18,10 +18,10 @@ from rl_checks.engine import decode, start_engine
 from rl_checks.training import GRPO, start_policy
 from rl_core.config import Config
 from rl_core.messages import Batch, Group, Rollout, Turn
+from trainer.batching.flops import matmul_rate
 from trainer.gradient import accumulate_gradient
 from trainer.optimizer import AdamW
-from trainer.tokens import Tokens
-from trainer.work import matmul_rate
+from trainer.token_batch import Tokens
 
 LONG = 16384
 AIMS = {"Qwen3-0.6B": 27_000, "Qwen3-4B": 9_400}  # tokens a second on an H100

@@ -10,13 +10,13 @@ from torch import Tensor
 from rl_core.config import Lora, Sampling
 from rl_core.config.schema import Loss
 from rl_core.messages import Batch
-from trainer.checks import enable_fast_paths
 from trainer.gradient import accumulate_gradient
 from trainer.losses.builtin import grpo
-from trainer.objective import Objective
-from trainer.policy import Policy
-from trainer.sharding import Shards
-from trainer.tokens import Tokens
+from trainer.losses.objective import Objective
+from trainer.model.fast_paths import enable_fast_paths
+from trainer.model.policy import Policy
+from trainer.model.sharding import Shards
+from trainer.token_batch import Tokens
 
 
 def objective(function: Callable[..., Any] = grpo, max_tokens: int = 16, **settings: Any) -> Objective:

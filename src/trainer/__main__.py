@@ -19,19 +19,20 @@ from rl_core.messages import Batch, Finish, ProbeSamples, Ready, Validation
 from rl_core.service import Launch, run_service
 from rl_torch.cores import Cores
 from rl_torch.precision import fast_cpu_products
-from trainer import checkpoint, ranks
-from trainer.checks import enable_fast_paths
+from trainer import distributed
+from trainer.batching.flops import matmul_rate
 from trainer.gradient import accumulate_gradient
-from trainer.loss_source import LossSource
-from trainer.memory import peak_bytes
+from trainer.losses.reload import LossSource
+from trainer.memory_warmup import try_the_worst
+from trainer.model.fast_paths import enable_fast_paths
+from trainer.model.policy import Policy
+from trainer.model.sharding import Shards
+from trainer.oom import peak_bytes
 from trainer.optimizer import AdamW, learning_rate_at
-from trainer.policy import Policy
-from trainer.probe import Probe
-from trainer.publish import Publisher
-from trainer.sharding import Shards
-from trainer.supervised import Supervised
-from trainer.trial import try_the_worst
-from trainer.work import matmul_rate
+from trainer.sft import Supervised
+from trainer.weights import checkpoint
+from trainer.weights.probe import Probe
+from trainer.weights.publish import Publisher
 
 MAX_NON_FINITE_STEPS = 3  # in a row
 LAYOUTS = {
@@ -48,11 +49,11 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
 
 def train(config: Config, launch: Launch, reporter: Reporter) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler sends it to every process, and we must live to save
-    device = ranks.join(launch.trainer_device, str(launch.meeting_file), launch.first_rank, launch.world_size)
+    device = distributed.join(launch.trainer_device, str(launch.meeting_file), launch.first_rank, launch.world_size)
     reporter = reporter if dist.get_rank() == 0 else reporter.silenced()
     loss = Supervised() if config.is_sft else LossSource(config, launch, reporter)
     sampling = Sampling() if config.is_sft else config.sampling
-    link = ranks.Link(launch.address("trainer"), launch.generation)
+    link = distributed.Link(launch.address("trainer"), launch.generation)
     cores = Cores(launch.socket_dir, "trainer", launch.sizes.shared_cores // dist.get_world_size())
     with cores.working():
         policy = load(config, launch, device, reporter)
@@ -121,7 +122,7 @@ def train(config: Config, launch: Launch, reporter: Reporter) -> None:
                 "time/optimizer": updating,
                 "speed/trained": tokens.trained / seconds,
                 "speed/mfu": tokens.flops / seconds / peak_rate / dist.get_world_size(),
-                "memory/trainer": ranks.largest(peak_bytes(device)) / 2**30,
+                "memory/trainer": distributed.largest(peak_bytes(device)) / 2**30,
             }
             if isinstance(loss, Supervised) and batch.validate:
                 reporter.status(f"validating step {step}")
@@ -158,7 +159,7 @@ def load(config: Config, launch: Launch, device: torch.device, reporter: Reporte
 
 
 def prove(
-    policy: Policy, publisher: Publisher, link: ranks.Link, version: int, advantage: str, reporter: Reporter
+    policy: Policy, publisher: Publisher, link: distributed.Link, version: int, advantage: str, reporter: Reporter
 ) -> None:
     """Publishes the first version, and plays the trainer's part in the proof of the weight path."""
     probe = Probe(policy)

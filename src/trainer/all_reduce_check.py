@@ -6,14 +6,14 @@ import sys
 import torch
 import torch.distributed as dist
 
-from trainer import ranks
+from trainer import distributed
 
 NUMBERS = 2**22  # enough to take the transports that a gradient takes
 
 
 def main(device_type: str, meeting_file: str, seconds: str) -> None:
     signal.alarm(int(seconds))  # with no handler, it also ends a process that hangs in native code
-    values = torch.ones(NUMBERS, device=ranks.join(device_type, meeting_file))
+    values = torch.ones(NUMBERS, device=distributed.join(device_type, meeting_file))
     dist.all_reduce(values)
     if not (values == dist.get_world_size()).all():
         sys.exit("The sum is wrong.")

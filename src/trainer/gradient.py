@@ -9,13 +9,13 @@ from torch import Tensor
 
 from rl_core.config import Sampling
 from rl_core.messages import Batch
-from trainer.memory import failing_together
-from trainer.objective import Objective
-from trainer.packing import TokenSequence, deal, to_sequences
-from trainer.policy import Policy
-from trainer.ranks import gather
-from trainer.tokens import Tokens
-from trainer.transfer import upload
+from trainer.batching.packing import TokenSequence, deal, to_sequences
+from trainer.batching.transfer import upload
+from trainer.distributed import gather
+from trainer.losses.objective import Objective
+from trainer.model.policy import Policy
+from trainer.oom import failing_together
+from trainer.token_batch import Tokens
 
 FILLER = TokenSequence([0, 0, 0], [2])  # for a rank with no work that must still join each pass
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rl_core.config import Optimizer
-from trainer.ranks import local, shard_count
+from trainer.distributed import local, shard_count
 
 
 def learning_rate_at(step: int, peak: float, max_steps: int, settings: Optimizer) -> float:

@@ -12,11 +12,11 @@ from rl_checks.batches import random_trees
 from rl_checks.training import GRPO, gradient
 from rl_core.config import Config, Lora
 from support.rehearsal.flash import flash_attention_on_the_cpu
-from trainer.attention import Varlen
-from trainer.checks import enable_fast_paths
-from trainer.policy import Policy
-from trainer.probe import Probe
-from trainer.trial import try_the_worst
+from trainer.memory_warmup import try_the_worst
+from trainer.model.attention import Varlen
+from trainer.model.fast_paths import enable_fast_paths
+from trainer.model.policy import Policy
+from trainer.weights.probe import Probe
 
 ON_A_GPU = ["chunked head", "fused adapter", "packing", "FlashAttention", "compilation"]
 CONFIG = Config(model="m", env=[{"id": "e"}], max_seq_len=256, lora=Lora(r=4, alpha=8))

@@ -9,21 +9,22 @@ from rl_checks.training import gradient, start_policy
 from rl_core import files
 from rl_core.config import Lora, Optimizer
 from support.batches import random_batch
-from trainer import checkpoint, ranks
+from trainer import distributed
+from trainer.model.sharding import Shards
 from trainer.optimizer import AdamW
-from trainer.sharding import Shards
-from trainer.writers import ModelWriter
+from trainer.weights import checkpoint
+from trainer.weights.writers import ModelWriter
 
 FULL, RATE = Lora(enabled=False), 1e-3
 SPREADS = {"qwen3_moe": Shards(), "llama": Shards(copies=2), "glm4_moe": Shards(offload=True)}
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    ranks.join("cpu", str(folder / "meeting"))
+    distributed.join("cpu", str(folder / "meeting"))
     for (kind, spread), base in zip(SPREADS.items(), sys.argv[2:], strict=True):
         for step in (1, 2):
             policy = start_policy(base, lora=FULL, shards=spread)
-            assert all(len(ranks.local(each)) < len(each) for each in policy.parameters())
+            assert all(len(distributed.local(each)) < len(each) for each in policy.parameters())
             optimizer = AdamW(policy.trained().values(), Optimizer())
             if step == 2:
                 policy.load(earlier := files.partial(folder / f"{kind}-1"))

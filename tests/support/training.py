@@ -13,9 +13,9 @@ from rl_checks.batches import random_trees
 from rl_checks.training import GRPO, gradient, objective, start_policy
 from support.batches import random_batch
 from support.objectives import SETTINGS, reinforce
-from trainer import ranks
-from trainer.memory import Budget
-from trainer.sharding import Shards
+from trainer import distributed
+from trainer.model.sharding import Shards
+from trainer.oom import Budget
 
 
 def run_out_of_memory(policy, when):
@@ -42,7 +42,7 @@ def batch_named(name):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    ranks.join("cpu", str(folder / "meeting"))
+    distributed.join("cpu", str(folder / "meeting"))
     for label, (model_dir, adapter, shard_base, cases) in json.loads((folder / "cases.json").read_text()).items():
         policy = start_policy(model_dir, adapter, shards=Shards() if shard_base else None)
         for name, budget in cases:

@@ -19,11 +19,11 @@ from rl_core.config.schema import Loss
 from rl_core.errors import InputError
 from rl_core.functions import Source, split_at_commas
 from rl_core.run_folder import RunFolder
-from trainer.lab.check import RUNS, check
 from trainer.lab.replay import cosine, most_different, replay
 from trainer.losses.builtin import grpo
-from trainer.objective import Objective
-from trainer.tokens import Tokens
+from trainer.losses.check import RUNS, check
+from trainer.losses.objective import Objective
+from trainer.token_batch import Tokens
 
 TRAINED = "trained"
 NAME = "built in, file.py:function or module:function. Args follow after commas, as in grpo,clip_high=0.28"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from trainer.lab.check import apply, example
-from trainer.objective import Objective
+from trainer.losses.check import apply, example
+from trainer.losses.objective import Objective
 
 PROBABILITY = 0.25  # when it was sampled
 CASES = {"the sampler lags": True, "in a step's later updates": False}  # whether old_logprobs have moved too

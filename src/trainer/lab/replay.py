@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rl_core.errors import InputError
-from trainer.objective import Objective
-from trainer.tokens import Tokens
+from trainer.losses.objective import Objective
+from trainer.token_batch import Tokens
 
 SHOWN, CONTEXT = 8, 10  # tokens, and how many before each
 

@@ -11,8 +11,8 @@ import sys
 SERVERS = {
     "trainer": "torch",
     "trainer.lab": "torch",
-    "trainer.merge": "torch",
-    "trainer.convert": "torch",
+    "trainer.weights.merge": "torch",
+    "trainer.weights.convert": "torch",
     "inference": "torch",
     "torch.distributed.run": "torch",
     "support.training": "torch",

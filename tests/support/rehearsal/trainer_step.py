@@ -15,16 +15,16 @@ from rl.memory import GIB
 from rl_checks.training import GRPO
 from support.rehearsal import plan, run_cases
 from support.rehearsal.fake_cuda import DEVICE, fake_cuda
-from trainer import checks, loading
 from trainer.gradient import accumulate_gradient
+from trainer.memory_warmup import worst_batch
+from trainer.model import fast_paths, loading
+from trainer.model.policy import Policy
+from trainer.model.sharding import Shards
 from trainer.optimizer import AdamW
-from trainer.policy import Policy
-from trainer.sharding import Shards
-from trainer.trial import worst_batch
 
 FAULTS = {
     "a tensor left on the CPU": ("trainer.gradient.upload", lambda values, device: values),
-    "a changed shape": ("trainer.attention.Varlen.attend", lambda self, query, key, *_: query[:, : key.shape[1]]),
+    "a changed shape": ("trainer.model.attention.Varlen.attend", lambda self, query, key, *_: query[:, : key.shape[1]]),
 }
 build_real = loading.build
 
@@ -59,7 +59,7 @@ def rehearse(arguments, gpus, gib, capability=89, fault=None):
         shards = Shards(config.trainer.copies) if sizes.shard_base else None
         policy = Policy(config.model, config.lora, getattr(torch, placement.dtype), DEVICE, 0, shards)
         policy.recompute(sizes.recomputed_blocks)
-        policy.use([path for path in checks._candidates(policy) if path != "compilation"])
+        policy.use([path for path in fast_paths._candidates(policy) if path != "compilation"])
         optimizer = AdamW(policy.trained().values(), config.optimizer)
         for weight in policy.trained().values():  # so that the optimizer has its moments, as in any later step
             weight.grad = torch.zeros_like(weight)

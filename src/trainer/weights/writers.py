@@ -20,9 +20,9 @@ from rl_core import checkpoints, files
 from rl_core.config import Config
 from rl_torch.saving import save_tensors
 from rl_torch.stored import Stored
-from trainer.loading import own_tensors
-from trainer.policy import Policy
-from trainer.ranks import gather, local, own_rows, shard_count
+from trainer.distributed import gather, local, own_rows, shard_count
+from trainer.model.loading import own_tensors
+from trainer.model.policy import Policy
 
 INDEX = "model.safetensors.index.json"
 FILE_BYTES = 2**32  # that a rank holds before it writes them

@@ -9,9 +9,9 @@ from rl_checks.batches import random_trees
 from rl_checks.training import gradient, start_policy
 from rl_core.config import Sampling
 from support.rehearsal.flash import flash_attention_on_the_cpu
-from trainer import logprobs
-from trainer.checks import enable_fast_paths
-from trainer.packing import to_sequences
+from trainer.batching.packing import to_sequences
+from trainer.model import logprobs
+from trainer.model.fast_paths import enable_fast_paths
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "olmo3"])

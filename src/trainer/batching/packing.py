@@ -8,8 +8,8 @@ from typing import Literal
 
 from rl_core.messages import Turn
 from rl_core.service import SHARED_TOKEN_WEIGHT
-from trainer.tree import common_length
-from trainer.work import Work
+from trainer.batching.flops import Work
+from trainer.batching.prefix_tree import common_length
 
 # Shared tokens once; sequences end to end; or a padded row for each.
 Layout = Literal["tree", "flat", "padded"]

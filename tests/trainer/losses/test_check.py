@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from support.runs import rl
-from trainer.lab.check import check
 from trainer.losses import builtin, loss
+from trainer.losses.check import check
 
 
 def faults(function):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from rl_core import checkpoints
 from rl_torch.saving import save_tensors
-from trainer.writers import with_dtype
+from trainer.weights.writers import with_dtype
 
 KEPT_IN_FP32 = ("e_score_correction_bias", "A_log")
 

@@ -12,7 +12,7 @@ from rl_core.config.schema import Loss
 from rl_core.errors import InputError
 from rl_core.functions import Source, explain
 from trainer.losses import LossBatch
-from trainer.objective import Objective
+from trainer.losses.objective import Objective
 
 LENGTHS = [5, 2, 7, 3, 6, 1, 4, 7]
 ADVANTAGES = [1.2, -0.4, 0.0, -1.1, -0.8, 0.5, 1.0, -0.7]

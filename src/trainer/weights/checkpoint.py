@@ -18,9 +18,9 @@ from torch import Tensor
 from rl_core import files
 from rl_core.checkpoints import OPTIMIZER
 from rl_torch.saving import save_tensors
+from trainer.distributed import own_rows, shard_count
+from trainer.model.policy import Policy
 from trainer.optimizer import AdamW
-from trainer.policy import Policy
-from trainer.ranks import own_rows, shard_count
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

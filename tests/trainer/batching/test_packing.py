@@ -3,8 +3,8 @@ import random
 import pytest
 
 from rl_core.messages import Turn
-from trainer.packing import TokenSequence, deal, to_sequences
-from trainer.work import Work
+from trainer.batching.flops import Work
+from trainer.batching.packing import TokenSequence, deal, to_sequences
 
 WORK = Work(per_token=1, per_sampled_token=0, per_attended_pair={})
 

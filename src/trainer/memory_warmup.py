@@ -7,11 +7,11 @@ import torch.distributed as dist
 from rl_core.config import Config
 from rl_core.events import Reporter
 from rl_core.messages import Batch, Group, Rollout, Turn
+from trainer.batching.packing import to_sequences
 from trainer.gradient import accumulate_gradient
-from trainer.memory import Budget, failing_together
-from trainer.objective import Objective
-from trainer.packing import to_sequences
-from trainer.policy import Policy
+from trainer.losses.objective import Objective
+from trainer.model.policy import Policy
+from trainer.oom import Budget, failing_together
 
 NOTICEABLE_SECONDS = 10
 

@@ -10,8 +10,8 @@ from typing import TypeVar
 import torch
 
 from rl_core.errors import RunError
-from trainer.policy import Policy
-from trainer.ranks import largest
+from trainer.distributed import largest
+from trainer.model.policy import Policy
 
 Result = TypeVar("Result")
 SMALLEST_BUDGET = 64

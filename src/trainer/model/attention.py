@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from trainer.transfer import upload
-from trainer.tree import Branch, Tree
+from trainer.batching.prefix_tree import Branch, Tree
+from trainer.batching.transfer import upload
 
 TREE = "tercet_tree"
 TILE = 128  # short branches go together, up to this many queries, since each call has a price

@@ -13,10 +13,10 @@ from rl_core.config import Config
 from rl_core.messages import Finish, Saved, StepDone, Weights
 from rl_core.service import Launch
 from rl_core.transport import Channel
-from trainer.policy import Policy
-from trainer.ranks import gather
-from trainer.tokens import Tokens
-from trainer.writers import AdapterWriter, ModelWriter
+from trainer.distributed import gather
+from trainer.model.policy import Policy
+from trainer.token_batch import Tokens
+from trainer.weights.writers import AdapterWriter, ModelWriter
 
 
 class Publisher:

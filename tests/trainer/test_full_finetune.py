@@ -15,9 +15,9 @@ from rl_core.checkpoints import tensor_files
 from rl_core.config import Optimizer
 from support.batches import random_batch
 from support.four_ranks import FULL, RATE, SPREADS
+from trainer.model.sharding import Shards
 from trainer.optimizer import AdamW
-from trainer.sharding import Shards
-from trainer.writers import ModelWriter
+from trainer.weights.writers import ModelWriter
 
 
 def plain_model(folder):
@@ -33,7 +33,7 @@ def stored(folder):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3.5", "gemma2", "qwen3_moe", "glm4_moe"])
 def test_the_gradient_of_every_weight_is_the_references(one_rank, tiny, kind, monkeypatch):
-    monkeypatch.setattr("trainer.logprobs.CHUNK_LOGITS", {"cpu": 258 * 7})
+    monkeypatch.setattr("trainer.model.logprobs.CHUNK_LOGITS", {"cpu": 258 * 7})
     policy, batch = start_policy(tiny(kind), lora=FULL, recompute=1), random_batch(0)
     expected = reference.grpo_gradient(plain_model(tiny(kind)), batch, temperature=0.7)
     for budget in (60, 10_000):

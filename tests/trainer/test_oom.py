@@ -13,8 +13,8 @@ from rl_core.config import Config
 from rl_core.errors import RunError
 from rl_core.service import Sizes
 from support.training import run_out_of_memory
-from trainer.memory import Budget
-from trainer.trial import worst_batch
+from trainer.memory_warmup import worst_batch
+from trainer.oom import Budget
 
 
 def test_a_step_that_runs_out_of_memory_starts_again_and_gives_the_same_gradient(one_rank, tiny, adapter):

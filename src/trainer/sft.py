@@ -7,11 +7,11 @@ from torch import Tensor
 from rl_core.config import Sampling
 from rl_core.config.schema import Loss
 from rl_core.messages import Group
+from trainer.batching.packing import to_sequences
 from trainer.gradient import FILLER, own_micro_batches
 from trainer.losses import LossBatch
-from trainer.objective import Objective
-from trainer.packing import to_sequences
-from trainer.policy import Policy
+from trainer.losses.objective import Objective
+from trainer.model.policy import Policy
 
 
 def cross_entropy(batch: LossBatch) -> Tensor:

@@ -13,16 +13,16 @@ from torch.utils.checkpoint import checkpoint
 
 from rl_core.config import Lora, Sampling
 from rl_torch.layers import blocks_of, routers_of
-from trainer import loading
-from trainer.attention import TREE, Tiles, Varlen
-from trainer.logprobs import chunked_logprobs, token_logprobs
-from trainer.lora import adapt, draw_adapter, set_fused, switched_off
-from trainer.loss_scaling import LossScaler, NoScaling
-from trainer.packing import Layout, TokenSequence
-from trainer.sharding import ShardedBase, Shards, WholeBase
-from trainer.transfer import upload
-from trainer.tree import build_tree
-from trainer.work import Work
+from trainer.batching.flops import Work
+from trainer.batching.packing import Layout, TokenSequence
+from trainer.batching.prefix_tree import build_tree
+from trainer.batching.transfer import upload
+from trainer.model import loading
+from trainer.model.attention import TREE, Tiles, Varlen
+from trainer.model.logprobs import chunked_logprobs, token_logprobs
+from trainer.model.lora import adapt, draw_adapter, set_fused, switched_off
+from trainer.model.loss_scaling import LossScaler, NoScaling
+from trainer.model.sharding import ShardedBase, Shards, WholeBase
 
 FastPath = Literal["chunked head", "fused adapter", "packing", "FlashAttention", "compilation"]
 

@@ -7,16 +7,16 @@ from rl_core.errors import InputError
 from rl_core.events import Reporter
 from rl_core.functions import Source
 from rl_core.service import Launch
-from trainer import ranks
-from trainer.lab.check import RUNS, check
-from trainer.objective import Objective
+from trainer import distributed
+from trainer.losses.check import RUNS, check
+from trainer.losses.objective import Objective
 
 
 class LossSource:
     def __init__(self, config: Config, launch: Launch, reporter: Reporter) -> None:
         self._config, self._folder, self._reporter = config, launch.folder, reporter
         self._source = Source.find("loss", config.loss.name)
-        self._text = ranks.gather(launch.saved_source("loss") or self._source.read())[0]
+        self._text = distributed.gather(launch.saved_source("loss") or self._source.read())[0]
         self.objective, self._faults = self._load(launch.step + 1)
         if self._faults:  # an experiment may break a rule on purpose
             faults = "\n".join(self._faults.values())
@@ -24,7 +24,7 @@ class LossSource:
         self._record(launch.step + 1)
 
     def for_step(self, step: int) -> Objective:
-        if self._config.loss.live and (text := ranks.gather(self._read())[0]) not in ("", self._text):
+        if self._config.loss.live and (text := distributed.gather(self._read())[0]) not in ("", self._text):
             self._text = text
             try:
                 objective, faults = self._load(step)
@@ -33,7 +33,7 @@ class LossSource:
                     reasons.append("It declares another advantage, which cannot change during a run.")
             except InputError as error:
                 reasons = [str(error)]
-            if why := next(filter(None, ranks.gather("\n".join(reasons))), ""):
+            if why := next(filter(None, distributed.gather("\n".join(reasons))), ""):
                 self._reporter.write(
                     "warning", f"step {step}: the edited loss is refused, and the old one goes on.\n{why}"
                 )

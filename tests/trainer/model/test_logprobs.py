@@ -7,8 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rl_checks import reference
 from rl_core.config import Sampling
-from trainer import logprobs
-from trainer.logprobs import chunked_logprobs, token_logprobs
+from trainer.model import logprobs
+from trainer.model.logprobs import chunked_logprobs, token_logprobs
 
 SETTINGS = [{}, {"top_p": 0.7}, {"top_p": 0.99}, {"top_k": 5}, {"top_k": 20, "top_p": 0.6}, {"top_k": 5000}]
 

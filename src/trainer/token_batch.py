@@ -11,9 +11,9 @@ from torch import Tensor
 from rl_core.errors import InputError
 from rl_core.messages import Batch, Metrics
 from rl_torch.saving import save_tensors
+from trainer.batching.transfer import upload
 from trainer.losses import LossBatch
-from trainer.objective import Objective
-from trainer.transfer import upload
+from trainer.losses.objective import Objective
 
 FORMAT = "1"
 STEPS_KEPT = 20

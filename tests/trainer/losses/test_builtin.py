@@ -11,8 +11,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 from rl_checks.training import objective
 from rl_core.errors import InputError
-from trainer.lab.check import apply, example
 from trainer.losses import builtin, loss
+from trainer.losses.check import apply, example
 
 
 def one_token(name, now, old, sampler, advantage, truncated=False, **args):

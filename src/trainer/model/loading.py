@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rl_core.checkpoints import ADAPTER_WEIGHTS
 from rl_core.errors import InputError
 from rl_torch.stored import Stored
-from trainer.ranks import local, own_rows
+from trainer.distributed import local, own_rows
 
 
 def build(folder: str, dtype: torch.dtype, empty: bool, trust_remote_code: bool) -> Any:

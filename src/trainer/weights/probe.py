@@ -11,9 +11,9 @@ from torch import Tensor
 
 from rl_core.config import Sampling
 from rl_core.messages import ProbeSamples, ProbeScores
-from trainer.packing import TokenSequence, to_sequences
-from trainer.policy import Policy
-from trainer.ranks import largest, local, shard_count
+from trainer.batching.packing import TokenSequence, to_sequences
+from trainer.distributed import largest, local, shard_count
+from trainer.model.policy import Policy
 
 PROBE_EFFECT = 1.0  # how far the probe should move a logprob: well above bf16's noise, well short of chaos
 

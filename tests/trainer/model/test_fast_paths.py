@@ -3,10 +3,10 @@ import torch
 
 from rl_core.config import Lora
 from rl_core.errors import InputError
-from trainer import checks, logprobs, lora
-from trainer.attention import Tiles
-from trainer.policy import Policy
-from trainer.probe import Probe
+from trainer.model import fast_paths, logprobs, lora
+from trainer.model.attention import Tiles
+from trainer.model.policy import Policy
+from trainer.weights.probe import Probe
 
 
 def plain_policy(model_dir, dtype=torch.float32, **lora):
@@ -14,9 +14,9 @@ def plain_policy(model_dir, dtype=torch.float32, **lora):
 
 
 def test_packing_that_leaks_between_sequences_is_turned_off(one_rank, tiny, monkeypatch):
-    monkeypatch.setattr(checks, "takes_trees", lambda model: True)
+    monkeypatch.setattr(fast_paths, "takes_trees", lambda model: True)
     policy = plain_policy(tiny("qwen3.5"))
-    [warning] = checks.enable_fast_paths(policy)
+    [warning] = fast_paths.enable_fast_paths(policy)
     assert "packing" in warning
     assert policy.fast_paths == ["chunked head", "fused adapter"]
 
@@ -24,7 +24,7 @@ def test_packing_that_leaks_between_sequences_is_turned_off(one_rank, tiny, monk
 def test_a_head_that_disagrees_with_the_models_own_is_turned_off(one_rank, tiny, monkeypatch):
     monkeypatch.setattr(logprobs, "_after_the_head", lambda config: (1, None))
     policy = plain_policy(tiny("gemma2"))
-    [warning] = checks.enable_fast_paths(policy)
+    [warning] = fast_paths.enable_fast_paths(policy)
     assert "chunked head" in warning
     assert policy.fast_paths == ["fused adapter"]
 
@@ -64,15 +64,15 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_dropped_mask_or_a_halved_gradient_fails_in_16_bits(one_rank, tiny, fault, dtype, monkeypatch):
     *patch, path = FAULTS[fault]
-    assert checks.enable_fast_paths(plain_policy(tiny("qwen2"), dtype)) == []
+    assert fast_paths.enable_fast_paths(plain_policy(tiny("qwen2"), dtype)) == []
     monkeypatch.setattr(*patch)
-    [warning] = checks.enable_fast_paths(plain_policy(tiny("qwen2"), dtype))
+    [warning] = fast_paths.enable_fast_paths(plain_policy(tiny("qwen2"), dtype))
     assert f'"{path}"' in warning
 
 
 def test_a_kernel_that_the_device_lacks_is_turned_off(one_rank, tiny):
     policy = plain_policy(tiny())
-    [warning] = checks.enable_fast_paths(policy, ["packing", "FlashAttention"])
+    [warning] = fast_paths.enable_fast_paths(policy, ["packing", "FlashAttention"])
     assert "FlashAttention" in warning
     assert policy.layout == "tree"
 

@@ -7,7 +7,7 @@ from rl_checks import reference
 from rl_checks.training import gradient, start_policy
 from rl_core.config import Lora
 from support.batches import random_batch
-from trainer.loss_scaling import NoScaling
+from trainer.model.loss_scaling import NoScaling
 
 
 def scaled_batch(factor):

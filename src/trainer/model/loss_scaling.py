@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from trainer.ranks import largest, local
+from trainer.distributed import largest, local
 
 Result = TypeVar("Result")
 

@@ -1,0 +1,1 @@
+"""Writes the trained weights: as versions for inference, as checkpoints, and as exports."""
