@@ -3,24 +3,24 @@
 import asyncio
 from contextlib import AsyncExitStack, suppress
 
-from orchestrator import proof
-from orchestrator.advantage_source import load_advantage
-from orchestrator.chat import Chat, import_transformers_without_torch
+from orchestrator.algorithm.assign import load_advantage
 from orchestrator.checkpoints import RlCheckpoints
-from orchestrator.evals import Evals
-from orchestrator.evaluation import Evaluator
-from orchestrator.groups import Groups
-from orchestrator.health import Health
-from orchestrator.ledger import Ledger
+from orchestrator.envs.pool import Workers, start_workers
+from orchestrator.evals.periodic import Evals
+from orchestrator.evals.runner import Evaluator
+from orchestrator.generation import weight_sync_check
+from orchestrator.generation.chat_template import Chat, import_transformers_without_torch
+from orchestrator.generation.router import Replicas
+from orchestrator.generation.sampler import Sampler
+from orchestrator.generation.versions import Versions
 from orchestrator.loop import run_loop
-from orchestrator.records import Records
-from orchestrator.replicas import Replicas
-from orchestrator.sampler import Sampler
+from orchestrator.metrics.health import Health
+from orchestrator.metrics.records import Records
+from orchestrator.metrics.wandb_logger import Tracker
+from orchestrator.rollouts.groups import Groups
 from orchestrator.schedule import Schedule
 from orchestrator.signals import Signals
-from orchestrator.tracking import Tracker
-from orchestrator.versions import Versions
-from orchestrator.workers import Workers, start_workers
+from orchestrator.trainer_client import Ledger
 from rl_core import fingerprints, history
 from rl_core.config import Config
 from rl_core.errors import NothingToLearn
@@ -108,7 +108,7 @@ async def load_first_version(replicas: Replicas, trainer: AsyncChannel, chat: Ch
     reporter.status("waiting for the trainer's first weights")
     ready = await trainer.receive(Ready)
     reporter.status("proving the weight path")
-    agreement = await proof.prove(replicas, trainer, ready, chat.text_ids(proof.PROMPT))
+    agreement = await weight_sync_check.prove(replicas, trainer, ready, chat.text_ids(weight_sync_check.PROMPT))
     await replicas.versions.drop_unused()
     reporter.stage(
         f"weight path proved: a probe moves logprobs by {agreement.effect:.2g}, "

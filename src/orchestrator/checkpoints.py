@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 import msgspec
 
-from orchestrator.evals import Evals
-from orchestrator.groups import Groups, Position
+from orchestrator.evals.periodic import Evals
+from orchestrator.rollouts.groups import Groups, Position
 from orchestrator.schedule import BATCHES_AHEAD
 from rl_core import checkpoints, files, history
 from rl_core.config import Config

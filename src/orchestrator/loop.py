@@ -7,14 +7,14 @@ A finished step brings a new version, which lets more groups start.
 import asyncio
 from collections.abc import Awaitable
 
-from orchestrator.advantage_source import Assign
-from orchestrator.evals import Evals
-from orchestrator.groups import Groups
-from orchestrator.health import Health
-from orchestrator.ledger import Ledger
-from orchestrator.records import Records
+from orchestrator.algorithm.assign import Assign
+from orchestrator.evals.periodic import Evals
+from orchestrator.generation.versions import Versions
+from orchestrator.metrics.health import Health
+from orchestrator.metrics.records import Records
+from orchestrator.rollouts.groups import Groups
 from orchestrator.schedule import Schedule, Ticket
-from orchestrator.versions import Versions
+from orchestrator.trainer_client import Ledger
 from rl_core.events import Reporter
 from rl_core.messages import Group, Weights
 

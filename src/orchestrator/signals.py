@@ -3,7 +3,7 @@
 import asyncio
 import signal
 
-from orchestrator.worker.stacks import print_stacks_on_request
+from rl_core.stacks import print_stacks_on_request
 
 
 class Signals:

@@ -127,7 +127,7 @@ def _run(
     with claim(config, split_rule) as folder:
         if adapter:
             job["adapter"] = adapter.copy_for_serving(folder.weights, model.multimodal)
-        run_services(config, folder, model, placement, view, module="orchestrator.evaluate", split=options.split, **job)
+        run_services(config, folder, model, placement, view, module="orchestrator.evals", split=options.split, **job)
         view.repeat_warnings()
         view.say(f"rollouts: {shown(folder.eval_rollouts)}")
         view.conclude()

@@ -21,7 +21,10 @@ Kind = Literal["loss", "advantage"]
 Need = Literal["ref_logprobs", "entropy"]
 BUILT_IN = {
     "loss": ("trainer/losses/builtin.py", ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "dppo")),
-    "advantage": ("orchestrator/advantages.py", ("grpo", "mean", "leave_one_out", "batch_std", "length_penalty")),
+    "advantage": (
+        "orchestrator/algorithm/advantages.py",
+        ("grpo", "mean", "leave_one_out", "batch_std", "length_penalty"),
+    ),
 }
 
 

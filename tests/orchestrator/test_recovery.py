@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from orchestrator.environments import MAX_FATAL_REPLIES
+from orchestrator.envs.client import MAX_FATAL_REPLIES
 from rl.final_score import final_scores
 from rl_core import files, history
 from rl_core.run_folder import RunFolder

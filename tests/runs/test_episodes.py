@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from orchestrator.chat import Chat
+from orchestrator.generation.chat_template import Chat
 from orchestrator.worker.protocol import AskTurn
 from rl_checks import models, reference
 from support.envs import episodes

@@ -9,9 +9,9 @@ import pytest
 import tomli_w
 import torch
 
-from orchestrator.chat import Chat
+from orchestrator.generation.chat_template import Chat
+from orchestrator.sft.batches import Supply
 from orchestrator.sft.data import read_data
-from orchestrator.sft.supply import Supply
 from rl_checks import models, reference
 from rl_core.config.load import load_config
 from rl_envs._notes import Listener

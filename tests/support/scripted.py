@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.scores import Played, RewardScale
+from orchestrator.envs.scores import Played, RewardScale
 from orchestrator.worker.classic import Classic
 from orchestrator.worker.protocol import Answer, AskTurn
 

@@ -7,14 +7,14 @@ from functools import partial
 
 import msgspec
 
-from orchestrator.chat import Chat, import_transformers_without_torch
 from orchestrator.checkpoints import Checkpoints
-from orchestrator.ledger import Ledger
+from orchestrator.generation.chat_template import Chat, import_transformers_without_torch
+from orchestrator.metrics.wandb_logger import Tracker
 from orchestrator.schedule import BATCHES_AHEAD
+from orchestrator.sft.batches import Supply
 from orchestrator.sft.data import read_data
-from orchestrator.sft.supply import Supply
 from orchestrator.signals import Signals
-from orchestrator.tracking import Tracker
+from orchestrator.trainer_client import Ledger
 from rl_core import fingerprints, history
 from rl_core.config import Config
 from rl_core.events import Reporter

@@ -18,7 +18,7 @@ from orchestrator.worker import protocol
 from orchestrator.worker.blame import describe
 from orchestrator.worker.loading import Built, explain, load_environment, load_examples
 from orchestrator.worker.protocol import Answer, AskTurn, Cancel, GroupDone, Json, Notice, Ping, RunGroup
-from orchestrator.worker.stacks import print_stacks_on_request
+from rl_core.stacks import print_stacks_on_request
 
 ASKERS = ("system", "user")  # the roles in which a prompt may ask for a thinking block
 

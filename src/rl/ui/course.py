@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from orchestrator.verdict import ADVICE
+from orchestrator.metrics.verdict import ADVICE
 from rl import state
 from rl_core import files, history
 from rl_core.events import WARNING_KINDS, decode_events

@@ -3,9 +3,9 @@ import json
 import pytest
 from datasets import Dataset
 
-from orchestrator.chat import Chat
+from orchestrator.generation.chat_template import Chat
+from orchestrator.sft.batches import Supply
 from orchestrator.sft.data import read_data
-from orchestrator.sft.supply import Supply
 from rl_checks import models
 from rl_core.config import Config
 from rl_core.config.sft import Sft

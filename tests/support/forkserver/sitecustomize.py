@@ -18,7 +18,7 @@ SERVERS = {
     "support.training": "torch",
     "support.four_ranks": "torch",
     "orchestrator": "tokenizer",
-    "orchestrator.evaluate": "tokenizer",
+    "orchestrator.evals": "tokenizer",
     "orchestrator.sft": "tokenizer",
     "orchestrator.worker": "verifiers",
     "rl": "launcher",

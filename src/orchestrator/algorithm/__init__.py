@@ -1,0 +1,1 @@
+"""What happens between scored groups and the batch that the trainer gets: today, the advantages."""

@@ -1,0 +1,1 @@
+"""The orchestrator's side of the environments: their worker processes, and the rewards that they give."""

@@ -1,0 +1,1 @@
+"""Turns chat messages into sampled tokens, on inference replicas that hold the right weights."""

@@ -1,0 +1,54 @@
+"""Turns from each real engine, through the chat template and the length budget."""
+
+import asyncio
+from contextlib import suppress
+from types import SimpleNamespace
+
+import pytest
+
+from orchestrator.generation.chat_template import Chat
+from orchestrator.generation.router import Replicas
+from orchestrator.generation.sampler import Sampler
+from orchestrator.generation.versions import BASE, Versions
+from orchestrator.worker.protocol import AskTurn
+from rl_core.config import Sampling
+
+OVERHEAD = len("^user\n$\n^assistant\n")  # ChatML's tokens around one message
+
+
+@pytest.fixture
+async def ask(server, tiny):
+    """ask(letters) samples an answer to a prompt of so many letters, within 64 tokens."""
+    warnings = []
+    reporter = SimpleNamespace(warn=warnings.append, write=print)
+    replicas = Replicas(Versions(None), reporter)
+    with suppress(asyncio.CancelledError):
+        finding = asyncio.create_task(replicas._find(lambda: [server]))
+        sampler = Sampler(replicas, Chat(str(tiny())), reporter, Sampling(max_tokens=8), 64, 0, BASE)
+
+        async def ask(letters, rollout=0):
+            return await sampler.answer(0, AskTurn(0, 0, rollout, [{"role": "user", "content": "a" * letters}]), [])
+
+        ask.warnings = warnings
+        yield ask
+        finding.cancel()
+        await finding
+
+
+async def test_a_turn_gets_only_the_room_that_is_left(ask):
+    assert len((await ask(10)).sampled_ids) == 8
+    assert not ask.warnings
+    turn = await ask(61 - OVERHEAD)
+    assert (len(turn.prompt_ids), len(turn.sampled_ids), turn.finish_reason) == (61, 3, "length")
+    assert "max_seq_len = 64" in ask.warnings[0]
+
+
+async def test_a_prompt_that_fills_the_budget_is_refused_and_never_cut(ask):
+    answer = await ask(64 - OVERHEAD)
+    assert (answer.sampled_ids, answer.too_long) == ([], True)
+    assert "64 tokens" in answer.error
+
+
+async def test_a_rollout_repeats_itself_and_differs_from_its_neighbour(ask):
+    first, again, other = [(await ask(10, rollout)).sampled_ids for rollout in (0, 0, 1)]
+    assert first == again != other
