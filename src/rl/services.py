@@ -49,7 +49,7 @@ def services(config: Config, launch: Launch, placement: Placement, model: Model)
         gpus = placement.inference_gpus[number * placement.tensor_parallel :][: placement.tensor_parallel]
         address, variables = launch.servers[name], confine(gpus, placement.inference_threads)
         if placement.backend == "embedded":
-            command = [*START, "inference", str(launch.file), name]
+            command = [*START, "inference.embedded", str(launch.file), name]
             variables |= _allocator(gpus)
         else:
             command = vllm.command(config, launch, address, _deployment(placement, gpus, model))

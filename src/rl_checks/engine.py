@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from inference.adapters import Adapter
-from inference.engine import Engine
-from inference.model import load_runner
-from inference.request import Request
+from inference.embedded.engine import Engine
+from inference.embedded.loading import load_runner
+from inference.embedded.lora import Adapter
+from inference.embedded.request import Request
 
 
 def start_engine(

@@ -95,7 +95,7 @@ def _role(words):
     return {
         "rl": "launcher",
         "rl.reaper": "reaper",
-        "rl_core.start": next(iter(words[4:5]), ""),
+        "rl_core.start": next(iter(words[4:5]), "").removesuffix(".embedded"),
         "torch.distributed.run": "torchrun",
         "orchestrator.worker": "worker",
         "vllm.entrypoints.openai.api_server": "inference",

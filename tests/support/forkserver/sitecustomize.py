@@ -13,7 +13,7 @@ SERVERS = {
     "trainer.lab": "torch",
     "trainer.weights.merge": "torch",
     "trainer.weights.convert": "torch",
-    "inference": "torch",
+    "inference.embedded": "torch",
     "torch.distributed.run": "torch",
     "support.training": "torch",
     "support.four_ranks": "torch",

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from inference.engine import Runner
-from inference.graphs import Graphs, cuda_capture
-from inference.request import Request
-from inference.row_runner import RowRunner
-from inference.tree_runner import TreeRunner
+from inference.embedded.engine import Runner
+from inference.embedded.padded.runner import RowRunner
+from inference.embedded.request import Request
+from inference.embedded.tree.cuda_graphs import Graphs, cuda_capture
+from inference.embedded.tree.runner import TreeRunner
 from rl_torch.layers import takes_trees
 from rl_torch.matmul import fp32_logits, prepack
 from rl_torch.precision import other_rounding

@@ -1,7 +1,7 @@
 import asyncio
 
-from inference import cohorts
-from inference.request import Request
+from inference.embedded import cohorts
+from inference.embedded.request import Request
 
 
 async def test_a_cohort_starts_whole_and_in_order_or_after_its_patience(monkeypatch):

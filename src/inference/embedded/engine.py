@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from inference.adapters import Adapters
-from inference.request import Request
-from inference.sampler import sample
+from inference.embedded.lora import Adapters
+from inference.embedded.request import Request
+from inference.embedded.sampler import sample
 from rl_torch.matmul import set_weight
 from rl_torch.stored import Stored
 

@@ -12,10 +12,10 @@ from msgspec import Meta
 from safetensors import SafetensorError
 
 from inference import guard
-from inference.adapters import Adapter
-from inference.cohorts import Cohorts
-from inference.engine import Engine
-from inference.request import Request
+from inference.embedded.cohorts import Cohorts
+from inference.embedded.engine import Engine
+from inference.embedded.lora import Adapter
+from inference.embedded.request import Request
 from rl_core import tls
 from rl_core.client import COHORT, LIFE
 from rl_core.errors import InputError

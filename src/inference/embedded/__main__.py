@@ -10,9 +10,9 @@ import threading
 import torch
 from transformers import AutoTokenizer
 
-from inference.engine import Engine
-from inference.model import load_runner
-from inference.server import Server
+from inference.embedded.engine import Engine
+from inference.embedded.loading import load_runner
+from inference.embedded.server import Server
 from rl_core.config import Config
 from rl_core.events import Reporter
 from rl_core.service import Launch, run_service

@@ -8,7 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from inference.request import Request
+from inference.embedded.request import Request
 
 PATIENCE_SECONDS, SECONDS_A_REQUEST = 2.0, 0.01  # a rollout may fail, or be slow, before its first turn
 

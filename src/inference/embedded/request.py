@@ -6,7 +6,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from inference.adapters import Adapter
+from inference.embedded.lora import Adapter
 
 
 @dataclass(eq=False)

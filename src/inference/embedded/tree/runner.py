@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inference.adapters import Adapter, Adapters
-from inference.attention import POOLED, Pass, Pool, Tiles, decode_tiles, power_of_two, prefill_tiles
-from inference.graphs import Graphs
-from inference.prefixes import Prefixes
-from inference.request import Request
+from inference.embedded.lora import Adapter, Adapters
+from inference.embedded.request import Request
+from inference.embedded.tree.attention import POOLED, Pass, Pool, Tiles, decode_tiles, power_of_two, prefill_tiles
+from inference.embedded.tree.cuda_graphs import Graphs
+from inference.embedded.tree.prefix_cache import Prefixes
 from rl_core.service import PREFILL_TOKENS
 
 PIECE = 256  # tokens of a prompt that attend in one call

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inference.adapters import Adapters
-from inference.request import Request
-from inference.row_cache import gather, new_cache, size_in_bytes
+from inference.embedded.lora import Adapters
+from inference.embedded.padded.kv_cache import gather, new_cache, size_in_bytes
+from inference.embedded.request import Request
 
 PREFILLS_KEPT = 8  # for the rollouts of a group that arrive, or fit, a little later than the first
 

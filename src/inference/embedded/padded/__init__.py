@@ -1,0 +1,1 @@
+"""Runs each request as a padded row, for models that cannot take a prefix tree."""

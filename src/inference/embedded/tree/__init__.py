@@ -1,0 +1,1 @@
+"""Runs all requests as one prefix tree over a shared KV cache. Most models take this path."""
