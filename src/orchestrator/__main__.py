@@ -21,13 +21,13 @@ from orchestrator.rollouts.groups import Groups
 from orchestrator.schedule import Schedule
 from orchestrator.signals import Signals
 from orchestrator.trainer_client import Ledger
-from rl_core import fingerprints, history
 from rl_core.config import Config
 from rl_core.errors import NothingToLearn
 from rl_core.events import Reporter
 from rl_core.messages import Finish, Ready, StepDone
+from rl_core.network.transport import AsyncChannel
+from rl_core.run import fingerprints, history
 from rl_core.service import Launch, run_service
-from rl_core.transport import AsyncChannel
 
 
 async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> None:

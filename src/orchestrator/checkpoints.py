@@ -9,9 +9,10 @@ import msgspec
 from orchestrator.evals.periodic import Evals
 from orchestrator.rollouts.groups import Groups, Position
 from orchestrator.schedule import BATCHES_AHEAD
-from rl_core import checkpoints, files, history
+from rl_core import files
 from rl_core.config import Config
 from rl_core.messages import Batch, Weights
+from rl_core.run import checkpoints, history
 from rl_core.service import Launch
 
 

@@ -9,7 +9,7 @@ from orchestrator.checkpoints import Checkpoints
 from orchestrator.signals import Signals
 from rl_core.events import Reporter
 from rl_core.messages import Batch, Finish, Saved, StepDone, Weights
-from rl_core.transport import AsyncChannel
+from rl_core.network.transport import AsyncChannel
 
 
 @dataclass

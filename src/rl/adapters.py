@@ -12,12 +12,13 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from rl.models import fetch_folder
-from rl_core import checkpoints, files, history
-from rl_core.checkpoints import ADAPTER_CONFIG as CONFIG
-from rl_core.checkpoints import ADAPTER_WEIGHTS as WEIGHTS
+from rl_core import files
 from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder, SplitRule
+from rl_core.run import checkpoints, history
+from rl_core.run.checkpoints import ADAPTER_CONFIG as CONFIG
+from rl_core.run.checkpoints import ADAPTER_WEIGHTS as WEIGHTS
+from rl_core.run.folder import RunFolder, SplitRule
 
 
 @dataclass

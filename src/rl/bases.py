@@ -4,9 +4,10 @@ from pathlib import Path
 
 from rl.adapters import Adapter, run_of
 from rl.models import fetch_folder, fingerprint, local_folder
-from rl_core import checkpoints, files
-from rl_core.checkpoints import Base
+from rl_core import files
 from rl_core.errors import InputError
+from rl_core.run import checkpoints
+from rl_core.run.checkpoints import Base
 
 
 def recorded_base(weights: Path) -> Base | None:

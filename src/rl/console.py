@@ -15,8 +15,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from rl_core import history
 from rl_core.events import Event
+from rl_core.run import history
 from rl_core.secrets import redact
 
 QUIET_SECONDS = 60  # without a terminal, say what is awaited after this long without a line

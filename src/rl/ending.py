@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rl import state
 from rl.console import View
 from rl.final_score import final_scores
-from rl_core import history
 from rl_core.config import Config
 from rl_core.errors import Interrupted, RunError
-from rl_core.run_folder import RunFolder
+from rl_core.run import history, state
+from rl_core.run.folder import RunFolder
 from rl_core.service import is_disk_full
 
 

@@ -20,12 +20,12 @@ from rl.launcher import announce, run_services
 from rl.models import Model, fetch_model
 from rl.placement import NOWHERE, place
 from rl.preflight import check_inference, check_interpreters
-from rl_core import history
 from rl_core.config import Config
 from rl_core.config.load import apply_env_files, load_config, with_secrets
 from rl_core.config.schema import Eval, EvalEnv
 from rl_core.errors import InputError, RunError
-from rl_core.run_folder import RunFolder, SplitRule, claim, new_folder
+from rl_core.run import history
+from rl_core.run.folder import RunFolder, SplitRule, claim, new_folder
 
 NO_MODEL = Model(Path(), 0, 0, 0, 1)
 

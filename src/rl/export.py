@@ -17,12 +17,13 @@ from rl.bases import base_folder, recorded_base
 from rl.model_card import model_card
 from rl.models import describe_model
 from rl.services import START
-from rl_core import checkpoints, files, history
-from rl_core.checkpoints import Checkpoint
+from rl_core import files
 from rl_core.config import Config
 from rl_core.config.load import apply_env_files
 from rl_core.errors import InputError, RunError
-from rl_core.run_folder import RunFolder, check_outside_runs
+from rl_core.run import checkpoints, history
+from rl_core.run.checkpoints import Checkpoint
+from rl_core.run.folder import RunFolder, check_outside_runs
 
 
 def _parser() -> argparse.ArgumentParser:

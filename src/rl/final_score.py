@@ -4,9 +4,9 @@ from collections import defaultdict
 from statistics import fmean
 
 from rl.compare.statistics import paired_interval
-from rl_core import history
-from rl_core.history import EvalRecord
-from rl_core.run_folder import RunFolder
+from rl_core.run import history
+from rl_core.run.folder import RunFolder
+from rl_core.run.history import EvalRecord
 
 Rewards = dict[tuple[int, int], list[float]]  # by the group's number and its example's id
 

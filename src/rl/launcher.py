@@ -26,12 +26,13 @@ from rl.processes import Processes
 from rl.rewind import clear_unfinished, release_weights, rewind, undone_if_fruitless
 from rl.services import Service, orchestrator, replica_names, services
 from rl.supervisor import Supervisor, interrupt_on_signals
-from rl_core import checkpoints, files, history
-from rl_core.checkpoints import Base
+from rl_core import files
 from rl_core.config import Config
 from rl_core.config.load import with_secrets
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder, SplitRule, claim
+from rl_core.run import checkpoints, history
+from rl_core.run.checkpoints import Base
+from rl_core.run.folder import RunFolder, SplitRule, claim
 from rl_core.service import Launch
 
 DRY_RUN_DIR = "TERCET_DRY_RUN_DIR"  # for a caller that reads the result

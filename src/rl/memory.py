@@ -7,7 +7,7 @@ from typing import Self
 from inference.vllm import lora_slot_rank, lora_slots
 from rl.models import Model
 from rl_core.config import Config
-from rl_core.functions import BUILT_IN, Source
+from rl_core.plugins import BUILT_IN, Source
 from rl_core.service import CHUNK_LOGITS, GRAPHS_KEPT, PREFILL_TOKENS, Dtype, Sizes
 
 MIB, GIB = 2**20, 2**30

@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from rl_core import history
 from rl_core.config import Config
-from rl_core.history import EvalRecord
-from rl_core.run_folder import RunFolder
+from rl_core.run import history
+from rl_core.run.folder import RunFolder
+from rl_core.run.history import EvalRecord
 
 CARD = """---
 library_name: {library}

@@ -15,8 +15,8 @@ from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
-from rl_core.checkpoints import tensor_files
 from rl_core.errors import InputError
+from rl_core.run.checkpoints import tensor_files
 
 FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
 OTHER_FORMATS = ["*/*", "consolidated*"]

@@ -11,11 +11,11 @@ from rl.restarts import Failure
 from rl.services import is_replica
 from rl.stacks import dump_stacks
 from rl.watchdog import Watchdog, is_stuck
-from rl_core import history
 from rl_core.config import Config
 from rl_core.errors import InputError, NothingToLearn
 from rl_core.events import FATAL_KINDS, Event, decode_events
 from rl_core.files import Tail
+from rl_core.run import history
 from rl_core.service import DISK_FULL, Launch, quote_log
 
 NO_SPACE_BYTES = 2**16

@@ -9,9 +9,9 @@ from importlib.metadata import version
 
 from rl.models import Model
 from rl.placement import Placement
-from rl_core.client import InferenceClient, InferenceError
 from rl_core.config import Config
 from rl_core.errors import InputError
+from rl_core.network.client import InferenceClient, InferenceError
 
 FIND_VLLM = "import importlib.metadata as m; print(*m.packages_distributions().get('vllm', []))"
 

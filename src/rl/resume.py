@@ -7,12 +7,12 @@ from itertools import pairwise
 from pathlib import Path
 
 from rl_core import files
-from rl_core.checkpoints import Checkpoint
 from rl_core.config import Config
 from rl_core.config.keys import flatten
 from rl_core.config.sources import Source, read_file
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder, run_name
+from rl_core.run.checkpoints import Checkpoint
+from rl_core.run.folder import RunFolder, run_name
 
 ADAPTER_SHAPE = ("lora.enabled", "lora.r", "lora.alpha", "lora.target_modules")
 SAME_RUN = {"max_steps", "trainer.distributed"}  # differences that do not suggest another experiment

@@ -8,10 +8,11 @@ from contextlib import contextmanager, suppress
 
 import msgspec
 
-from rl_core import files, history
-from rl_core.client import InferenceClient, InferenceError
+from rl_core import files
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder, write_config
+from rl_core.network.client import InferenceClient, InferenceError
+from rl_core.run import history
+from rl_core.run.folder import RunFolder, write_config
 
 UNLOAD_SECONDS = 3
 

@@ -11,7 +11,7 @@ import psutil
 
 from rl.processes import Processes
 from rl_core.files import Tail
-from rl_core.run_folder import RunFolder
+from rl_core.run.folder import RunFolder
 
 OURS = (["-m", "rl_core.start"], ["-m", "orchestrator.worker"])
 PRINT_SECONDS = 1

@@ -21,11 +21,11 @@ from rl.processes import Processes
 from rl.restarts import Failure, Restarts
 from rl.rewind import release_weights, rewind
 from rl.services import Service, is_replica
-from rl_core import checkpoints, history
-from rl_core.client import InferenceClient
 from rl_core.config import Config
 from rl_core.errors import InputError, Interrupted, RunError
 from rl_core.events import Reporter
+from rl_core.network.client import InferenceClient
+from rl_core.run import checkpoints, history
 from rl_core.service import Launch
 
 POLL_SECONDS = 0.2

@@ -16,9 +16,9 @@ from typing import Literal
 import psutil
 
 from rl.processes import Processes
-from rl_core.client import InferenceClient, InferenceError, ServerLost
 from rl_core.config import Sampling
 from rl_core.messages import Weights
+from rl_core.network.client import InferenceClient, InferenceError, ServerLost
 
 NOTICE_SECONDS = 60
 LOOK_SECONDS = 10  # between looks at the server and the files, while no service reports

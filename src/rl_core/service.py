@@ -15,12 +15,12 @@ from typing import Literal
 import msgspec
 
 from rl_core import files
-from rl_core.checkpoints import Base
 from rl_core.config import Config
 from rl_core.errors import ExplainedError, InputError, NothingToLearn, RunError
 from rl_core.events import Kind, Reporter
-from rl_core.roster import Board, Report
-from rl_core.run_folder import RunFolder
+from rl_core.network.heartbeat import Board, Report
+from rl_core.run.checkpoints import Base
+from rl_core.run.folder import RunFolder
 
 # What the plan and the services must count alike.
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}  # how many logits exist at once

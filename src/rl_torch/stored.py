@@ -11,8 +11,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from rl_core.checkpoints import tensor_files
 from rl_core.errors import InputError
+from rl_core.run.checkpoints import tensor_files
 
 # transformers stacks the experts, and joins two of their matrices. Folders, and vLLM, have a tensor for each.
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from rl_core.messages import Finish
-from rl_core.transport import Channel, decode, encode
+from rl_core.network.transport import Channel, decode, encode
 
 # Ranks wait as long as rollouts take. The deadline for that is the launcher's stall_timeout.
 PATIENCE = timedelta(days=7)

@@ -9,9 +9,9 @@ import torch
 
 from rl_checks import reference
 from rl_checks.models import END, tokenizer
-from rl_core.client import InferenceClient, InferenceError
 from rl_core.config import Sampling
 from rl_core.messages import Weights
+from rl_core.network.client import InferenceClient, InferenceError
 from support.servers import MAX_SEQ_LEN
 
 PROMPT = list(range(40, 80))

@@ -4,8 +4,9 @@ from collections import Counter
 
 from orchestrator.envs.client import MAX_FATAL_REPLIES
 from rl.final_score import final_scores
-from rl_core import files, history
-from rl_core.run_folder import RunFolder
+from rl_core import files
+from rl_core.run import history
+from rl_core.run.folder import RunFolder
 from support.instant import orchestrate
 from support.runs import env
 

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from rl import launcher
 from rl.jobs import home, runner
 from rl_core.config import Config
-from rl_core.run_folder import claim, write_config
+from rl_core.run.folder import claim, write_config
 
 
 def test_a_queued_job_gets_the_secrets_as_they_are_when_it_starts(tmp_path, monkeypatch):

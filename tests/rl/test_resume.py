@@ -5,7 +5,7 @@ from rl.rewind import release_weights, rewind
 from rl.training import read_request
 from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.run_folder import claim
+from rl_core.run.folder import claim
 
 
 def config(**settings):

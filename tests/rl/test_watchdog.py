@@ -6,7 +6,7 @@ import pytest
 from rl.processes import Processes
 from rl.services import Service
 from rl.watchdog import Watchdog
-from rl_core.run_folder import RunFolder
+from rl_core.run.folder import RunFolder
 
 WORK = {
     "downloading": "open('file', 'ab').write(bytes(2000)); time.sleep(0.01)",

@@ -6,7 +6,7 @@ from rl_core import secrets
 from rl_core.config import Config
 from rl_core.config.load import load_config, with_secrets
 from rl_core.errors import InputError
-from rl_core.run_folder import claim
+from rl_core.run.folder import claim
 
 
 def test_a_secret_is_hidden_also_as_repr_and_json_write_it(monkeypatch):

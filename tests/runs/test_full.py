@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rl_checks import models, reference
-from rl_core.client import InferenceClient, ServerLost
 from rl_core.config import Sampling
 from rl_core.messages import Weights
+from rl_core.network.client import InferenceClient, ServerLost
 from support.live import Live
 from support.runs import assert_engines_agree, rl, rows, turns_of, write_config
 from support.servers import serve, url_of

@@ -11,10 +11,10 @@ from transformers import AutoTokenizer
 
 from rl.export import export_command
 from rl_checks import models, reference
-from rl_core.client import InferenceClient
 from rl_core.config import Sampling
 from rl_core.errors import RunError
 from rl_core.messages import Weights
+from rl_core.network.client import InferenceClient
 from support.live import Live
 from support.runs import env, rl, rows, turns_of, write_config
 from support.servers import serve

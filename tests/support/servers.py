@@ -13,9 +13,9 @@ from rl.models import fetch_model
 from rl.placement import place
 from rl.processes import Processes
 from rl.services import services
-from rl_core.client import InferenceClient
 from rl_core.config import Config
-from rl_core.run_folder import claim
+from rl_core.network.client import InferenceClient
+from rl_core.run.folder import claim
 from rl_core.service import Launch, describe_exit
 from support.runs import VLLMS_MARK
 

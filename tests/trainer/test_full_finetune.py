@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from rl_checks import reference
 from rl_checks.training import gradient, objective, start_policy
 from rl_core import files
-from rl_core.checkpoints import tensor_files
 from rl_core.config import Optimizer
+from rl_core.run.checkpoints import tensor_files
 from support.batches import random_batch
 from support.four_ranks import FULL, RATE, SPREADS
 from trainer.model.sharding import Shards

@@ -16,9 +16,9 @@ from inference.embedded.cohorts import Cohorts
 from inference.embedded.engine import Engine
 from inference.embedded.lora import Adapter
 from inference.embedded.request import Request
-from rl_core import tls
-from rl_core.client import COHORT, LIFE
 from rl_core.errors import InputError
+from rl_core.network import tls
+from rl_core.network.client import COHORT, LIFE
 
 
 class CompletionBody(msgspec.Struct, forbid_unknown_fields=True):

@@ -9,10 +9,10 @@ import numpy as np
 
 from orchestrator.envs.client import Environment
 from orchestrator.worker.protocol import Load, Split
-from rl_core import history
 from rl_core.config import Config, Env
 from rl_core.config.schema import EvalEnv
 from rl_core.events import Reporter
+from rl_core.run import history
 from rl_core.service import Launch
 
 MAX_OVERLAP = 0.05

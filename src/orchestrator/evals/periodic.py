@@ -12,12 +12,12 @@ from orchestrator.evals.sampling import choose_eval_sampling
 from orchestrator.generation.sampler import Sampler
 from orchestrator.generation.versions import Versions
 from orchestrator.metrics.verdict import Report
-from rl_core import history
 from rl_core.config import Config
 from rl_core.config.schema import Eval
 from rl_core.errors import RunError
 from rl_core.events import Subject
 from rl_core.messages import Weights
+from rl_core.run import history
 
 BASELINE_GROUPS = (8, 16)  # a batch's worth, within these bounds
 DRY_RUN_GROUPS = 4

@@ -19,7 +19,7 @@ from orchestrator.metrics.wandb_logger import Tracker
 from orchestrator.worker.protocol import Answer, AskTurn, Split
 from rl_core.config import Sampling
 from rl_core.events import Reporter
-from rl_core.run_folder import RunFolder
+from rl_core.run.folder import RunFolder
 from rl_core.secrets import by_name
 
 Player = Callable[[str, AskTurn, History], Awaitable[Answer]]

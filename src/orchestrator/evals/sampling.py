@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_core.config import Config, Sampling
-from rl_core.history import EvalRecord
+from rl_core.run.history import EvalRecord
 
 RANDOMNESS = ("temperature", "top_p", "top_k")
 

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from orchestrator.generation.versions import BASE, Versions
-from rl_core.client import InferenceClient, InferenceError, ServerLost
 from rl_core.config import Sampling
 from rl_core.events import Reporter
 from rl_core.messages import Weights
+from rl_core.network.client import InferenceClient, InferenceError, ServerLost
 
 # A dying vLLM may look healthy for a moment. A server that stays healthy and fails each time is at fault for good.
 TRIES, PAUSE_SECONDS = 12, 0.5

@@ -9,9 +9,9 @@ from typing import Any
 
 from orchestrator.generation.replica import PAUSE_SECONDS, TRIES, Abandoned, Replica
 from orchestrator.generation.versions import BASE, Versions
-from rl_core.client import InferenceClient, InferenceError, ServerLost
 from rl_core.events import Reporter
 from rl_core.messages import Turn, Weights
+from rl_core.network.client import InferenceClient, InferenceError, ServerLost
 
 HOMES_KEPT = 2**14  # more groups than are ever in flight
 LATE_SECONDS = 60  # that the first replica waits for the others, so as not to get all of the first groups

@@ -10,10 +10,10 @@ from orchestrator.envs.scores import History
 from orchestrator.generation.chat_template import Chat
 from orchestrator.generation.router import Replicas
 from orchestrator.worker.protocol import Answer, AskTurn
-from rl_core.client import InferenceError, KeyRefused, ServerLost
 from rl_core.config import Sampling
 from rl_core.events import Reporter
 from rl_core.messages import Weights
+from rl_core.network.client import InferenceError, KeyRefused, ServerLost
 
 
 @dataclass

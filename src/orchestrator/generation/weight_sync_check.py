@@ -14,7 +14,7 @@ from orchestrator.generation.router import Replicas
 from rl_core.config import Sampling
 from rl_core.errors import RunError
 from rl_core.messages import ProbeSamples, ProbeScores, Ready, Turn, Weights
-from rl_core.transport import AsyncChannel
+from rl_core.network.transport import AsyncChannel
 
 PROMPT = "Three things about the sea:"
 # Not 1, so that a server which reports logprobs from before the temperature is caught.

@@ -10,9 +10,9 @@ import msgspec
 
 from orchestrator.metrics.verdict import part_means
 from orchestrator.metrics.wandb_logger import Tracker
-from rl_core import history
 from rl_core.messages import Batch, Group, Metrics, StepDone
-from rl_core.run_folder import RunFolder
+from rl_core.run import history
+from rl_core.run.folder import RunFolder
 
 
 def batch_metrics(batch: Batch, replaced: list[Group], filtered: bool) -> Metrics:

@@ -20,7 +20,7 @@ from rl_core.config import Config, Wandb
 from rl_core.errors import InputError
 from rl_core.events import Reporter
 from rl_core.messages import Batch, ChatMessage, Metrics
-from rl_core.run_folder import RunFolder
+from rl_core.run.folder import RunFolder
 from rl_core.secrets import redact
 from rl_core.service import Launch
 

@@ -7,11 +7,12 @@ from typing import Any
 
 import msgspec
 
-from rl_core import files, history
+from rl_core import files
 from rl_core.config.sft import Sft
 from rl_core.errors import InputError
 from rl_core.messages import ChatMessage, Turn
-from rl_core.run_folder import RunFolder
+from rl_core.run import history
+from rl_core.run.folder import RunFolder
 from rl_envs._cells import messages_of, text_of
 from rl_envs._layouts import COMPLETIONS, Columns, Reader, Row
 from rl_envs._notes import Listener

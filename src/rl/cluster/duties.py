@@ -19,10 +19,10 @@ from rl.processes import Processes
 from rl.restarts import Failure, Restarts
 from rl.services import replica_names, services
 from rl.watchdog import is_stuck
-from rl_core import history
 from rl_core.errors import InputError, RunError
 from rl_core.events import Reporter
-from rl_core.roster import Board, Report
+from rl_core.network.heartbeat import Board, Report
+from rl_core.run import history
 from rl_core.service import Launch, Sizes
 
 SAVE_SECONDS = 600  # that a trainer which is told to stop waits for the orchestrator's last word

@@ -27,9 +27,9 @@ from rl.supervisor import interrupt_on_signals
 from rl_core.config import Config
 from rl_core.errors import InputError, Interrupted, RunError
 from rl_core.events import Reporter
-from rl_core.keys import RUN_KEY
-from rl_core.roster import SILENT_SECONDS, Board, Note, Report, post
-from rl_core.run_folder import RunFolder
+from rl_core.network.auth import RUN_KEY
+from rl_core.network.heartbeat import SILENT_SECONDS, Board, Note, Report, post
+from rl_core.run.folder import RunFolder
 from rl_core.service import Launch
 
 COUNT_BEATS = 4  # between counts of the bytes moved

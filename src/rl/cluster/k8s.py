@@ -15,8 +15,8 @@ from rl.training import check_gpus, read_request
 from rl_core.config import Config
 from rl_core.config.load import read_env_files
 from rl_core.errors import InputError
-from rl_core.keys import RUN_KEY
-from rl_core.run_folder import run_name
+from rl_core.network.auth import RUN_KEY
+from rl_core.run.folder import run_name
 
 SHARED, SETTINGS, PULSE, PORT = "/shared", "/settings/config.toml", "/tmp/pulse", 7000
 GRACE_SECONDS = 300  # between SIGTERM and SIGKILL, to finish a step and save it

@@ -22,8 +22,8 @@ from rl.restarts import Failure
 from rl.services import Service
 from rl_core.config import Config
 from rl_core.events import Reporter
-from rl_core.roster import SILENT_SECONDS, Board, Note, Report, post
-from rl_core.run_folder import RunFolder
+from rl_core.network.heartbeat import SILENT_SECONDS, Board, Note, Report, post
+from rl_core.run.folder import RunFolder
 from rl_core.service import Launch
 
 OBEY_SECONDS = 15  # for a machine to end its trainer

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 import psutil
 
 from rl_core.errors import InputError
-from rl_core.keys import RUN_KEY, SERVER_KEY, derived
-from rl_core.run_folder import RunFolder
+from rl_core.network.auth import RUN_KEY, SERVER_KEY, derived
+from rl_core.run.folder import RunFolder
 from rl_core.secrets import hide
 
 MIN_KEY_LENGTH = 16

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from msgspec import field
 
-from rl_core.roster import Note
+from rl_core.network.heartbeat import Note
 from rl_core.service import Launch
 
 BEAT_SECONDS = 0.5

@@ -13,7 +13,7 @@ from rl.training import Request, check_gpus
 from rl_core import files
 from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder, run_name
+from rl_core.run.folder import RunFolder, run_name
 
 WARNING_SECONDS = 180  # before the time limit: enough to finish a step and save it
 CPUS_PER_GPU = 8

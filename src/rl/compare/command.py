@@ -23,8 +23,8 @@ from rl_core.config.keys import flatten
 from rl_core.config.load import apply_env_files, load_config
 from rl_core.config.schema import Eval
 from rl_core.errors import InputError, NothingToLearn
-from rl_core.functions import Kind, Source, bind, declared_by, split_at_commas
-from rl_core.run_folder import RunFolder
+from rl_core.plugins import Kind, Source, bind, declared_by, split_at_commas
+from rl_core.run.folder import RunFolder
 
 MAX_RUNS = 1000
 

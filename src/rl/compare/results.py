@@ -12,11 +12,11 @@ from statistics import fmean
 from typing import Any, Self
 
 from rl.compare.statistics import difference
-from rl_core import fingerprints, history
 from rl_core.config.keys import flatten
 from rl_core.errors import InputError
-from rl_core.history import EvalRecord
-from rl_core.run_folder import RunFolder
+from rl_core.run import fingerprints, history
+from rl_core.run.folder import RunFolder
+from rl_core.run.history import EvalRecord
 
 RESCORE = "Score the runs in one way: rl eval ENV -m RUN -m RUN"
 

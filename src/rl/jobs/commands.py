@@ -14,7 +14,7 @@ from rl.jobs.status import LIVE, Status, job_of, state_of, status_of
 from rl.jobs.submit import submit
 from rl.training import read_request
 from rl_core.errors import InputError, suggest
-from rl_core.run_folder import RunFolder
+from rl_core.run.folder import RunFolder
 
 ABOUT = {
     "submit": "Checks a config, starts it in the background, and prints the job's id. --resume ID continues a job.",

@@ -9,7 +9,7 @@ from platformdirs import user_data_path
 
 from rl_core import files
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder
+from rl_core.run.folder import RunFolder
 from rl_core.secrets import NAMES, hide, is_variable_name
 
 DEFAULT_PORT = 8790

@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from rl import state
 from rl.cluster import slurm
 from rl.jobs import home
 from rl.jobs.status import LIVE, Status, job_of, state_of, status_of
-from rl_core import history
 from rl_core.errors import InputError, RunError, suggest
-from rl_core.run_folder import RunFolder
+from rl_core.run import history, state
+from rl_core.run.folder import RunFolder
 
 POLL_SECONDS = 0.5
 

@@ -6,14 +6,14 @@ import sys
 import time
 from dataclasses import replace
 
-from rl import state
 from rl.cli import exiting
 from rl.devices import find_machine
 from rl.jobs import home
 from rl.jobs.status import is_held, job_of
 from rl_core.config import Config
 from rl_core.config.load import apply_env_files
-from rl_core.run_folder import RunFolder
+from rl_core.run import state
+from rl_core.run.folder import RunFolder
 
 LOOK_SECONDS, GPU_LOOK_SECONDS = 0.5, 10
 

@@ -6,13 +6,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, TypedDict
 
-from rl import state as run_state
 from rl.cluster import slurm
-from rl.state import State
-from rl_core import files, history
+from rl_core import files
 from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder, run_name
+from rl_core.run import history
+from rl_core.run import state as run_state
+from rl_core.run.folder import RunFolder, run_name
+from rl_core.run.state import State
 
 RECENT_STEPS = 10
 LIVE = ("queued", "running")

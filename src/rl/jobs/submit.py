@@ -19,16 +19,16 @@ from filelock import FileLock
 
 from orchestrator.worker.loading import locate
 from rl import resume as resuming
-from rl import state
 from rl.cluster import slurm
 from rl.devices import find_machine
 from rl.jobs import home
 from rl.jobs.run import Run
 from rl.jobs.status import LIVE, job_of, state_of
-from rl_core import checkpoints, files, history
+from rl_core import files
 from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder, claim, run_name, write_config
+from rl_core.run import checkpoints, history, state
+from rl_core.run.folder import RunFolder, claim, run_name, write_config
 from rl_core.secrets import by_name
 
 Furnish = Callable[

@@ -11,10 +11,10 @@ from typing import Any
 import psutil
 
 from orchestrator.metrics.verdict import ADVICE
-from rl import state
-from rl_core import files, history
+from rl_core import files
 from rl_core.events import WARNING_KINDS, decode_events
-from rl_core.run_folder import RunFolder
+from rl_core.run import history, state
+from rl_core.run.folder import RunFolder
 
 POINTS, WARNINGS = 500, 20
 KEYS = ("reward/mean", "entropy", "mismatch_kl", "length/mean", "groups/flat", "speed/sampled")

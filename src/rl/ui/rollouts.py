@@ -13,7 +13,7 @@ from tokenizers.decoders import DecodeStream
 
 from rl.jobs.status import job_of
 from rl_core import files
-from rl_core.run_folder import RunFolder
+from rl_core.run.folder import RunFolder
 
 PREVIEW = 160
 Row = dict[str, Any]

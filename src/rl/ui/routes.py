@@ -14,7 +14,7 @@ from rl.ui import course, rollouts, uploads
 from rl.ui.setups import Setup
 from rl_core import files
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder
+from rl_core.run.folder import RunFolder
 from rl_envs._layouts import Columns
 
 ROUTES: dict[tuple[str, str], Callable[..., Any]] = {}

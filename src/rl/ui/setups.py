@@ -18,7 +18,7 @@ from rl_core.config import Config
 from rl_core.config.load import merge_sources
 from rl_core.config.sources import Source
 from rl_core.errors import InputError
-from rl_core.run_folder import run_name
+from rl_core.run.folder import run_name
 from rl_envs._layouts import Columns, Reader
 from rl_envs._tables import Table
 

@@ -2,7 +2,7 @@
 
 from rl_core.config.schema import Buffer, Config, Lora
 from rl_core.errors import InputError
-from rl_core.functions import Source
+from rl_core.plugins import Source
 
 
 def unavailable(config: Config) -> dict[str, str]:

@@ -13,12 +13,12 @@ from typing import Any
 
 import msgspec
 
-from rl_core import history
 from rl_core.config import Config
 from rl_core.config.schema import Loss
 from rl_core.errors import InputError
-from rl_core.functions import Source, split_at_commas
-from rl_core.run_folder import RunFolder
+from rl_core.plugins import Source, split_at_commas
+from rl_core.run import history
+from rl_core.run.folder import RunFolder
 from trainer.lab.replay import cosine, most_different, replay
 from trainer.losses.builtin import grpo
 from trainer.losses.check import RUNS, check

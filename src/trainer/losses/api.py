@@ -8,7 +8,7 @@ from typing import Any, get_args
 from torch import Tensor
 
 from rl_core.config.schema import Average
-from rl_core.functions import Declared, Need
+from rl_core.plugins import Declared, Need
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rl_core.config.schema import Loss
 from rl_core.errors import InputError
-from rl_core.functions import Source, explain
+from rl_core.plugins import Source, explain
 from trainer.losses import LossBatch
 from trainer.losses.objective import Objective
 

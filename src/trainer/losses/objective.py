@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rl_core.config.schema import Loss
 from rl_core.errors import InputError
-from rl_core.functions import Need, bind, declared_by
+from rl_core.plugins import Need, bind, declared_by
 from trainer.losses import LossBatch
 
 KL_WEIGHT_CAP = 2.0  # as the PPO losses' default

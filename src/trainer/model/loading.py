@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rl_core.checkpoints import ADAPTER_WEIGHTS
 from rl_core.errors import InputError
+from rl_core.run.checkpoints import ADAPTER_WEIGHTS
 from rl_torch.stored import Stored
 from trainer.distributed import local, own_rows
 

@@ -16,7 +16,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from rl_core import files
-from rl_core.checkpoints import OPTIMIZER
+from rl_core.run.checkpoints import OPTIMIZER
 from rl_torch.saving import save_tensors
 from trainer.distributed import own_rows, shard_count
 from trainer.model.policy import Policy

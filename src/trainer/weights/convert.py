@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from rl_core import checkpoints
+from rl_core.run import checkpoints
 from rl_torch.saving import save_tensors
 from trainer.weights.writers import with_dtype
 

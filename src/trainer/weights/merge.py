@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
-from rl_core.checkpoints import ADAPTER_WEIGHTS
+from rl_core.run.checkpoints import ADAPTER_WEIGHTS
 
 SAMPLE = "The tide came in at six, and by seven the path to the island was gone. We waited, and counted 14 boats."
 MAX_FP32_ERROR = 1e-3

@@ -16,8 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import AutoConfig
 
-from rl_core import checkpoints, files
+from rl_core import files
 from rl_core.config import Config
+from rl_core.run import checkpoints
 from rl_torch.saving import save_tensors
 from rl_torch.stored import Stored
 from trainer.distributed import gather, local, own_rows, shard_count

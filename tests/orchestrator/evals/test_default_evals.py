@@ -8,8 +8,8 @@ from orchestrator.evals.sampling import choose_eval_sampling
 from rl.final_score import final_scores
 from rl_checks import models
 from rl_core.config import Config
-from rl_core.history import EvalRecord
-from rl_core.run_folder import RunFolder
+from rl_core.run.folder import RunFolder
+from rl_core.run.history import EvalRecord
 from support.instant import END, digits, orchestrate
 from support.runs import env
 

@@ -10,8 +10,8 @@ import pytest
 
 from orchestrator.generation import replica, router
 from orchestrator.generation.versions import Versions
-from rl_core.client import InferenceError, ServerLost
 from rl_core.messages import Turn, Weights
+from rl_core.network.client import InferenceError, ServerLost
 
 
 class Server:

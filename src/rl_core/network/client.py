@@ -12,11 +12,11 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from rl_core import tls
 from rl_core.config import Sampling
 from rl_core.errors import RunError
-from rl_core.keys import RUN_KEY, SERVER_KEY
 from rl_core.messages import Turn, Weights
+from rl_core.network import tls
+from rl_core.network.auth import RUN_KEY, SERVER_KEY
 
 MAX_CONNECTIONS = 1024
 COHORT = "X-Tercet-Cohort"  # "NAME/SIZE": the embedded engine starts these requests together. vLLM ignores it

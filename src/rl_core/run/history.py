@@ -11,10 +11,11 @@ from typing import Any
 
 import msgspec
 
-from rl_core import files, fingerprints
+from rl_core import files
 from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder
+from rl_core.run import fingerprints
+from rl_core.run.folder import RunFolder
 
 StepRow = dict[str, Any]  # a row of metrics.jsonl, whose keys docs/reference/metrics.md lists
 

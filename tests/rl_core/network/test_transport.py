@@ -5,9 +5,9 @@ import msgspec
 import pytest
 import zmq.asyncio
 
-from rl_core.keys import curve_pair
 from rl_core.messages import Batch, Finish
-from rl_core.transport import AsyncChannel, Channel, decode, encode
+from rl_core.network.auth import curve_pair
+from rl_core.network.transport import AsyncChannel, Channel, decode, encode
 from support.batches import random_batch
 
 

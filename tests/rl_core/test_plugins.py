@@ -1,7 +1,7 @@
 import pytest
 
 from rl_core.errors import InputError
-from rl_core.functions import Source, bind, split_at_commas
+from rl_core.plugins import Source, bind, split_at_commas
 
 TEXT = """from __future__ import annotations
 from typing import Literal

@@ -4,10 +4,11 @@ import random
 import pytest
 
 from rl.rewind import rewind
-from rl_core import checkpoints, files, history
+from rl_core import files
 from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.run_folder import claim
+from rl_core.run import checkpoints, history
+from rl_core.run.folder import claim
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import zmq
 import zmq.asyncio
 from zmq.auth.thread import ThreadAuthenticator
 
-from rl_core.keys import curve_pair
+from rl_core.network.auth import curve_pair
 
 # With this many messages unread on each side, `send` waits.
 HIGH_WATER_MARK = 8

@@ -3,8 +3,8 @@ import ssl
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from rl_core import tls
-from rl_core.client import InferenceClient
+from rl_core.network import tls
+from rl_core.network.client import InferenceClient
 
 
 async def test_a_client_trusts_only_a_server_that_has_the_runs_key(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import msgspec
 
 from rl_core import files
-from rl_core.run_folder import RunFolder
+from rl_core.run.folder import RunFolder
 
 NAMES = {"train": "training examples", "eval": "eval examples", "source": "source"}
 

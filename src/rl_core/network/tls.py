@@ -7,7 +7,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from rl_core.keys import derived
+from rl_core.network.auth import derived
 
 
 def write_server_file(folder: Path, host: str) -> Path:

@@ -14,7 +14,7 @@ import msgspec
 
 from rl_core import files
 from rl_core.errors import ExplainedError, Interrupted, NothingToLearn
-from rl_core.run_folder import RunFolder
+from rl_core.run.folder import RunFolder
 from rl_core.secrets import redact
 
 State = Literal["queued", "running", "completed", "failed", "stopped"]

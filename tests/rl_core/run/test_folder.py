@@ -2,7 +2,7 @@ import pytest
 
 from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.run_folder import claim
+from rl_core.run.folder import claim
 
 
 def config(folder=None, **settings):

@@ -16,7 +16,7 @@ import msgspec
 from rl_core import files
 from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.run_folder import RunFolder, SplitRule
+from rl_core.run.folder import RunFolder, SplitRule
 
 FORMAT = 1
 MANIFEST, CONFIG = "checkpoint.json", "config.toml"

@@ -1,0 +1,1 @@
+"""How the services reach each other: ZeroMQ, the HTTP client for inference, keys and heartbeats."""
