@@ -14,8 +14,8 @@ import regex
 import verifiers as vf
 
 from rl_envs._common import tag_parser, words_of
-from rl_envs._tables import open_text
-from rl_envs._texts import plain
+from rl_envs._data.tables import open_text
+from rl_envs._grading.texts import plain
 
 SYSTEM_PROMPT = (
     "Search the documents, and read what looks useful. End with a few words, like this: <answer>Rome</answer>"

@@ -9,12 +9,12 @@ import verifiers as vf
 from pydantic import Field, ValidationError
 
 from rl_envs._common import between, checked, replies, tag_parser
-from rl_envs._examples import load_splits
-from rl_envs._layouts import Columns, Reader
-from rl_envs._rewards import REWARDS, Attempt, Reward
+from rl_envs._data.examples import load_splits
+from rl_envs._data.layouts import Columns, Reader
+from rl_envs._data.tables import Table
+from rl_envs._grading.rewards import REWARDS, Attempt, Reward
+from rl_envs._grading.statements import without_reasoning
 from rl_envs._search import EMBEDDING_MODEL, Mode, SearchEnv
-from rl_envs._statements import without_reasoning
-from rl_envs._tables import Table
 
 
 @checked

@@ -8,12 +8,12 @@ from typing import Any
 import verifiers as vf
 from datasets import Dataset
 
-from rl_envs._cells import text_of
 from rl_envs._common import replies
-from rl_envs._layouts import Columns, Reader, Row
-from rl_envs._numbers import final_number
-from rl_envs._statements import without_reasoning
-from rl_envs._tables import SUFFIXES, Table
+from rl_envs._data.cells import text_of
+from rl_envs._data.layouts import Columns, Reader, Row
+from rl_envs._data.tables import SUFFIXES, Table
+from rl_envs._grading.numbers import final_number
+from rl_envs._grading.statements import without_reasoning
 
 SYSTEM_PROMPT = "Solve the problem step by step. Finish with a line of the form: #### <number>"
 

@@ -8,7 +8,7 @@ import verifiers as vf
 from pydantic import Field
 
 from rl_envs._common import checked, generated, tag_parser
-from rl_envs._numbers import final_number
+from rl_envs._grading.numbers import final_number
 from rl_envs._sandbox import Sandbox
 
 SYSTEM_PROMPT = "Solve the problem. You may run Python. End with a whole number, like this: <answer>42</answer>"

@@ -10,7 +10,7 @@ from typing import Any
 import verifiers as vf
 from datasets import Dataset
 
-from rl_envs._texts import is_same
+from rl_envs._grading.texts import is_same
 
 WORKED_EXAMPLE = [
     {"role": "user", "content": "I ate figs. Which fruit?"},

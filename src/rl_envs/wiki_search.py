@@ -11,14 +11,14 @@ import verifiers as vf
 from datasets import Dataset, load_dataset
 from pydantic import Field
 
-from rl_envs import _splits
 from rl_envs._common import checked, tag_parser
-from rl_envs._examples import read_examples
-from rl_envs._layouts import Columns, Reader
+from rl_envs._data import splits
+from rl_envs._data.examples import read_examples
+from rl_envs._data.layouts import Columns, Reader
+from rl_envs._data.tables import Table
+from rl_envs._grading.rewards import Exact
 from rl_envs._notes import LISTENER
-from rl_envs._rewards import Exact
 from rl_envs._search import SYSTEM_PROMPT, Corpus, Mode, Search, correct
-from rl_envs._tables import Table
 
 Pages = list[tuple[str, str]]  # a title and a text each
 
@@ -59,9 +59,9 @@ def _from_files(folder: Path, questions: str) -> tuple[Pages, list[Any], list[An
         answers.setdefault(example.prompt[-1]["content"], []).extend(example.answers)
     reader.tell_left_out(LISTENER.get())
     examples = _shuffled(answers)
-    if _splits.RULE.get() == _splits.DRAWN:
+    if splits.RULE.get() == splits.DRAWN:
         return pages, examples[len(examples) // 10 :], examples[: len(examples) // 10]
-    is_held = [_splits.is_held_out(_splits.row_hash([each["question"]]), 0.1) for each in examples]
+    is_held = [splits.is_held_out(splits.row_hash([each["question"]]), 0.1) for each in examples]
     held_out = [each for each, held in zip(examples, is_held, strict=True) if held]
     train = [each for each, held in zip(examples, is_held, strict=True) if not held]
     return (pages, train, held_out) if train else (pages, held_out, [])

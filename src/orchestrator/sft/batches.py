@@ -17,7 +17,7 @@ from rl_core.config import Config
 from rl_core.errors import InputError
 from rl_core.events import Reporter
 from rl_core.messages import Group, Rollout, Turn
-from rl_envs import _splits
+from rl_envs._data import splits
 
 MAX_LEFT_OUT = 1000  # in a row
 TEMPLATE_TOKENS = 1024  # more than a chat template adds to a chat, beyond what JSON adds to it
@@ -70,11 +70,11 @@ class Supply:
         """Returns the training rows, the validation rows, and how many are held out, which may be more."""
         assert self._config.sft
         size, wanted = len(hashes), self._config.sft.validation_examples
-        if rule == _splits.DRAWN:
+        if rule == splits.DRAWN:
             rows = random.Random(self._config.seed).sample(range(size), size)
             held_out, training = rows[: min(wanted, size // 10)], rows[min(wanted, size // 10) :]
         else:
-            is_held = _splits.is_held_out(np.asarray(hashes), self._config.sft.held_out_fraction if wanted else 0)
+            is_held = splits.is_held_out(np.asarray(hashes), self._config.sft.held_out_fraction if wanted else 0)
             training = np.flatnonzero(~is_held).tolist()
             held_out = sorted(np.flatnonzero(is_held).tolist(), key=hashes.__getitem__)
         training, held_out = ([row for row in rows if row not in unusable] for rows in (training, held_out))

@@ -13,11 +13,11 @@ from rl_core.errors import InputError
 from rl_core.messages import ChatMessage, Turn
 from rl_core.run import history
 from rl_core.run.folder import RunFolder
-from rl_envs._cells import messages_of, text_of
-from rl_envs._layouts import COMPLETIONS, Columns, Reader, Row
+from rl_envs._data.cells import messages_of, text_of
+from rl_envs._data.layouts import COMPLETIONS, Columns, Reader, Row
+from rl_envs._data.splits import row_hash
+from rl_envs._data.tables import Table
 from rl_envs._notes import Listener
-from rl_envs._splits import row_hash
-from rl_envs._tables import Table
 
 BEST_SHARE = 0.25
 

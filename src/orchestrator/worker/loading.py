@@ -20,7 +20,8 @@ from orchestrator.worker import fingerprints, threads
 from orchestrator.worker.limits import Limits
 from orchestrator.worker.protocol import Load, Loaded
 from rl_core.errors import InputError, suggest
-from rl_envs import _notes, _splits
+from rl_envs import _notes
+from rl_envs._data import splits
 
 BUNDLED = [module.name for module in pkgutil.iter_modules(rl_envs.__path__) if not module.name.startswith("_")]
 
@@ -34,7 +35,7 @@ class Built:
 
 def load_environment(env: Load, warn: Callable[[str], None], say: Callable[[str], None] = print) -> Built:
     """Each kind is imported late, since verifiers 0.4 has only tasksets."""
-    _splits.RULE.set(env.split_rule)
+    splits.RULE.set(env.split_rule)
     _notes.LISTENER.set(_notes.Listener(say, warn))
     place, loaded_before = locate(env.id, env.version, warn), set(sys.modules)
     module = _import_file(place) if isinstance(place, Path) else importlib.import_module(place)

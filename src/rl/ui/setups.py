@@ -19,8 +19,8 @@ from rl_core.config.load import merge_sources
 from rl_core.config.sources import Source
 from rl_core.errors import InputError
 from rl_core.run.folder import run_name
-from rl_envs._layouts import Columns, Reader
-from rl_envs._tables import Table
+from rl_envs._data.layouts import Columns, Reader
+from rl_envs._data.tables import Table
 
 DATA, DOCUMENTS = "data", "data/documents"
 CODE = "import rl\n\nconfig = {config}\n\nrun = rl.train(config)\nprint(run.id, run.url)\nprint(run.wait())\n"
@@ -60,7 +60,7 @@ class Setup(msgspec.Struct, forbid_unknown_fields=True):
         """What can be seen without a model: the settings, the environment's name, and every row against the rewards."""
         check_names(config := self.config())
         if self.dataset:
-            from rl_envs._examples import read_examples  # late: verifiers is slow to import
+            from rl_envs._data.examples import read_examples  # late: verifiers is slow to import
             from rl_envs.dataset import checker, read_rewards
 
             args, path = config.env[0].args, path_of(self.dataset)

@@ -11,12 +11,12 @@ from typing import Any
 
 from rl.jobs import home
 from rl_core.errors import InputError
-from rl_envs import _splits, _tables
-from rl_envs._answers import accepted_answers
-from rl_envs._layouts import Columns, Reader
+from rl_envs._data import splits, tables
+from rl_envs._data.answers import accepted_answers
+from rl_envs._data.layouts import Columns, Reader
 
 MAX_BYTES = 200 * 2**20
-SUFFIXES = {"dataset": _tables.SUFFIXES, "document": (".txt", ".md")}
+SUFFIXES = {"dataset": tables.SUFFIXES, "document": (".txt", ".md")}
 PREVIEW_ROWS, PREVIEW_CHARS = 8, 300
 
 
@@ -31,7 +31,7 @@ async def store(kind: str, name: str, chunks: AsyncIterator[bytes]) -> dict[str,
                 digest.update(chunk)
                 file.write(chunk)
         if kind == "document":
-            with explained(made), _tables.open_text(made):
+            with explained(made), tables.open_text(made):
                 pass
         shutil.move(made, home.made(f"uploads/{(key := digest.hexdigest()[:24])}") / made.name)
     return {"id": f"{key}/{made.name}", "name": made.name}
@@ -55,12 +55,12 @@ def explained(path: Path) -> Iterator[None]:
 
 def preview(upload: str, columns: Columns, encoding: str, fraction: float) -> dict[str, Any]:
     path = path_of(upload)
-    reader = Reader(_tables.Table(str(path), encoding or None), columns)
+    reader = Reader(tables.Table(str(path), encoding or None), columns)
     count, held_out, shown = 0, 0, list[list[str]]()
     with explained(path):
         for row in reader.rows():
             count += 1
-            held_out += _splits.is_held_out(_splits.row_hash(row.inputs), fraction)
+            held_out += splits.is_held_out(splits.row_hash(row.inputs), fraction)
             if len(shown) < PREVIEW_ROWS:
                 messages, answers = accepted_answers(row, bool(columns.answer))
                 prompt = "\n".join(str(message["content"]) for message in messages)

@@ -15,8 +15,8 @@ from typing import IO, Any
 import numpy as np
 import webencodings
 
-from rl_envs._json_tables import json_records
-from rl_envs._sheets import HEADER_ROWS, IsHeader, Record, csv_records, sheet_records
+from rl_envs._data.json_tables import json_records
+from rl_envs._data.sheets import HEADER_ROWS, IsHeader, Record, csv_records, sheet_records
 
 MAX_BYTES = 2**30  # of a text file
 JSON_SUFFIXES, CSV_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")

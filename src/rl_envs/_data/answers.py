@@ -3,9 +3,9 @@
 import re
 import string
 
-from rl_envs._cells import Message, as_list, is_chat, messages_of, text_of
-from rl_envs._columns import column_key
-from rl_envs._layouts import OPTIONS, Row
+from rl_envs._data.cells import Message, as_list, is_chat, messages_of, text_of
+from rl_envs._data.columns import column_key
+from rl_envs._data.layouts import OPTIONS, Row
 
 
 def accepted_answers(row: Row, is_named: bool) -> tuple[list[Message], list[str]]:

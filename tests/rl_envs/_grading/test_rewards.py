@@ -8,7 +8,7 @@ from fractions import Fraction
 import pytest
 
 from orchestrator.worker.protocol import Answer
-from rl_envs._numbers import final_number
+from rl_envs._grading.numbers import final_number
 from rl_envs.dataset import load_environment
 from support.scripted import rewards
 

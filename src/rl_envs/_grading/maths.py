@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from rl_envs._numbers import final_number, plain_number
-from rl_envs._statements import OR, Guesses, Statement, final_answer
+from rl_envs._grading.numbers import final_number, plain_number
+from rl_envs._grading.statements import OR, Guesses, Statement, final_answer
 
 MAX_CHARACTERS = 1000  # of an answer
 FORMULA = re.compile(r"\$\$?([^$]+)\$|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL)

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow
 from datasets import Dataset
 
-from rl_envs import _splits
-from rl_envs._answers import accepted_answers
-from rl_envs._cells import Message
-from rl_envs._layouts import Reader, Row
+from rl_envs._data import splits
+from rl_envs._data.answers import accepted_answers
+from rl_envs._data.cells import Message
+from rl_envs._data.layouts import Reader, Row
 from rl_envs._notes import LISTENER
 
 MESSAGE = pyarrow.struct([("role", pyarrow.string()), ("content", pyarrow.string())])
@@ -61,13 +61,13 @@ def load_splits(
     train, held_out = _Side(system_prompt), _Side(system_prompt)
     if eval_reader:
         _split_by_file(reader, eval_reader, check, train, held_out)
-    elif _splits.RULE.get() == _splits.DRAWN:
+    elif splits.RULE.get() == splits.DRAWN:
         keys = [_drawn_key(each.row, system_prompt) for each in read_examples(reader, check)]
-        for example, is_held in zip(read_examples(reader, check), _splits.draw(keys, fraction), strict=True):
+        for example, is_held in zip(read_examples(reader, check), splits.draw(keys, fraction), strict=True):
             (held_out if is_held else train).add(example)
     else:
         for example in read_examples(reader, check):
-            is_held = _splits.is_held_out(_splits.row_hash(example.row.inputs), fraction)
+            is_held = splits.is_held_out(splits.row_hash(example.row.inputs), fraction)
             (held_out if is_held else train).add(example)
     for each in filter(None, (reader, eval_reader)):
         each.tell_left_out(LISTENER.get())
@@ -82,11 +82,11 @@ def _split_by_file(
     """A training row that the eval file has too is not trained on, unless that would leave nothing to train on."""
     hashes, shared = set(), 0
     for example in read_examples(eval_reader, check):
-        hashes.add(_splits.row_hash(example.row.inputs))
+        hashes.add(splits.row_hash(example.row.inputs))
         held_out.add(example)
-    may_drop = _splits.RULE.get() == _splits.BY_ROW
+    may_drop = splits.RULE.get() == splits.BY_ROW
     for example in read_examples(reader, check):
-        if may_drop and _splits.row_hash(example.row.inputs) in hashes:
+        if may_drop and splits.row_hash(example.row.inputs) in hashes:
             shared += 1
         else:
             train.add(example)

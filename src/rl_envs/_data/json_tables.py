@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import msgspec
 
-from rl_envs._sheets import Record
+from rl_envs._data.sheets import Record
 
 WRAPPERS = ("train", "data", "rows", "records", "examples", "items")  # keys under which an object holds its rows
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from itertools import dropwhile, takewhile
 from typing import Any
 
-from rl_envs._cells import Message, as_list, is_chat, messages_of, text_of
-from rl_envs._columns import Cells, Names, column_key, listing
+from rl_envs._data.cells import Message, as_list, is_chat, messages_of, text_of
+from rl_envs._data.columns import Cells, Names, column_key, listing
+from rl_envs._data.sheets import Record
+from rl_envs._data.tables import Table
 from rl_envs._notes import Listener
-from rl_envs._sheets import Record
-from rl_envs._tables import Table
 
 PROMPTS: Names = [
     ("messages", "conversations"),

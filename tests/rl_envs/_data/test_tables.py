@@ -9,7 +9,8 @@ import openpyxl
 import pandas
 import pytest
 
-from rl_envs import _notes, _splits
+from rl_envs import _notes
+from rl_envs._data import splits
 from rl_envs.dataset import load_environment
 
 USER, REPLY = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "4"}
@@ -19,14 +20,14 @@ USER, REPLY = {"role": "user", "content": "Hi"}, {"role": "assistant", "content"
 def load(tmp_path):
     """Writes text, bytes, or rows as JSONL. `load.told` has what the user was told."""
 
-    def load(data, name="data.csv", rule=_splits.BY_ROW, **args):
+    def load(data, name="data.csv", rule=splits.BY_ROW, **args):
         if isinstance(data, list):
             data, name = "".join(json.dumps(row) + "\n" for row in data), "data.jsonl"
         if data is not None:
             (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
         context = contextvars.copy_context()
         context.run(_notes.LISTENER.set, _notes.Listener(load.told.append, load.told.append))
-        context.run(_splits.RULE.set, rule)
+        context.run(splits.RULE.set, rule)
         return context.run(load_environment, str(tmp_path / name), **{"eval_fraction": 0.0} | args)
 
     load.told = []

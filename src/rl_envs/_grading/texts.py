@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 import regex
 
-from rl_envs._statements import SENTENCE_END, Guesses, final_answer
+from rl_envs._grading.statements import SENTENCE_END, Guesses, final_answer
 
 TYPOGRAPHY = str.maketrans("\u2018\u2019\u02bc\u201c\u201d\u2010\u2011\u2013\u2212", "'''\"\"----")
 WRAPPERS = ("**", "*", "`", '""', "''", "「」", "«»")  # one text stands for both ends

@@ -5,7 +5,7 @@ import unicodedata
 from dataclasses import dataclass
 from fractions import Fraction
 
-from rl_envs._statements import MAX_CHARACTERS, OR, SENTENCE_END, Guesses, Statement, final_answer
+from rl_envs._grading.statements import MAX_CHARACTERS, OR, SENTENCE_END, Guesses, Statement, final_answer
 
 MAX_DIGITS = 100
 SCALES = {"dozen": 12, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
