@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 import tomli_w
 
-from rl.models import fetch_folder
-from rl.services import KEEP_MEMORY
+from rl.models.model_info import fetch_folder
+from rl.services.commands import KEEP_MEMORY
 
 HERE = Path(__file__).parent
 RL = [sys.executable, "-m", "rl"]

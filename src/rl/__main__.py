@@ -5,9 +5,9 @@ import sys
 
 def main() -> None:
     try:
-        from rl import cli
+        from rl.cli.main import run_from_shell
 
-        cli.main()
+        run_from_shell()
     except KeyboardInterrupt:
         print("interrupted.", file=sys.stderr)
         sys.exit(130)

@@ -11,7 +11,7 @@ from typing import Any
 
 import tomli_w
 
-from rl.services import PYTHON
+from rl.services.commands import PYTHON
 from rl_checks.bench import Bench, Result, under
 from rl_core import files
 

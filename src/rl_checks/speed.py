@@ -9,9 +9,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from rl.memory import GIB, Memory
-from rl.models import describe_model
-from rl.sizing import size_trainer
+from rl.models.model_info import describe_model
+from rl.planning.memory import GIB, Memory
+from rl.planning.sizing import size_trainer
 from rl_checks import models, reference
 from rl_checks.bench import Bench, Result
 from rl_checks.engine import decode, start_engine

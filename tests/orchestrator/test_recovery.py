@@ -3,7 +3,7 @@
 from collections import Counter
 
 from orchestrator.envs.client import MAX_FATAL_REPLIES
-from rl.final_score import final_scores
+from rl.launch.final_score import final_scores
 from rl_core import files
 from rl_core.run import history
 from rl_core.run.folder import RunFolder

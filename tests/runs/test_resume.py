@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from rl.export import export_command
+from rl.export.export import export_command
 from rl_checks import models, reference
 from rl_core.config import Sampling
 from rl_core.errors import RunError

@@ -14,7 +14,7 @@ import msgspec
 import zmq.asyncio
 from aiohttp import web
 
-from rl.rewind import release_weights, rewind
+from rl.supervision.rewind import release_weights, rewind
 from rl_core import files
 from rl_core.config import Config
 from rl_core.messages import Batch, Finish, ProbeSamples, ProbeScores, Ready, Saved, StepDone, Weights

@@ -94,7 +94,7 @@ def _role(words):
     module = next(iter(words[3:4]), "")
     return {
         "rl": "launcher",
-        "rl.reaper": "reaper",
+        "rl.services.reaper": "reaper",
         "rl_core.start": next(iter(words[4:5]), "").removesuffix(".embedded"),
         "torch.distributed.run": "torchrun",
         "orchestrator.worker": "worker",

@@ -8,11 +8,11 @@ import socketserver
 import threading
 from contextlib import contextmanager, suppress
 
-from rl.devices import find_machine
-from rl.models import fetch_model
-from rl.placement import place
-from rl.processes import Processes
-from rl.services import services
+from rl.models.model_info import fetch_model
+from rl.planning.devices import find_machine
+from rl.planning.placement import place
+from rl.services.commands import services
+from rl.services.processes import Processes
 from rl_core.config import Config
 from rl_core.network.client import InferenceClient
 from rl_core.run.folder import claim

@@ -24,7 +24,9 @@ KNOCK = (
     "web.build_opener(web.ProxyHandler({}), anyone).open(sys.argv[1], b'')"
 )
 SLOW_DOWNLOAD = (
-    "import time, rl.cli, rl.launcher; rl.launcher.fetch_model = lambda *_, **__: time.sleep(600); rl.cli.main()"
+    "import time, rl.__main__, rl.launch.launcher as launcher\n"
+    "launcher.fetch_model = lambda *_, **__: time.sleep(600)\n"
+    "rl.__main__.main()"
 )
 
 

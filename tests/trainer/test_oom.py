@@ -3,8 +3,8 @@ from functools import partial
 import pytest
 import torch
 
-from rl.memory import GAPS, Memory
-from rl.models import describe_model
+from rl.models.model_info import describe_model
+from rl.planning.memory import GAPS, Memory
 from rl_checks import reference
 from rl_checks.batches import random_trees
 from rl_checks.models import build

@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from rl.cluster.follower import Follower
 from rl.cluster.network import Address, guard_servers
 from rl.cluster.orders import Orders
-from rl.models import Model
-from rl.monitor import title
-from rl.placement import Placement
-from rl.processes import Processes
-from rl.restarts import Failure, Restarts
-from rl.services import replica_names, services
-from rl.watchdog import is_stuck
+from rl.models.model_info import Model
+from rl.planning.placement import Placement
+from rl.services.commands import replica_names, services
+from rl.services.processes import Processes
+from rl.supervision.monitor import title
+from rl.supervision.restarts import Failure, Restarts
+from rl.supervision.watchdog import is_stuck
 from rl_core.errors import InputError, RunError
 from rl_core.events import Reporter
 from rl_core.network.heartbeat import Board, Report

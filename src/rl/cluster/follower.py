@@ -14,16 +14,16 @@ from msgspec.structs import replace
 from rl.cluster.network import take_key
 from rl.cluster.orders import BEAT_SECONDS, Orders, beating
 from rl.console import View
-from rl.devices import find_machine
 from rl.doctor.findings import enforce
 from rl.doctor.machine import check_machine
-from rl.launcher import announce
-from rl.layouts import Role
-from rl.models import Model, describe_model, fetch_model, fingerprint
-from rl.placement import Placement, place
-from rl.preflight import check_inference
-from rl.processes import Processes, moved_by
-from rl.supervisor import interrupt_on_signals
+from rl.doctor.preflight import check_inference
+from rl.launch.launcher import announce
+from rl.models.model_info import Model, describe_model, fetch_model, fingerprint
+from rl.planning.devices import find_machine
+from rl.planning.layouts import Role
+from rl.planning.placement import Placement, place
+from rl.services.processes import Processes, moved_by
+from rl.supervision.supervisor import interrupt_on_signals
 from rl_core.config import Config
 from rl_core.errors import InputError, Interrupted, RunError
 from rl_core.events import Reporter

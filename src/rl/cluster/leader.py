@@ -16,10 +16,10 @@ import msgspec
 
 from rl.cluster.network import Address, guard_servers, take_key
 from rl.cluster.orders import Orders, beating
-from rl.processes import Processes
-from rl.reaper import GRACE_SECONDS
-from rl.restarts import Failure
-from rl.services import Service
+from rl.services.commands import Service
+from rl.services.processes import Processes
+from rl.services.reaper import GRACE_SECONDS
+from rl.supervision.restarts import Failure
 from rl_core.config import Config
 from rl_core.events import Reporter
 from rl_core.network.heartbeat import SILENT_SECONDS, Board, Note, Report, post

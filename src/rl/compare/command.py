@@ -179,7 +179,7 @@ def _check_finished(run: RunFolder, config: Config, sources: dict[Source, str]) 
 
 def _launch(config: Config, run: RunFolder) -> None:
     apply_env_files(config.env_file)
-    from rl.launcher import launch  # late: the Hub's client must see env_file
+    from rl.launch.launcher import launch  # late: the Hub's client must see env_file
 
     resume = bool(files.by_step(run.checkpoints))
     if run.is_run and not resume:  # it starts again, and what it had written is kept

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
-from rl.compare.statistics import difference
+from rl.statistics import difference
 from rl_core.config.keys import flatten
 from rl_core.errors import InputError
 from rl_core.run import fingerprints, history

@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from rl.devices import Gpu
 from rl.doctor.findings import Finding
+from rl.planning.devices import Gpu
 
 # By the major version of CUDA that torch was built for.
 OLDEST_DRIVER = {12: 525, 13: 580}

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from rl.devices import Gpu, Machine
 from rl.doctor.cuda import check_compiler, check_driver
 from rl.doctor.findings import Finding
 from rl.doctor.nccl import check_all_reduce
 from rl.doctor.room import check_disks, check_shared_memory
-from rl.layouts import Role
-from rl.placement import Placement, choose_engine
+from rl.planning.devices import Gpu, Machine
+from rl.planning.layouts import Role
+from rl.planning.placement import Placement, choose_engine
 from rl_core.config import Config
 
 

@@ -7,10 +7,10 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from rl.devices import Gpu
 from rl.doctor.findings import Finding
-from rl.processes import DEFAULTS
-from rl.services import START, confine
+from rl.planning.devices import Gpu
+from rl.services.commands import START, confine
+from rl.services.processes import DEFAULTS
 
 DEADLINE_SECONDS = 60  # from when a process has imported torch
 CURES = {

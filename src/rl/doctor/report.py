@@ -7,9 +7,9 @@ import time
 from importlib.metadata import distributions
 from pathlib import Path
 
-from rl.devices import Machine
-from rl.memory import GIB
-from rl.services import PYTHON
+from rl.planning.devices import Machine
+from rl.planning.memory import GIB
+from rl.services.commands import PYTHON
 
 PACKAGES = ("tercet-rl", "torch", "triton", "transformers", "peft", "vllm", "verifiers")
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
-from rl.devices import Gpu
 from rl.doctor.findings import Finding
-from rl.memory import GIB, MIB
-from rl.models import billions_in_name
+from rl.models.model_info import billions_in_name
+from rl.planning.devices import Gpu
+from rl.planning.memory import GIB, MIB
 from rl_core.config import Config
 
 BUSY_SHARE = 0.1  # of a GPU's memory, above which another program is using it

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from rl.cluster import slurm
-from rl.jobs import home
+from rl.jobs import home, slurm
 from rl.jobs.status import LIVE, Status, job_of, state_of, status_of
 from rl_core.errors import InputError, RunError, suggest
 from rl_core.run import history, state
@@ -76,7 +75,7 @@ class Run:
 
     def download(self, output: str | os.PathLike[str], merge: bool = False) -> Path:
         """As `rl export`: the adapter or model, or with `merge` always a standalone model."""
-        from rl.export import export_command
+        from rl.export.export import export_command
 
         export_command([str(self.path), f"--output={os.fspath(output)}", *["--merge"] * merge])
         return Path(output).expanduser().absolute()

@@ -6,10 +6,10 @@ import sys
 import time
 from dataclasses import replace
 
-from rl.cli import exiting
-from rl.devices import find_machine
+from rl.cli.main import exiting
 from rl.jobs import home
 from rl.jobs.status import is_held, job_of
+from rl.planning.devices import find_machine
 from rl_core.config import Config
 from rl_core.config.load import apply_env_files
 from rl_core.run import state
@@ -34,7 +34,7 @@ def main(folder: RunFolder, dry_run: bool) -> None:
             apply_env_files(config.env_file)
 
         look_up_secrets()
-        from rl.launcher import launch  # late: the Hub's client must see the variables
+        from rl.launch.launcher import launch  # late: the Hub's client must see the variables
 
         if not dry_run:
             wait_for_devices(folder, config)
@@ -67,8 +67,8 @@ def earlier_job(folder: RunFolder) -> str:
 
 def busy_gpus(config: Config) -> str:
     """Only if the run would fit once they are free."""
-    from rl.models import describe_model
-    from rl.placement import place
+    from rl.models.model_info import describe_model
+    from rl.planning.placement import place
 
     if not (machine := find_machine()).gpus or config.device == "cpu":
         return ""

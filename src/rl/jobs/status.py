@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, TypedDict
 
-from rl.cluster import slurm
+from rl.jobs import slurm
 from rl_core import files
 from rl_core.config import Config
 from rl_core.errors import InputError

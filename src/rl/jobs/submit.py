@@ -18,12 +18,11 @@ import msgspec
 from filelock import FileLock
 
 from orchestrator.worker.loading import locate
-from rl import resume as resuming
-from rl.cluster import slurm
-from rl.devices import find_machine
-from rl.jobs import home
+from rl.jobs import home, slurm
 from rl.jobs.run import Run
 from rl.jobs.status import LIVE, job_of, state_of
+from rl.launch import resume as resuming
+from rl.planning.devices import find_machine
 from rl_core import files
 from rl_core.config import Config
 from rl_core.errors import InputError
@@ -66,7 +65,7 @@ def submit(config: Config, resume: bool = False, furnish: Furnish | None = None)
 
 def dry_run(config: Config, furnish: Furnish | None = None) -> dict[str, Any]:
     """Starts every service here and now, scores a few rollouts, and trains nothing."""
-    from rl.launcher import DRY_RUN_DIR
+    from rl.launch.launcher import DRY_RUN_DIR
 
     with tempfile.TemporaryDirectory(prefix="tercet-dry-run-") as name:
         folder, result = RunFolder(name), RunFolder(Path(name, "run"))

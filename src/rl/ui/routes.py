@@ -10,7 +10,7 @@ from rl.jobs import home
 from rl.jobs import submit as jobs
 from rl.jobs.run import Run, all_runs
 from rl.jobs.status import settings_of, status_of
-from rl.ui import course, rollouts, uploads
+from rl.ui import progress, rollouts, uploads
 from rl.ui.setups import Setup
 from rl_core import files
 from rl_core.errors import InputError
@@ -40,9 +40,9 @@ def run(id: str) -> Any:
     status = status_of(folder := folder_of(id))
     return {
         "status": status,
-        "verdicts": course.verdicts(folder),
-        "warnings": course.warnings(folder),
-        "usage": course.usage(folder) if status["state"] == "running" else None,
+        "verdicts": progress.verdicts(folder),
+        "warnings": progress.warnings(folder),
+        "usage": progress.usage(folder) if status["state"] == "running" else None,
         "logs": sorted(path.stem for path in folder.logs.glob("*.log")),
         "has_weights": folder.final.exists() or any(folder.checkpoints.glob("step_*")),
     }
@@ -50,7 +50,7 @@ def run(id: str) -> Any:
 
 @route("GET")
 def curves(id: str) -> Any:
-    return course.curves(folder_of(id))
+    return progress.curves(folder_of(id))
 
 
 @route("GET")
@@ -115,7 +115,7 @@ def check(setup: Setup) -> Any:
 @route("POST")
 def smoke(setup: Setup) -> Any:
     found = jobs.dry_run(setup.config(), setup.furnish)
-    return found | {"verdicts": [course.plain_verdict(each) for each in found["reports"] if each["split"] == "train"]}
+    return found | {"verdicts": [progress.plain_verdict(each) for each in found["reports"] if each["split"] == "train"]}
 
 
 @route("POST")

@@ -8,8 +8,8 @@ from inference.embedded.engine import Engine
 from inference.embedded.loading import load_runner
 from inference.embedded.padded.runner import RowRunner
 from inference.embedded.request import Request
-from inference.embedded.tree import runner
 from inference.embedded.tree.cuda_graphs import Graphs
+from inference.embedded.tree.runner import TreeRunner
 from rl_checks import reference
 from rl_checks.models import KINDS, build
 
@@ -57,7 +57,7 @@ def test_decoding_reads_nothing_but_the_inputs_that_a_graph_would_be_given(tiny,
     """A replay here calls the first pass's function on the first pass's tensors, as a CUDA graph does."""
     captured = []
     graphs = Graphs(lambda function: captured.append(function) or function)
-    runner = runner.TreeRunner(reference.load(tiny(), attention="sdpa"), 2**24, 400, graphs)
+    runner = TreeRunner(reference.load(tiny(), attention="sdpa"), 2**24, 400, graphs)
     check_mixed_requests(Engine(runner, 64), tiny(), [adapter("llama", 0), adapter("llama", 1)])
     assert 0 < len(captured) < 20
 
@@ -72,7 +72,7 @@ def test_a_tree_that_disagrees_with_the_plain_model_is_turned_off(tiny, adapter,
 
 def test_a_dropped_mask_turns_the_tree_off_in_bf16(tiny, monkeypatch):
     arguments = str(tiny("qwen2")), "cpu", "bfloat16", 2**22, 64
-    assert isinstance(load_runner(*arguments, pytest.fail), runner.TreeRunner)
+    assert isinstance(load_runner(*arguments, pytest.fail), TreeRunner)
     monkeypatch.setattr("inference.embedded.tree.attention._mask", lambda *_: None)
     assert isinstance(load_runner(*arguments, print), RowRunner)
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from orchestrator.evals.sampling import choose_eval_sampling
-from rl.final_score import final_scores
+from rl.launch.final_score import final_scores
 from rl_checks import models
 from rl_core.config import Config
 from rl_core.run.folder import RunFolder

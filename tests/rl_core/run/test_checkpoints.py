@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from rl.rewind import rewind
+from rl.supervision.rewind import rewind
 from rl_core import files
 from rl_core.config import Config
 from rl_core.errors import InputError

@@ -7,10 +7,10 @@ import sys
 import traceback
 from pathlib import Path
 
-from rl.devices import Gpu, Machine
-from rl.memory import GIB
-from rl.models import describe_model
-from rl.placement import place
+from rl.models.model_info import describe_model
+from rl.planning.devices import Gpu, Machine
+from rl.planning.memory import GIB
+from rl.planning.placement import place
 from rl_core.config.load import load_config
 
 HERE = Path(__file__).parent

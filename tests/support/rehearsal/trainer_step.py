@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed._tools.mem_tracker import MemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from rl.memory import GIB
+from rl.planning.memory import GIB
 from rl_checks.training import GRPO
 from support.rehearsal import plan, run_cases
 from support.rehearsal.fake_cuda import DEVICE, fake_cuda

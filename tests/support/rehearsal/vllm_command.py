@@ -4,8 +4,8 @@ import os
 import tempfile
 from unittest.mock import patch
 
-from rl.fallback import fallbacks
-from rl.services import replica_names, services
+from rl.services.commands import replica_names, services
+from rl.services.fallback import fallbacks
 from rl_core.service import Launch
 from support.rehearsal import plan, run_cases
 

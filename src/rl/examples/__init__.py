@@ -1,0 +1,1 @@
+"""The files that `rl setup` and `rl env init` copy into a workspace."""

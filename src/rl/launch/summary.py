@@ -1,0 +1,63 @@
+"""What the user is told when a run ends, however it does."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rl.console import View
+from rl.launch.final_score import final_scores
+from rl_core.config import Config
+from rl_core.errors import Interrupted, RunError
+from rl_core.run import history, state
+from rl_core.run.folder import RunFolder
+from rl_core.service import is_disk_full
+
+
+@contextmanager
+def ending(config: Config, folder: RunFolder, view: View) -> Iterator[None]:
+    """Says how the run ended, and what it has left."""
+    state.write(folder, "running")
+    with state.recording_outcome(folder), _explained(folder):
+        yield
+    _summarise(config, folder, view)
+
+
+@contextmanager
+def _explained(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Interrupted(f"interrupted. {_what_remains(folder)}".strip()) from None
+    except Interrupted as error:
+        raise Interrupted(f"{error} {_what_remains(folder) or 'No step was saved.'}") from None
+    except RunError as error:
+        error.follow_up = f"{error.follow_up}\n{_what_remains(folder)}".strip()
+        raise
+    except OSError as error:
+        if not is_disk_full(error):
+            raise
+        raise RunError(f"the disk that holds {folder.path} is full. Make room.", _what_remains(folder)) from None
+
+
+def _summarise(config: Config, folder: RunFolder, view: View) -> None:
+    view.repeat_warnings()
+    if folder.final.exists():
+        view.say(f"{'adapter' if config.lora.enabled else 'model'}: {shown(folder.final)}")
+    best = history.best_step(folder, config)
+    if best and (config.eval or config.is_sft):  # otherwise only the last step was evaluated
+        view.say(f"best by {'validation' if config.is_sft else 'eval'}: {shown(folder.checkpoint(best))}")
+    view.conclude(final_scores(folder))
+
+
+def _what_remains(folder: RunFolder) -> str:
+    if folder.final.exists():
+        return f"The result is in {shown(folder.final)}"
+    if step := history.last_saved_step(folder):
+        command = "rl submit" if folder.job.exists() else "rl orchestrator" if folder.cluster.exists() else "rl"
+        return f"Step {step} is saved. Continue with: {command} --resume {shlex.quote(str(shown(folder.path)))}"
+    return ""
+
+
+def shown(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,0 +1,1 @@
+"""Finds and describes the models and adapters that the user names."""

@@ -1,0 +1,1 @@
+"""The services as processes: their command lines, and how they are started and ended."""

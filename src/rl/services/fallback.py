@@ -1,0 +1,47 @@
+"""What replaces a vLLM that fails before the first step: vLLM in eager mode, and then the embedded engine.
+
+Both are slower and sample from the same distribution. Neither replaces a vLLM that the user asked for.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from rl.models.model_info import Model
+from rl.planning.memory import Memory
+from rl.planning.placement import Placement
+from rl.planning.sizing import fit_requests, least_cache, size_inference
+from rl.services.commands import Service, services
+from rl_core.config import Config
+from rl_core.service import Launch, Sizes
+
+
+@dataclass
+class Fallback:
+    name: str
+    cost: str  # a clause that follows the name
+    service: Service
+    sizes: Sizes
+
+
+def fallbacks(config: Config, launch: Launch, placement: Placement, model: Model) -> list[Fallback]:
+    """In the order in which they are tried."""
+    asked_for = config.inference.backend == "vllm" or config.inference.args
+    if placement.backend != "vllm" or asked_for or placement.replicas != 1 or placement.tensor_parallel > 1:
+        return []
+    memory = Memory.of(config, model, bool(placement.inference_gpus), placement.dtype)
+
+    def fallback(name: str, cost: str, changed: Placement) -> Fallback:
+        service = services(config, replace(launch, sizes=changed.sizes), changed, model)["inference"]
+        return Fallback(name, cost, service, changed.sizes)
+
+    found = []
+    if placement.inference_gpus:  # on a CPU it is eager already
+        sizes = replace(launch.sizes, cache_bytes=max(launch.sizes.cache_bytes // 2, least_cache(memory)))
+        eager = dataclasses.replace(placement, sizes=fit_requests(memory, sizes), eager=True)
+        found.append(fallback("vLLM in eager mode", "which samples more slowly, from a smaller KV cache", eager))
+    sizes = size_inference(memory, "embedded", launch.sizes, placement.inference_bytes)
+    embedded = dataclasses.replace(placement, backend="embedded", sizes=sizes)
+    cost = "which may sample several times more slowly" if placement.inference_gpus else "which suits a CPU as well"
+    return [*found, fallback("the embedded engine", cost, embedded)]

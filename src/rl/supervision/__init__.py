@@ -1,0 +1,1 @@
+"""Watches the running services, and restarts those that die or stall."""
