@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 from inference import guard
 from rl_core.config import Config
+from rl_core.launch import Launch
 from rl_core.network import tls
-from rl_core.service import Launch
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only ones that --max-lora-rank takes
 VLLM_CPU_CACHE_GIB = 2

@@ -24,10 +24,11 @@ from orchestrator.trainer_client import Ledger
 from rl_core.config import Config
 from rl_core.errors import NothingToLearn
 from rl_core.events import Reporter
+from rl_core.launch import Launch
 from rl_core.messages import Finish, Ready, StepDone
 from rl_core.network.transport import AsyncChannel
 from rl_core.run import fingerprints, history
-from rl_core.service import Launch, run_service
+from rl_core.service import run_service
 
 
 async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> None:

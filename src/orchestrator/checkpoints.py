@@ -11,9 +11,9 @@ from orchestrator.rollouts.groups import Groups, Position
 from orchestrator.schedule import BATCHES_AHEAD
 from rl_core import files
 from rl_core.config import Config
+from rl_core.launch import Launch
 from rl_core.messages import Batch, Weights
 from rl_core.run import checkpoints, history
-from rl_core.service import Launch
 
 
 class Checkpoints:

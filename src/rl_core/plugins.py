@@ -14,10 +14,10 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from rl_core.config.schema import Average
 from rl_core.errors import InputError, suggest
 
 Kind = Literal["loss", "advantage"]
+Average = Literal["token", "rollout", "example", "constant"]
 Need = Literal["ref_logprobs", "entropy"]
 BUILT_IN = {
     "loss": ("trainer/losses/builtin.py", ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "dppo")),

@@ -7,13 +7,9 @@ A stored config holds ${secret:NAME} in place of a variable's value, and the var
 import json
 import os
 import re
-import subprocess
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
-from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 NAMES = "TERCET_SECRETS"  # the variable that lists those of env_file and of the page
 LITERAL = "TERCET_LITERAL_"  # starts the name of a variable that holds a credential which was typed into the config
@@ -127,22 +123,6 @@ def hide_in_config(table: Any) -> None:
         hide_value(key, secret)
     for name in re.findall(r'key_var": "(\w+)"', json.dumps(table)):
         hide_value("api_key", os.environ.get(name, ""))
-
-
-def start_logged(command: Sequence[str], log: Path, **options: Any) -> subprocess.Popen[bytes]:
-    """Starts a process whose output goes to the end of `log`, without secrets."""
-    log.touch()
-    options |= {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    process = subprocess.Popen(command, **options)
-    threading.Thread(target=_copy, args=(process.stdout, log), daemon=True).start()
-    return process
-
-
-def _copy(pipe: IO[bytes], log: Path) -> None:
-    with pipe, log.open("ab", buffering=0) as output:
-        for line in pipe:
-            with suppress(OSError):  # on a full disk the pipe must still be emptied
-                output.write(redact(line.decode(errors="replace")).encode())
 
 
 def _without_url_passwords(text: str) -> str:

@@ -15,8 +15,9 @@ import torch.distributed as dist
 from rl_core.config import Config, Sampling
 from rl_core.errors import RunError
 from rl_core.events import Reporter
+from rl_core.launch import Launch
 from rl_core.messages import Batch, Finish, ProbeSamples, Ready, Validation
-from rl_core.service import Launch, run_service
+from rl_core.service import run_service
 from rl_torch.cores import Cores
 from rl_torch.precision import fast_cpu_products
 from trainer import distributed

@@ -17,10 +17,11 @@ from aiohttp import web
 from rl.supervision.rewind import release_weights, rewind
 from rl_core import files
 from rl_core.config import Config
+from rl_core.launch import Launch
 from rl_core.messages import Batch, Finish, ProbeSamples, ProbeScores, Ready, Saved, StepDone, Weights
 from rl_core.network.transport import decode, encode
 from rl_core.run.folder import RunFolder, claim
-from rl_core.service import Launch, Sizes
+from rl_core.sizes import Sizes
 from support.runs import rows
 
 END = 257  # of rl_checks.models' tokenizer, whose first 94 ids are the printable characters from "!"

@@ -14,9 +14,10 @@ from rl.planning.placement import place
 from rl.services.commands import services
 from rl.services.processes import Processes
 from rl_core.config import Config
+from rl_core.launch import Launch
+from rl_core.logs import describe_exit
 from rl_core.network.client import InferenceClient
 from rl_core.run.folder import claim
-from rl_core.service import Launch, describe_exit
 from support.runs import VLLMS_MARK
 
 MAX_SEQ_LEN = 256

@@ -11,7 +11,7 @@ from rl_checks.models import build
 from rl_checks.training import gradient, start_policy
 from rl_core.config import Config
 from rl_core.errors import RunError
-from rl_core.service import Sizes
+from rl_core.sizes import Sizes
 from support.training import run_out_of_memory
 from trainer.memory_warmup import worst_batch
 from trainer.oom import Budget

@@ -15,7 +15,8 @@ from inference.embedded.loading import load_runner
 from inference.embedded.server import Server
 from rl_core.config import Config
 from rl_core.events import Reporter
-from rl_core.service import Launch, run_service
+from rl_core.launch import Launch
+from rl_core.service import run_service
 from rl_torch.cores import Cores
 from rl_torch.layers import blocks_of
 from rl_torch.precision import fast_cpu_products

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from rl_core.errors import RunError
 from rl_core.events import Reporter
+from rl_core.launch import Launch
 from rl_core.messages import Group
 from rl_core.plugins import Source, bind
-from rl_core.service import Launch
 
 Assign = Callable[[list[Group]], None]
 

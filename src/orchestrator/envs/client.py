@@ -33,8 +33,8 @@ from orchestrator.worker.protocol import (
 from rl_core.config import Env
 from rl_core.errors import InputError, RunError
 from rl_core.events import Reporter
+from rl_core.logs import describe_exit
 from rl_core.secrets import redact_variables
-from rl_core.service import describe_exit
 
 AnswerTurn = Callable[[AskTurn, History], Awaitable[Answer]]
 PING_SECONDS = 10

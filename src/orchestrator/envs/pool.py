@@ -12,8 +12,8 @@ from orchestrator.worker.protocol import Load, Split
 from rl_core.config import Config, Env
 from rl_core.config.schema import EvalEnv
 from rl_core.events import Reporter
+from rl_core.launch import Launch
 from rl_core.run import history
-from rl_core.service import Launch
 
 MAX_OVERLAP = 0.05
 # Without [eval], the evals before and after training each take this share of the run's rollouts, within these bounds.

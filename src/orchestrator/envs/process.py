@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.worker import protocol
-from rl_core.secrets import start_logged
+from rl_core.logs import start_logged
 
 WORKER_PACKAGES = ("orchestrator", "rl_core", "rl_envs")
 

@@ -14,8 +14,9 @@ from orchestrator.generation.sampler import Sampler
 from orchestrator.generation.versions import BASE, Versions
 from rl_core.config import Config
 from rl_core.events import Reporter
+from rl_core.launch import Launch
 from rl_core.messages import Weights
-from rl_core.service import Launch, run_service
+from rl_core.service import run_service
 from rl_core.stacks import print_stacks_on_request
 
 

@@ -19,10 +19,10 @@ from rl_core import files
 from rl_core.config import Config, Wandb
 from rl_core.errors import InputError
 from rl_core.events import Reporter
+from rl_core.launch import Launch
 from rl_core.messages import Batch, ChatMessage, Metrics
 from rl_core.run.folder import RunFolder
 from rl_core.secrets import redact
-from rl_core.service import Launch
 
 SAMPLE_INTERVAL = 10  # steps
 SAMPLE_GROUPS = 2

@@ -17,10 +17,11 @@ from orchestrator.signals import Signals
 from orchestrator.trainer_client import Ledger
 from rl_core.config import Config
 from rl_core.events import Reporter
+from rl_core.launch import Launch
 from rl_core.messages import Batch, Finish, Metrics, StepDone, Validation
 from rl_core.network.transport import AsyncChannel
 from rl_core.run import fingerprints, history
-from rl_core.service import Launch, run_service
+from rl_core.service import run_service
 from rl_envs._notes import Listener
 
 ONLY_IN_RL = ("reward/mean", "groups/flat", "mismatch_kl", "mismatch_median", "staleness/max", "tokens/sampled")

@@ -12,8 +12,8 @@ from rl.cli.endpoints import Target, find_target
 from rl.console import View
 from rl.doctor.findings import enforce
 from rl.doctor.machine import check_machine
-from rl.doctor.preflight import check_inference, check_interpreters
-from rl.launch.launcher import announce, run_services
+from rl.doctor.preflight import announce, check_inference, check_interpreters
+from rl.launch.launcher import run_services
 from rl.launch.summary import shown
 from rl.models.bases import base_name, check_base
 from rl.models.find_weights import Adapter, as_adapter, find_weights, inherited_split_rule

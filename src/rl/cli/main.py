@@ -1,51 +1,25 @@
 """The `rl` command. Exit status: 0 done, 1 failed while running, 2 bad input, 3 nothing to learn, 130 stopped."""
 
-import errno
 import json
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from importlib.metadata import version
 from pathlib import Path
 
 from rl.cli.help import help_text
 from rl.cli.train import train_command
 from rl.cluster.orders import beating
+from rl.exit_status import exiting
 from rl_core.config.load import load_config
-from rl_core.errors import InputError, Interrupted, RunError
-from rl_core.secrets import by_name, redact
+from rl_core.errors import InputError
+from rl_core.secrets import by_name
 
 
 def run_from_shell() -> None:
     pulse = os.environ.pop("TERCET_PULSE", None)  # a file for Kubernetes' probes
     with exiting(), beating(Path(pulse).touch) if pulse else nullcontext():
         run(sys.argv[1:])
-
-
-@contextmanager
-def exiting() -> Iterator[None]:
-    """Turns what we can explain into a message and an exit status."""
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    try:
-        yield
-    except Interrupted as error:
-        print(redact(str(error)), file=sys.stderr)
-        sys.exit(error.status)
-    except (InputError, RunError) as error:
-        print(f"error: {redact(str(error))}", file=sys.stderr)
-        sys.exit(error.status)
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        print("error: the disk is full. Make room, and try again.", file=sys.stderr)
-        sys.exit(1)
-    except KeyboardInterrupt:
-        print("interrupted.", file=sys.stderr)
-        sys.exit(Interrupted.status)
 
 
 def run(arguments: list[str]) -> None:
@@ -92,7 +66,7 @@ def run(arguments: list[str]) -> None:
 
         ui_command(arguments[1:])
     elif arguments[0] == "k8s":
-        from rl.jobs.k8s import k8s_command
+        from rl.cli.k8s import k8s_command
 
         k8s_command(arguments[1:])
     elif arguments[0] == "loss":  # it needs torch, so it lives with the trainer

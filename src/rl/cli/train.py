@@ -3,12 +3,15 @@
 import os
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
+from rl.jobs import slurm
 from rl.jobs.home import apply_secrets
 from rl.launch.resume import find_run, stored_settings, with_run_config
 from rl_core.config import Config
 from rl_core.config.load import apply_env_files, load_config
 from rl_core.errors import InputError
+from rl_core.run.folder import RunFolder
 
 SWITCHES = ("--dry-run", "--resume-if-any")
 
@@ -46,20 +49,11 @@ def read_request(arguments: list[str], sft: bool | None) -> Request:
     return Request(loaded.config, dry_run, resume, if_any)
 
 
-def check_gpus(config: Config, gpus: int, key: str) -> None:
-    """Before a scheduler is asked for too few."""
-    serving = (config.inference.replicas or 1) * (config.inference.tensor_parallel or 1)
-    if 0 < gpus < (needed := max(config.trainer.ranks or 1, serving)):
-        raise InputError(f"{key} = {gpus}, but the ranks or replicas that this config states need {needed} or more.")
-
-
 def train_command(arguments: list[str], sft: bool) -> None:
     request = read_request(arguments, sft)
     config = request.config
     if config.slurm and "SLURMD_NODENAME" not in os.environ:  # which is set within a job
-        from rl.jobs.slurm import submit_command
-
-        submit_command(request)
+        _submit_to_slurm(request)
         return
     if config.slurm:
         apply_secrets()
@@ -67,3 +61,15 @@ def train_command(arguments: list[str], sft: bool) -> None:
     from rl.launch.launcher import launch  # late: a bad config is refused at once, and the Hub's client sees env_file
 
     launch(config, request.dry_run, request.resume, request.if_any)
+
+
+def _submit_to_slurm(request: Request) -> None:
+    from rl.jobs.submit import submit
+
+    config = request.config
+    stated = RunFolder(Path(config.output_dir or "outputs/RUN").expanduser().absolute())
+    if request.dry_run:
+        print(slurm.script(config, stated), end="")
+        return
+    run = submit(config, resume=request.resume or (request.if_any and stated.is_run))
+    print(f"submitted Slurm job {slurm.job_id(RunFolder(run.path))}. Follow it with: rl logs {run.id} -f")

@@ -21,9 +21,10 @@ from rl.supervision.restarts import Failure, Restarts
 from rl.supervision.watchdog import is_stuck
 from rl_core.errors import InputError, RunError
 from rl_core.events import Reporter
+from rl_core.launch import Launch
 from rl_core.network.heartbeat import Board, Report
 from rl_core.run import history
-from rl_core.service import Launch, Sizes
+from rl_core.sizes import Sizes
 
 SAVE_SECONDS = 600  # that a trainer which is told to stop waits for the orchestrator's last word
 

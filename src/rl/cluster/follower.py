@@ -16,8 +16,7 @@ from rl.cluster.orders import BEAT_SECONDS, Orders, beating
 from rl.console import View
 from rl.doctor.findings import enforce
 from rl.doctor.machine import check_machine
-from rl.doctor.preflight import check_inference
-from rl.launch.launcher import announce
+from rl.doctor.preflight import announce, check_inference
 from rl.models.model_info import Model, describe_model, fetch_model, fingerprint
 from rl.planning.devices import find_machine
 from rl.planning.layouts import Role
@@ -27,10 +26,10 @@ from rl.supervision.supervisor import interrupt_on_signals
 from rl_core.config import Config
 from rl_core.errors import InputError, Interrupted, RunError
 from rl_core.events import Reporter
+from rl_core.launch import Launch
 from rl_core.network.auth import RUN_KEY
 from rl_core.network.heartbeat import SILENT_SECONDS, Board, Note, Report, post
 from rl_core.run.folder import RunFolder
-from rl_core.service import Launch
 
 COUNT_BEATS = 4  # between counts of the bytes moved
 

@@ -22,9 +22,9 @@ from rl.services.reaper import GRACE_SECONDS
 from rl.supervision.restarts import Failure
 from rl_core.config import Config
 from rl_core.events import Reporter
+from rl_core.launch import Launch
 from rl_core.network.heartbeat import SILENT_SECONDS, Board, Note, Report, post
 from rl_core.run.folder import RunFolder
-from rl_core.service import Launch
 
 OBEY_SECONDS = 15  # for a machine to end its trainer
 

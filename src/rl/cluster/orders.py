@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from msgspec import field
 
+from rl_core.launch import Launch
 from rl_core.network.heartbeat import Note
-from rl_core.service import Launch
 
 BEAT_SECONDS = 0.5
 

@@ -7,6 +7,9 @@ import subprocess
 import sys
 from importlib.metadata import version
 
+from rl.console import View
+from rl.doctor.findings import enforce
+from rl.doctor.machine import check_collectives
 from rl.models.model_info import Model
 from rl.planning.placement import Placement
 from rl_core.config import Config
@@ -68,3 +71,13 @@ def _check_vllm(python: str | None, on_gpu: bool) -> None:
             "the installed vLLM needs a GPU, and this run has none. Use --inference.backend embedded, "
             "or set inference.python to an interpreter with a CPU build of vLLM."
         )
+
+
+def announce(placement: Placement, view: View) -> None:
+    """Without a GPU a shortage is a warning: the estimates assume the longest rollouts, and memory may be swapped."""
+    if placement.shortage and (placement.trainer_gpus or placement.inference_gpus):
+        raise InputError(placement.shortage)
+    view.say(placement.describe())
+    if text := placement.shortage or placement.caution:
+        view.warn(text)
+    enforce(check_collectives(placement), view.warn)

@@ -6,7 +6,7 @@ import sys
 import time
 from dataclasses import replace
 
-from rl.cli.main import exiting
+from rl.exit_status import exiting
 from rl.jobs import home
 from rl.jobs.status import is_held, job_of
 from rl.planning.devices import find_machine

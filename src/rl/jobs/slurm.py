@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rl.cli.train import Request, check_gpus
+from rl.jobs.gpu_count import check_gpus
 from rl_core import files
 from rl_core.config import Config
 from rl_core.errors import InputError
@@ -46,18 +46,6 @@ srun --ntasks-per-node=1 --kill-on-bad-exit=0 --wait=0 --cpus-per-task=$SLURM_CP
     if (( SLURM_PROCID < {trainers} )); then role=(trainer --machine $SLURM_PROCID); else role=(inference); fi
     exec "${{@:2}}" "${{role[@]}}" @ "$1"' - "${{settings[1]}}" "${{rl[@]}}" &
 "${{rl[@]}}" orchestrator "${{settings[@]}}\""""
-
-
-def submit_command(request: Request) -> None:
-    from rl.jobs.submit import submit
-
-    config = request.config
-    stated = RunFolder(Path(config.output_dir or "outputs/RUN").expanduser().absolute())
-    if request.dry_run:
-        print(script(config, stated), end="")
-        return
-    run = submit(config, resume=request.resume or (request.if_any and stated.is_run))
-    print(f"submitted Slurm job {job_id(RunFolder(run.path))}. Follow it with: rl logs {run.id} -f")
 
 
 def check(config: Config) -> None:

@@ -12,8 +12,8 @@ from rl.cluster.leader import Cluster, arriving
 from rl.cluster.network import Address
 from rl.console import View
 from rl.doctor.findings import enforce
-from rl.doctor.machine import check_collectives, check_machine
-from rl.doctor.preflight import check_inference, check_interpreters, freezes_experts
+from rl.doctor.machine import check_machine
+from rl.doctor.preflight import announce, check_inference, check_interpreters, freezes_experts
 from rl.launch import resume as resuming
 from rl.launch.summary import ending, shown
 from rl.models.bases import check_base
@@ -30,10 +30,10 @@ from rl_core import files
 from rl_core.config import Config
 from rl_core.config.load import with_secrets
 from rl_core.errors import InputError
+from rl_core.launch import Launch
 from rl_core.run import checkpoints, history
 from rl_core.run.checkpoints import Base
 from rl_core.run.folder import RunFolder, SplitRule, claim
-from rl_core.service import Launch
 
 DRY_RUN_DIR = "TERCET_DRY_RUN_DIR"  # for a caller that reads the result
 
@@ -151,16 +151,6 @@ def _prepare(config: Config, view: View) -> tuple[Model, Base, Placement]:
     if freezes_experts(model, placement):
         view.warn("without a GPU, vLLM cannot reload routed experts, so they are frozen. The embedded engine can.")
     return model, Base(str(model.folder), fingerprint(model.folder), model.multimodal), placement
-
-
-def announce(placement: Placement, view: View) -> None:
-    """Without a GPU a shortage is a warning: the estimates assume the longest rollouts, and memory may be swapped."""
-    if placement.shortage and (placement.trainer_gpus or placement.inference_gpus):
-        raise InputError(placement.shortage)
-    view.say(placement.describe())
-    if text := placement.shortage or placement.caution:
-        view.warn(text)
-    enforce(check_collectives(placement), view.warn)
 
 
 def run_services(

@@ -8,7 +8,7 @@ from inference.vllm import lora_slot_rank, lora_slots
 from rl.models.model_info import Model
 from rl_core.config import Config
 from rl_core.plugins import BUILT_IN, Source
-from rl_core.service import CHUNK_LOGITS, GRAPHS_KEPT, PREFILL_TOKENS, Dtype, Sizes
+from rl_core.sizes import CHUNK_LOGITS, GRAPHS_KEPT, PREFILL_TOKENS, Dtype, Sizes
 
 MIB, GIB = 2**20, 2**30
 # Libraries, and on a GPU their context and workspaces. The CPU's figures are measured, the GPU's are not.

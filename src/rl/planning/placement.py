@@ -15,7 +15,7 @@ from rl.planning.memory import GIB, Memory, Parts
 from rl.planning.sizing import HEADROOM, size_inference, size_trainer
 from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.service import Dtype, Sizes
+from rl_core.sizes import Dtype, Sizes
 
 Backend = Literal["vllm", "embedded", "attached"]
 

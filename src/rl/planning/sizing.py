@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from inference.vllm import VLLM_CPU_CACHE_GIB
 from rl.planning.memory import GIB, Memory
 from rl_core.config import Config
-from rl_core.service import SHARED_TOKEN_WEIGHT, Sizes
+from rl_core.sizes import SHARED_TOKEN_WEIGHT, Sizes
 
 # A micro-batch should hold a group, so that its prompt runs once. Below this range the device idles; above, no gain.
 BUDGETS = {"cpu": (512, 2048), "cuda": (8192, 32768)}

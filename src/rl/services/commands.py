@@ -10,7 +10,7 @@ from rl.models.model_info import Model
 from rl.planning.devices import Gpu
 from rl.planning.placement import Placement
 from rl_core.config import Config
-from rl_core.service import Launch
+from rl_core.launch import Launch
 
 PYTHON = [sys.executable, "-P", "-m"]  # -P: a user's own trainer.py must not shadow ours
 START = [*PYTHON, "rl_core.start"]

@@ -14,7 +14,8 @@ from rl.planning.placement import Placement
 from rl.planning.sizing import fit_requests, least_cache, size_inference
 from rl.services.commands import Service, services
 from rl_core.config import Config
-from rl_core.service import Launch, Sizes
+from rl_core.launch import Launch
+from rl_core.sizes import Sizes
 
 
 @dataclass

@@ -17,8 +17,7 @@ import psutil
 from rl.services import reaper
 from rl.services.commands import Service
 from rl.supervision.restarts import Failure
-from rl_core.secrets import start_logged
-from rl_core.service import describe_exit
+from rl_core.logs import describe_exit, start_logged
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # The user's own variables win over these.

@@ -15,8 +15,10 @@ from rl_core.config import Config
 from rl_core.errors import InputError, NothingToLearn
 from rl_core.events import FATAL_KINDS, Event, decode_events
 from rl_core.files import Tail
+from rl_core.launch import Launch
+from rl_core.logs import quote_log
 from rl_core.run import history
-from rl_core.service import DISK_FULL, Launch, quote_log
+from rl_core.service import DISK_FULL
 
 NO_SPACE_BYTES = 2**16
 

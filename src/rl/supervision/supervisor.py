@@ -24,9 +24,9 @@ from rl.supervision.rewind import release_weights, rewind
 from rl_core.config import Config
 from rl_core.errors import InputError, Interrupted, RunError
 from rl_core.events import Reporter
+from rl_core.launch import Launch
 from rl_core.network.client import InferenceClient
 from rl_core.run import checkpoints, history
-from rl_core.service import Launch
 
 POLL_SECONDS = 0.2
 ECHO_SECONDS = 0.2  # a wrapper such as uv may pass on the Ctrl-C that we also got from the terminal

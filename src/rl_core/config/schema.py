@@ -10,8 +10,7 @@ from rl_core import secrets
 from rl_core.config.hardware import Inference, K8s, Slurm, Trainer
 from rl_core.config.section import Count, CountOrAll, Section, Share, Text, Texts, conflict
 from rl_core.config.sft import Sft
-
-Average = Literal["token", "rollout", "example", "constant"]
+from rl_core.plugins import Average
 
 
 class Sampling(Section):

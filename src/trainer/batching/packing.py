@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Literal
 
 from rl_core.messages import Turn
-from rl_core.service import SHARED_TOKEN_WEIGHT
+from rl_core.sizes import SHARED_TOKEN_WEIGHT
 from trainer.batching.flops import Work
 from trainer.batching.prefix_tree import common_length
 

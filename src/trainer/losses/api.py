@@ -7,8 +7,7 @@ from typing import Any, get_args
 
 from torch import Tensor
 
-from rl_core.config.schema import Average
-from rl_core.plugins import Declared, Need
+from rl_core.plugins import Average, Declared, Need
 
 
 @dataclass(frozen=True)

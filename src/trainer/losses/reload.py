@@ -5,8 +5,8 @@ import torch.distributed as dist
 from rl_core.config import Config
 from rl_core.errors import InputError
 from rl_core.events import Reporter
+from rl_core.launch import Launch
 from rl_core.plugins import Source
-from rl_core.service import Launch
 from trainer import distributed
 from trainer.losses.check import RUNS, check
 from trainer.losses.objective import Objective

@@ -20,8 +20,8 @@ from rl_torch.layers import takes_trees
 from rl_torch.precision import SIXTEEN_BITS, other_rounding
 from trainer.batching.packing import TokenSequence
 from trainer.distributed import largest, local
+from trainer.model.perturb import first_scale, perturbed, random_ids
 from trainer.model.policy import FastPath, Policy
-from trainer.weights.probe import first_scale, perturbed, random_ids
 
 # A difference passes if it is at most this floor plus so many times the measured noise.
 LOGPROB_FLOOR = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rl_core.config import Sampling
-from rl_core.service import CHUNK_LOGITS
+from rl_core.sizes import CHUNK_LOGITS
 from rl_torch.matmul import fp32_logits, linear
 
 NUCLEUS_GUESS = 256  # sorting a whole vocabulary is slow, and top_p nearly always ends within this many tokens

@@ -10,10 +10,10 @@ import torch.distributed as dist
 
 from rl_core import files
 from rl_core.config import Config
+from rl_core.launch import Launch
 from rl_core.messages import Finish, Saved, StepDone, Weights
 from rl_core.network.transport import Channel
 from rl_core.run import checkpoints
-from rl_core.service import Launch
 from trainer.distributed import gather
 from trainer.model.policy import Policy
 from trainer.token_batch import Tokens

@@ -3,7 +3,8 @@ import pytest
 from orchestrator.algorithm import advantages
 from orchestrator.algorithm.assign import load_advantage
 from rl_core.errors import RunError
-from rl_core.service import Launch, Sizes
+from rl_core.launch import Launch
+from rl_core.sizes import Sizes
 from support.batches import group_of
 
 

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from rl.services.commands import replica_names, services
 from rl.services.fallback import fallbacks
-from rl_core.service import Launch
+from rl_core.launch import Launch
 from support.rehearsal import plan, run_cases
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-from rl_core.service import GRAPHS_KEPT
+from rl_core.sizes import GRAPHS_KEPT
 
 Replay = Callable[[], Tensor]
 

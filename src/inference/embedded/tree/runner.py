@@ -12,7 +12,7 @@ from inference.embedded.request import Request
 from inference.embedded.tree.attention import POOLED, Pass, Pool, Tiles, decode_tiles, power_of_two, prefill_tiles
 from inference.embedded.tree.cuda_graphs import Graphs
 from inference.embedded.tree.prefix_cache import Prefixes
-from rl_core.service import PREFILL_TOKENS
+from rl_core.sizes import PREFILL_TOKENS
 
 PIECE = 256  # tokens of a prompt that attend in one call
 
