@@ -9,7 +9,7 @@ import os
 import secrets
 from typing import Any
 
-LIFE = secrets.token_hex(8)
+BOOT_ID = secrets.token_hex(8)
 
 
 def admits(authorization: bytes) -> bool:
@@ -24,7 +24,7 @@ class Guard:
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         async def stamp(message: dict[str, Any]) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), (b"x-tercet-life", LIFE.encode())]
+                message["headers"] = [*message.get("headers", ()), (b"x-tercet-life", BOOT_ID.encode())]
             await send(message)
 
         if scope["type"] == "lifespan" or admits(dict(scope["headers"]).get(b"authorization", b"")):

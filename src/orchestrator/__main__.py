@@ -4,23 +4,23 @@ import asyncio
 from contextlib import AsyncExitStack, suppress
 
 from orchestrator.algorithm.assign import load_advantage
-from orchestrator.checkpoints import RlCheckpoints
-from orchestrator.envs.pool import Workers, start_workers
-from orchestrator.evals.periodic import Evals
+from orchestrator.checkpoints import RlCheckpointer
+from orchestrator.envs.pool import EnvPool, start_workers
+from orchestrator.evals.periodic import PeriodicEvals
 from orchestrator.evals.runner import Evaluator
 from orchestrator.generation import weight_sync_check
-from orchestrator.generation.chat_template import Chat, import_transformers_without_torch
-from orchestrator.generation.router import Replicas
+from orchestrator.generation.chat_template import ChatTemplate, import_transformers_without_torch
+from orchestrator.generation.router import Router
 from orchestrator.generation.sampler import Sampler
 from orchestrator.generation.versions import Versions
 from orchestrator.loop import run_loop
-from orchestrator.metrics.health import Health
-from orchestrator.metrics.records import Records
-from orchestrator.metrics.wandb_logger import Tracker
-from orchestrator.rollouts.groups import Groups
+from orchestrator.metrics.health import HealthMonitor
+from orchestrator.metrics.records import MetricsWriter
+from orchestrator.metrics.wandb_logger import WandbLogger
+from orchestrator.rollouts.groups import GroupCollector
 from orchestrator.schedule import Schedule
 from orchestrator.signals import Signals
-from orchestrator.trainer_client import Ledger
+from orchestrator.trainer_client import TrainerClient
 from rl_core.config import Config
 from rl_core.errors import NothingToLearn
 from rl_core.events import Reporter
@@ -34,13 +34,13 @@ from rl_core.service import run_service
 async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> None:
     signals, folder = Signals(), launch.folder
     async with AsyncExitStack() as stack:
-        trainer, steps = (AsyncChannel(launch.address(name), launch.generation) for name in ("trainer", "steps"))
-        chat = Chat(launch.model_dir, config.trust_remote_code)
+        trainer, steps = (AsyncChannel(launch.address(name), launch.attempt) for name in ("trainer", "steps"))
+        chat = ChatTemplate(launch.model_dir, config.trust_remote_code)
         if config.sampling.enable_thinking is not None and not chat.has_thinking_switch:
             reporter.warn("sampling.enable_thinking has no effect: this model's chat template has no such switch.")
-        tracker = Tracker.started(config, launch, reporter, stack)
+        tracker = WandbLogger.started(config, launch, reporter, stack)
         versions = Versions(folder.weights, whole=not config.lora.enabled)
-        replicas = Replicas(versions, reporter)
+        replicas = Router(versions, reporter)
         await stack.enter_async_context(replicas.connected(launch.find_servers()))
         workers = await stack.enter_async_context(start_workers(config, config.env, launch, reporter))
         ready = await load_first_version(replicas, trainer, chat, reporter)
@@ -50,7 +50,7 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
         evaluator = Evaluator(folder, config.seed, reporter, tracker)
         on_one_cpu = launch.inference_device == "cpu" and len(launch.servers) == 1 and not config.inference.url
         repeatable = config.max_staleness == 0 and on_one_cpu
-        evals = Evals(config, workers, sampler, versions, evaluator, launch.model_dir, alone=repeatable)
+        evals = PeriodicEvals(config, workers, sampler, versions, evaluator, launch.model_dir, alone=repeatable)
         if launch.dry_run:
             await evals.dry_run()
             await trainer.send(Finish())
@@ -61,11 +61,11 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
             await evals.baseline()
 
         ranges = {each.label: each.loaded.result().reward_range for each in workers.training}
-        health = Health(config.max_flat_steps, ranges, reporter)
+        health = HealthMonitor(config.max_flat_steps, ranges, reporter)
         health.recall(history.steps(folder))
-        records = Records(folder, tracker, filtered=bool(config.buffer and config.buffer.filters))
-        groups = Groups(config, workers.training, sampler, records.elapsed, reporter, together=repeatable)
-        checkpoints = RlCheckpoints(config, launch, groups, evals)
+        records = MetricsWriter(folder, tracker, filtered=bool(config.buffer and config.buffer.filters))
+        groups = GroupCollector(config, workers.training, sampler, records.elapsed, reporter, together=repeatable)
+        checkpoints = RlCheckpointer(config, launch, groups, evals)
         if launch.step:
             await checkpoints.restore(changed)
         schedule = Schedule(config.groups_per_batch, config.max_steps, config.max_staleness, launch.step)
@@ -74,7 +74,7 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
             health.note_step(await records.step_done(done))
             evals.note(done.weights)
 
-        ledger = Ledger(trainer, steps, checkpoints, record, records.drop_untrained, reporter)
+        ledger = TrainerClient(trainer, steps, checkpoints, record, records.drop_untrained, reporter)
         async with ledger.open(signals):
             await run_loop(schedule, groups, advantage, ledger, versions, evals, health, records, reporter)
         checkpoints.complete()
@@ -90,7 +90,7 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
             reporter.stage(f"stopped early at step {schedule.last_step}: the evals stopped improving (eval.patience)")
 
 
-def check_fingerprints(workers: Workers, launch: Launch, reporter: Reporter) -> list[str]:
+def check_fingerprints(workers: EnvPool, launch: Launch, reporter: Reporter) -> list[str]:
     """Says what has changed since the checkpoint. Returns the environments that have other training examples."""
     changed = []
     for environment in dict.fromkeys([*workers.training, *(each.environment for each in workers.evaluated)]):
@@ -103,7 +103,7 @@ def check_fingerprints(workers: Workers, launch: Launch, reporter: Reporter) -> 
     return changed
 
 
-async def load_first_version(replicas: Replicas, trainer: AsyncChannel, chat: Chat, reporter: Reporter) -> Ready:
+async def load_first_version(replicas: Router, trainer: AsyncChannel, chat: ChatTemplate, reporter: Reporter) -> Ready:
     count = await replicas.wait_until_up()
     reporter.stage("inference ready" + f": {count} replicas" * (count > 1))
     reporter.status("waiting for the trainer's first weights")

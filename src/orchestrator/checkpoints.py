@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 import msgspec
 
-from orchestrator.evals.periodic import Evals
-from orchestrator.rollouts.groups import Groups, Position
+from orchestrator.evals.periodic import PeriodicEvals
+from orchestrator.rollouts.groups import DataPosition, GroupCollector
 from orchestrator.schedule import BATCHES_AHEAD
 from rl_core import files
 from rl_core.config import Config
@@ -16,7 +16,7 @@ from rl_core.messages import Batch, Weights
 from rl_core.run import checkpoints, history
 
 
-class Checkpoints:
+class Checkpointer:
     """As it is, for SFT, whose place in the data is in its metrics."""
 
     def __init__(self, config: Config, launch: Launch) -> None:
@@ -32,7 +32,7 @@ class Checkpoints:
             for record in (self._folder.metrics, self._folder.evals):
                 if record.exists():
                     files.flush(record)
-            checkpoints.seal(self._folder.checkpoint(step), step, self._launch.base, self._config)
+            checkpoints.commit(self._folder.checkpoint(step), step, self._launch.base, self._config)
 
         await asyncio.to_thread(write)
         self._newest = step
@@ -52,15 +52,15 @@ class Checkpoints:
 
 
 class State(msgspec.Struct):
-    position: Position
+    position: DataPosition
     unevaluated: list[int]  # earlier versions whose evals had not ended. Their weights are under unevaluated/
 
 
-class RlCheckpoints(Checkpoints):
-    def __init__(self, config: Config, launch: Launch, groups: Groups, evals: Evals) -> None:
+class RlCheckpointer(Checkpointer):
+    def __init__(self, config: Config, launch: Launch, groups: GroupCollector, evals: PeriodicEvals) -> None:
         super().__init__(config, launch)
         self._groups, self._evals = groups, evals
-        self._positions: dict[int, Position] = {}  # for each step at which the trainer could still stop
+        self._positions: dict[int, DataPosition] = {}  # for each step at which the trainer could still stop
 
     async def restore(self, changed: Collection[str]) -> None:
         """`changed` names the environments whose training examples are not those of the checkpoint."""

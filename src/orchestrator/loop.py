@@ -8,13 +8,13 @@ import asyncio
 from collections.abc import Awaitable
 
 from orchestrator.algorithm.assign import Assign
-from orchestrator.evals.periodic import Evals
+from orchestrator.evals.periodic import PeriodicEvals
 from orchestrator.generation.versions import Versions
-from orchestrator.metrics.health import Health
-from orchestrator.metrics.records import Records
-from orchestrator.rollouts.groups import Groups
+from orchestrator.metrics.health import HealthMonitor
+from orchestrator.metrics.records import MetricsWriter
+from orchestrator.rollouts.groups import GroupCollector
 from orchestrator.schedule import Schedule, Ticket
-from orchestrator.trainer_client import Ledger
+from orchestrator.trainer_client import TrainerClient
 from rl_core.events import Reporter
 from rl_core.messages import Group, Weights
 
@@ -23,13 +23,13 @@ STATUS_SECONDS = 1
 
 async def run_loop(
     schedule: Schedule,
-    groups: Groups,
+    groups: GroupCollector,
     assign_advantages: Assign,
-    ledger: Ledger,
+    ledger: TrainerClient,
     versions: Versions,
-    evals: Evals,
-    health: Health,
-    records: Records,
+    evals: PeriodicEvals,
+    health: HealthMonitor,
+    records: MetricsWriter,
     reporter: Reporter,
 ) -> None:
     inbox: asyncio.Queue[Weights | tuple[Ticket, Group | None]] = asyncio.Queue()

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from orchestrator.checkpoints import Checkpoints
+from orchestrator.checkpoints import Checkpointer
 from orchestrator.signals import Signals
 from rl_core.events import Reporter
 from rl_core.messages import Batch, Finish, Saved, StepDone, Weights
@@ -13,10 +13,10 @@ from rl_core.network.transport import AsyncChannel
 
 
 @dataclass
-class Ledger:
+class TrainerClient:
     trainer: AsyncChannel
     steps: AsyncChannel
-    checkpoints: Checkpoints
+    checkpoints: Checkpointer
     record: Callable[[StepDone], Awaitable[None]]
     drop_untrained: Callable[[], Awaitable[None]] | None
     reporter: Reporter
@@ -49,6 +49,6 @@ class Ledger:
                     await self.record(done)
                     self.published.put_nowait(done.weights)
                 case Saved(step):
-                    await self.checkpoints.seal(step)
+                    await self.checkpoints.commit(step)
                 case Finish():
                     return

@@ -18,7 +18,7 @@ from rl.jobs.run import Run
 from rl_core.config import Config
 from rl_core.config.load import merge_sources
 from rl_core.config.schema import Eval
-from rl_core.config.sources import Source, read_file, read_sources
+from rl_core.config.sources import ConfigSource, read_file, read_sources
 from rl_core.errors import InputError, RunError
 
 Place = str | os.PathLike[str]
@@ -111,9 +111,9 @@ def evaluate(
 def _resolve(config: Place | Mapping[str, Any] | None, bundle: Bundle, settings: dict[str, Any]) -> Config:
     """A file or table first, then RL_* variables, then keywords: the order of the command line."""
 
-    def source(title: str, table: Mapping[str, Any]) -> Source:
+    def source(title: str, table: Mapping[str, Any]) -> ConfigSource:
         try:
-            return Source(title, json.loads(json.dumps(table, default=os.fspath)))
+            return ConfigSource(title, json.loads(json.dumps(table, default=os.fspath)))
         except TypeError as error:
             raise InputError(f"{title}: settings must be plain data: {error}.") from None
 

@@ -37,7 +37,7 @@ class _Console(Console):
             self.on_broken_pipe()
 
 
-class View:
+class RunConsole:
     def __init__(self, max_steps: int = 0, stderr: bool = False) -> None:
         self._console = _Console(highlight=False, soft_wrap=True, stderr=stderr)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)

@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from rl.models.model_info import describe_model
-from rl.planning.memory import GIB, Memory
+from rl.planning.memory import GIB, MemoryModel
 from rl.planning.sizing import size_trainer
 from rl_checks import models, reference
 from rl_checks.bench import Bench, Result
@@ -21,7 +21,7 @@ from rl_core.messages import Batch, Group, Rollout, Turn
 from trainer.batching.flops import matmul_rate
 from trainer.gradient import accumulate_gradient
 from trainer.optimizer import AdamW
-from trainer.token_batch import Tokens
+from trainer.token_batch import TokenBatch
 
 LONG = 16384
 AIMS = {"Qwen3-0.6B": 27_000, "Qwen3-4B": 9_400}  # tokens a second on an H100
@@ -78,13 +78,13 @@ class Speeds:
         config = Config.model_validate(settings | rollouts)
         gc.collect()
         torch.cuda.empty_cache()
-        memory = Memory(config, describe_model(config.model, config.max_seq_len), self._device, 2)
+        memory = MemoryModel(config, describe_model(config.model, config.max_seq_len), self._device, 2)
         sizes = size_trainer(memory, 1, torch.cuda.mem_get_info()[0] if self._on_gpu else 4 * GIB)
         policy = start_policy(folder, None, self._device, self._bench.dtype, sizes.recomputed_blocks, config.lora)
         policy.share_prefixes = share_prefixes
         optimizer, rate = AdamW(policy.trained().values(), config.optimizer), matmul_rate(policy.device, policy.dtype)
 
-        def step() -> Tokens:
+        def step() -> TokenBatch:
             tokens = accumulate_gradient(policy, batch, GRPO, config.sampling, sizes.micro_batch_tokens)
             optimizer.update(config.learning_rate)
             return tokens

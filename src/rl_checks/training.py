@@ -15,8 +15,8 @@ from trainer.losses.builtin import grpo
 from trainer.losses.objective import Objective
 from trainer.model.fast_paths import enable_fast_paths
 from trainer.model.policy import Policy
-from trainer.model.sharding import Shards
-from trainer.token_batch import Tokens
+from trainer.model.sharding import ShardingOptions
+from trainer.token_batch import TokenBatch
 
 
 def objective(function: Callable[..., Any] = grpo, max_tokens: int = 16, **settings: Any) -> Objective:
@@ -33,7 +33,7 @@ def start_policy(
     dtype: torch.dtype = torch.float32,
     recompute: int = 0,
     lora: Lora | None = None,
-    shards: Shards | None = None,
+    shards: ShardingOptions | None = None,
 ) -> Policy:
     policy = Policy(str(model_dir), lora or Lora(r=4, alpha=8), dtype, torch.device(device), 0, shards)
     if adapter:
@@ -46,7 +46,7 @@ def start_policy(
 
 def gradient(
     policy: Policy, batch: Batch, budget: int, loss: Objective = GRPO, **sampling: Any
-) -> tuple[dict[str, Tensor], Tokens]:
+) -> tuple[dict[str, Tensor], TokenBatch]:
     policy.zero_grad()
     tokens = accumulate_gradient(policy, batch, loss, Sampling(**sampling), budget)
     return gradient_of(policy), tokens

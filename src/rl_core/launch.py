@@ -9,8 +9,8 @@ import msgspec
 
 from rl_core import files
 from rl_core.errors import InputError
-from rl_core.network.heartbeat import Board, Report
-from rl_core.run.checkpoints import Base
+from rl_core.network.heartbeat import HeartbeatReader, MachineStatus
+from rl_core.run.checkpoints import BaseIdentity
 from rl_core.run.folder import RunFolder
 from rl_core.sizes import Dtype, Sizes
 
@@ -29,12 +29,12 @@ class Launch(msgspec.Struct):
     dry_run: bool = False
     start_from: str = ""  # the folder of an adapter, or without LoRA of a model
     frozen_experts: bool = False  # they neither train nor travel
-    base: Base = Base("", "")
+    base: BaseIdentity = BaseIdentity("", "")
     step: int = 0  # of the checkpoint that the trainer and the orchestrator start from
     restarted: bool = False  # after a failure, and not by the user
     # With several machines:
     machine: str = ""  # this one's name; empty for the orchestrator's
-    generation: str = ""  # new whenever the trainer and the orchestrator start
+    attempt: str = ""  # new whenever the trainer and the orchestrator start
     channels: dict[str, str] = {}  # the orchestrator's TCP addresses
     first_rank: int = 0  # of this machine
     world_size: int = 0
@@ -69,11 +69,11 @@ class Launch(msgspec.Struct):
     @property
     def meeting_file(self) -> Path:
         """Where the ranks find each other."""
-        return self.folder.cluster / f"ranks-{self.generation}" if self.channels else Path(self.socket_dir, "ranks")
+        return self.folder.cluster / f"ranks-{self.attempt}" if self.channels else Path(self.socket_dir, "ranks")
 
     def find_servers(self) -> Callable[[], list[str]]:
         """A function that gives the replicas' addresses. Those on other machines may come and go."""
-        board = Board(self.folder.cluster, "inference-*", Report)
+        board = HeartbeatReader(self.folder.cluster, "inference-*", MachineStatus)
 
         def find() -> list[str]:
             if self.servers or not self.channels:

@@ -16,7 +16,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from rl_core.errors import InputError, suggest
 
-Kind = Literal["loss", "advantage"]
+PluginKind = Literal["loss", "advantage"]
 Average = Literal["token", "rollout", "example", "constant"]
 Need = Literal["ref_logprobs", "entropy"]
 BUILT_IN = {
@@ -29,7 +29,7 @@ BUILT_IN = {
 
 
 @dataclass(frozen=True)
-class Declared:
+class LossDeclaration:
     """What `@loss` says of a loss."""
 
     average: Average = "token"
@@ -38,21 +38,21 @@ class Declared:
     zero_on_flat: bool = False
 
 
-def declared_by(function: Callable[..., Any]) -> Declared:
-    return getattr(function.func if isinstance(function, partial) else function, "declared", Declared())
+def declared_by(function: Callable[..., Any]) -> LossDeclaration:
+    return getattr(function.func if isinstance(function, partial) else function, "declared", LossDeclaration())
 
 
 @dataclass(frozen=True)
-class Source:
+class PluginSource:
     """Where a function is defined."""
 
-    kind: Kind
+    kind: PluginKind
     path: Path
     function: str
     package: str = ""  # for its relative imports
 
     @classmethod
-    def find(cls, kind: Kind, name: str) -> Self:
+    def find(cls, kind: PluginKind, name: str) -> Self:
         (file, names), (place, _, function) = BUILT_IN[kind], name.rpartition(":")
         if name in names:
             return cls(kind, Path(__file__).parents[1] / file, name)
@@ -95,7 +95,7 @@ class Source:
         return function
 
 
-def bind(kind: Kind, function: Callable[..., Any], args: dict[str, Any]) -> Callable[..., Any]:
+def bind(kind: PluginKind, function: Callable[..., Any], args: dict[str, Any]) -> Callable[..., Any]:
     """The function with the config's args filled in, after checking them against its signature."""
     signature, title = inspect.signature(function), getattr(function, "__name__", kind)
     _, *keywords = signature.parameters.values() or [None]

@@ -23,11 +23,11 @@ from rl_torch.precision import fast_cpu_products
 from trainer import distributed
 from trainer.batching.flops import matmul_rate
 from trainer.gradient import accumulate_gradient
-from trainer.losses.reload import LossSource
+from trainer.losses.reload import LossReloader
 from trainer.memory_warmup import try_the_worst
 from trainer.model.fast_paths import enable_fast_paths
 from trainer.model.policy import Policy
-from trainer.model.sharding import Shards
+from trainer.model.sharding import ShardingOptions
 from trainer.oom import peak_bytes
 from trainer.optimizer import AdamW, learning_rate_at
 from trainer.sft import Supervised
@@ -52,9 +52,9 @@ def train(config: Config, launch: Launch, reporter: Reporter) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler sends it to every process, and we must live to save
     device = distributed.join(launch.trainer_device, str(launch.meeting_file), launch.first_rank, launch.world_size)
     reporter = reporter if dist.get_rank() == 0 else reporter.silenced()
-    loss = Supervised() if config.is_sft else LossSource(config, launch, reporter)
+    loss = Supervised() if config.is_sft else LossReloader(config, launch, reporter)
     sampling = Sampling() if config.is_sft else config.sampling
-    link = distributed.Link(launch.address("trainer"), launch.generation)
+    link = distributed.OrchestratorLink(launch.address("trainer"), launch.attempt)
     cores = Cores(launch.socket_dir, "trainer", launch.sizes.shared_cores // dist.get_world_size())
     with cores.working():
         policy = load(config, launch, device, reporter)
@@ -123,7 +123,7 @@ def train(config: Config, launch: Launch, reporter: Reporter) -> None:
                 "time/optimizer": updating,
                 "speed/trained": tokens.trained / seconds,
                 "speed/mfu": tokens.flops / seconds / peak_rate / dist.get_world_size(),
-                "memory/trainer": distributed.largest(peak_bytes(device)) / 2**30,
+                "memory/trainer": distributed.max_over_ranks(peak_bytes(device)) / 2**30,
             }
             if isinstance(loss, Supervised) and batch.validate:
                 reporter.status(f"validating step {step}")
@@ -142,7 +142,7 @@ def train(config: Config, launch: Launch, reporter: Reporter) -> None:
 def load(config: Config, launch: Launch, device: torch.device, reporter: Reporter) -> Policy:
     reporter.status("loading the model")
     dtype, sizes = getattr(torch, launch.dtype), launch.sizes
-    shards = Shards(config.trainer.copies, config.trainer.cpu_offload) if sizes.shard_base else None
+    shards = ShardingOptions(config.trainer.copies, config.trainer.cpu_offload) if sizes.shard_base else None
     frozen: Final = "experts" if launch.frozen_experts else "routers"
     policy = Policy(launch.model_dir, config.lora, dtype, device, config.seed, shards, config.trust_remote_code, frozen)
     if start := launch.folder.checkpoint(launch.step) if launch.step else launch.start_from:
@@ -160,7 +160,12 @@ def load(config: Config, launch: Launch, device: torch.device, reporter: Reporte
 
 
 def prove(
-    policy: Policy, publisher: Publisher, link: distributed.Link, version: int, advantage: str, reporter: Reporter
+    policy: Policy,
+    publisher: Publisher,
+    link: distributed.OrchestratorLink,
+    version: int,
+    advantage: str,
+    reporter: Reporter,
 ) -> None:
     """Publishes the first version, and plays the trainer's part in the proof of the weight path."""
     probe = Probe(policy)

@@ -51,7 +51,7 @@ def local(sharded: Any) -> torch.Tensor:
     return sharded.to_local().detach()
 
 
-def largest(value: float) -> float:
+def max_over_ranks(value: float) -> float:
     """The same number on every rank, so that all of them take the same branch."""
     shared = torch.tensor(value, dtype=torch.float64).nan_to_num(nan=torch.inf)
     dist.all_reduce(shared, dist.ReduceOp.MAX)
@@ -61,17 +61,17 @@ def largest(value: float) -> float:
 def gather(value: Any) -> list[Any]:
     """Every rank's plain value, on every rank. torch's own all_gather_object would pickle."""
     data = msgspec.msgpack.encode(value)
-    rows = torch.zeros(dist.get_world_size(), int(largest(len(data))) + 1, dtype=torch.uint8)
+    rows = torch.zeros(dist.get_world_size(), int(max_over_ranks(len(data))) + 1, dtype=torch.uint8)
     rows[dist.get_rank(), : len(data) + 1] = torch.frombuffer(bytearray(data + b"."), dtype=torch.uint8)  # an end mark
     dist.all_reduce(rows)
     return [msgspec.msgpack.decode(row.numpy().tobytes().rstrip(b"\0")[:-1]) for row in rows]
 
 
-class Link:
+class OrchestratorLink:
     """The channel to the orchestrator. Rank 0 holds it, and every rank receives."""
 
-    def __init__(self, address: str, generation: str) -> None:
-        self._channel = Channel(address, generation) if dist.get_rank() == 0 else None
+    def __init__(self, address: str, attempt: str) -> None:
+        self._channel = Channel(address, attempt) if dist.get_rank() == 0 else None
         self._unread: deque[bytes] = deque()
 
     def send(self, message: msgspec.Struct) -> None:

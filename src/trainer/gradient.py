@@ -9,19 +9,19 @@ from torch import Tensor
 
 from rl_core.config import Sampling
 from rl_core.messages import Batch
-from trainer.batching.packing import TokenSequence, deal, to_sequences
+from trainer.batching.packing import TokenSequence, partition, to_sequences
 from trainer.batching.transfer import upload
 from trainer.distributed import gather
 from trainer.losses.objective import Objective
 from trainer.model.policy import Policy
 from trainer.oom import failing_together
-from trainer.token_batch import Tokens
+from trainer.token_batch import TokenBatch
 
 FILLER = TokenSequence([0, 0, 0], [2])  # for a rank with no work that must still join each pass
 
 
 def own_micro_batches(policy: Policy, sequences: dict[int, list[TokenSequence]], budget: int) -> list[list[int]]:
-    dealt = deal(sequences, dist.get_world_size(), budget, policy.layout, policy.work)
+    dealt = partition(sequences, dist.get_world_size(), budget, policy.layout, policy.work)
     own = dealt[dist.get_rank()]
     return own + [[]] * (max(map(len, dealt)) - len(own)) * policy.sharding.in_lockstep
 
@@ -33,10 +33,10 @@ def accumulate_gradient(
     sampling: Sampling,
     budget: int,
     progress: Callable[[str], None] = lambda text: None,
-    earlier: Tokens | None = None,
-) -> Tokens:
+    earlier: TokenBatch | None = None,
+) -> TokenBatch:
     """Leaves the objective's gradient in `.grad`. After a step's first update, `earlier` is what that returned."""
-    tokens, ranks = earlier or Tokens.of(batch), dist.get_world_size()
+    tokens, ranks = earlier or TokenBatch.of(batch), dist.get_world_size()
     members = [(group, rollout) for group in batch.groups for rollout in group.rollouts]
     sequences = {
         index: to_sequences(rollout.turns)

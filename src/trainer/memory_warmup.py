@@ -11,12 +11,12 @@ from trainer.batching.packing import to_sequences
 from trainer.gradient import accumulate_gradient
 from trainer.losses.objective import Objective
 from trainer.model.policy import Policy
-from trainer.oom import Budget, failing_together
+from trainer.oom import OomBackoff, failing_together
 
 NOTICEABLE_SECONDS = 10
 
 
-def try_the_worst(policy: Policy, objective: Objective, config: Config, tokens: int, reporter: Reporter) -> Budget:
+def try_the_worst(policy: Policy, objective: Objective, config: Config, tokens: int, reporter: Reporter) -> OomBackoff:
     reporter.status("trying the largest micro-batch")
     # On a CPU the backward pass would take most of the time, and add only one block's memory.
     forward_only = policy.device.type == "cpu" and not policy.sharding.in_lockstep
@@ -32,7 +32,7 @@ def try_the_worst(policy: Policy, objective: Objective, config: Config, tokens: 
             accumulate_gradient(policy, batch, objective, config.sampling, tokens)
         policy.zero_grad()
 
-    began, budget = time.monotonic(), Budget(policy, tokens, config.max_seq_len, reporter.warn)
+    began, budget = time.monotonic(), OomBackoff(policy, tokens, config.max_seq_len, reporter.warn)
     budget.run(attempt)
     if (seconds := time.monotonic() - began) > NOTICEABLE_SECONDS:
         reporter.stage(

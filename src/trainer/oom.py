@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 
 from rl_core.errors import RunError
-from trainer.distributed import largest
+from trainer.distributed import max_over_ranks
 from trainer.model.policy import Policy
 
 Result = TypeVar("Result")
@@ -21,7 +21,7 @@ class _OutOfMemory(Exception):
     """On some rank. All of them raise it."""
 
 
-class Budget:
+class OomBackoff:
     def __init__(self, policy: Policy, tokens: int, max_seq_len: int, warn: Callable[[str], None]) -> None:
         self._policy, self.tokens, self._max_seq_len, self._warn = policy, tokens, max_seq_len, warn
 
@@ -69,7 +69,7 @@ def failing_together(policy: Policy) -> Iterator[None]:
                 "Lower trainer.micro_batch_tokens or max_seq_len, or give it more trainer.ranks."
             ) from error
         failed = True
-    if largest(failed):
+    if max_over_ranks(failed):
         raise _OutOfMemory
 
 

@@ -21,7 +21,7 @@ PER_ROLLOUT = ("rewards", "truncated", "group_ids")
 
 
 @dataclass
-class Tokens:
+class TokenBatch:
     """A batch's sampled tokens end to end, on the CPU, with what the trainer found. NaN where it skipped."""
 
     step: int
@@ -35,7 +35,7 @@ class Tokens:
     flops: float = 0.0
 
     @classmethod
-    def of(cls, batch: Batch) -> "Tokens":
+    def of(cls, batch: Batch) -> "TokenBatch":
         rollouts = [rollout for group in batch.groups for rollout in group.rollouts]
         turns = [(index, turn) for rollout in rollouts for index, turn in enumerate(rollout.turns)]
         lengths = torch.tensor([rollout.sampled_tokens for rollout in rollouts])
@@ -58,7 +58,7 @@ class Tokens:
         return cls(batch.step, per_token, per_rollout, lengths)
 
     @classmethod
-    def load(cls, folder: Path, step: int | None) -> "Tokens":
+    def load(cls, folder: Path, step: int | None) -> "TokenBatch":
         """Without a step, the last."""
         steps = sorted(int(path.stem.removeprefix("step_")) for path in folder.glob("step_*[0-9].safetensors"))
         step = max(steps, default=0) if step is None else step

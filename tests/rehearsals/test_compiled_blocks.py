@@ -13,7 +13,7 @@ from rl_checks.training import GRPO, gradient
 from rl_core.config import Config, Lora
 from support.rehearsal.flash import flash_attention_on_the_cpu
 from trainer.memory_warmup import try_the_worst
-from trainer.model.attention import Varlen
+from trainer.model.attention import FlashTreeAttention
 from trainer.model.fast_paths import enable_fast_paths
 from trainer.model.policy import Policy
 from trainer.weights.probe import Probe
@@ -81,6 +81,6 @@ def test_a_call_that_the_operators_schema_refuses_fails_the_rehearsal(rehearse, 
     def attend(self, query, key, value, scale, window):
         return torch.ops.aten._flash_attention_forward(query, key, value, *self._starts, *self._longest, causal=True)[0]
 
-    monkeypatch.setattr(Varlen, "attend", attend)
+    monkeypatch.setattr(FlashTreeAttention, "attend", attend)
     with torch._dynamo.config.patch(disable=True), pytest.raises(AssertionError, match="FlashAttention"):
         rehearse("eager")

@@ -1,7 +1,7 @@
 import pytest
 
 from rl_core.errors import InputError
-from rl_core.plugins import Source, bind, split_at_commas
+from rl_core.plugins import PluginSource, bind, split_at_commas
 
 TEXT = """from __future__ import annotations
 from typing import Literal
@@ -12,7 +12,7 @@ def mine(groups, need, pair: tuple[float, float] = (0, 1), mode: Literal["é"] =
 
 
 def load(name, **args):
-    source = Source.find("advantage", name)
+    source = PluginSource.find("advantage", name)
     return bind("advantage", source.load(source.read()), args)
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from orchestrator.generation.chat_template import Chat
-from orchestrator.worker.protocol import AskTurn
+from orchestrator.generation.chat_template import ChatTemplate
+from orchestrator.worker.protocol import TurnRequest
 from rl_checks import models, reference
 from support.envs import episodes
 from support.runs import assert_vllm_sampled, env, rl, rows, turns_of, write_config
@@ -19,12 +19,12 @@ CALL = '<tool_call>{{"name":"echo","arguments":{{"x":"{}"}}}}</tool_call><|im_en
 def caller(tmp_path_factory):
     """A tiny model, taught to answer the tool environment's prompt with a call."""
     folder = models.build("qwen3", tmp_path_factory.mktemp("caller"), initializer_range=0.05)
-    chat, rng = Chat(str(folder)), random.Random(0)
+    chat, rng = ChatTemplate(str(folder)), random.Random(0)
     tools = [
         {"type": "function", "function": tool.model_dump(exclude={"strict"})}
         for tool in episodes.load_environment("tool").tool_defs
     ]
-    prompt = chat.prompt_ids(AskTurn(0, 0, 0, [{"role": "user", "content": "Go"}], tools), [], None)
+    prompt = chat.prompt_ids(TurnRequest(0, 0, 0, [{"role": "user", "content": "Go"}], tools), [], None)
     model = AutoModelForCausalLM.from_pretrained(folder)
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
     for _ in range(150):

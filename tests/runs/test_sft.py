@@ -9,8 +9,8 @@ import pytest
 import tomli_w
 import torch
 
-from orchestrator.generation.chat_template import Chat
-from orchestrator.sft.batches import Supply
+from orchestrator.generation.chat_template import ChatTemplate
+from orchestrator.sft.batches import SftBatches
 from orchestrator.sft.data import read_data
 from rl_checks import models, reference
 from rl_core.config.load import load_config
@@ -55,7 +55,7 @@ def order_of_an_unbroken_run(config, model, examples):
     """The rows that are held out, and the first rows that are trained on. The seed decides which they are."""
     config = load_config([*map(str, config)]).config
     examples_read = read_data(config.sft, config.model, Listener())
-    supply = Supply(config, examples_read, Chat(str(model)), Mock(), seen=0, split_rule="by-row")
+    supply = SftBatches(config, examples_read, ChatTemplate(str(model)), Mock(), seen=0, split_rule="by-row")
     return ([group.example_id for group in groups] for groups in (supply.validation(), supply.take(examples)))
 
 

@@ -10,13 +10,17 @@ from rl_core import files
 from rl_core.config import Lora, Optimizer
 from support.batches import random_batch
 from trainer import distributed
-from trainer.model.sharding import Shards
+from trainer.model.sharding import ShardingOptions
 from trainer.optimizer import AdamW
 from trainer.weights import checkpoint
 from trainer.weights.writers import ModelWriter
 
 FULL, RATE = Lora(enabled=False), 1e-3
-SPREADS = {"qwen3_moe": Shards(), "llama": Shards(copies=2), "glm4_moe": Shards(offload=True)}
+SPREADS = {
+    "qwen3_moe": ShardingOptions(),
+    "llama": ShardingOptions(copies=2),
+    "glm4_moe": ShardingOptions(offload=True),
+}
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.envs.scores import Played, RewardScale
+from orchestrator.envs.scores import GroupOutcome, RewardScale
 from orchestrator.worker.classic import Classic
-from orchestrator.worker.protocol import Answer, AskTurn
+from orchestrator.worker.protocol import Reply, TurnRequest
 
 
 def call(name, **arguments):
@@ -26,11 +26,11 @@ def model(script, history=None):
         message = {"role": "assistant", "content": reply} if isinstance(reply, str) else reply
         answer = (
             replace(reply, call=number)
-            if isinstance(reply, Answer)
-            else Answer(number, message, "stop", [1], [2], [-1.0])
+            if isinstance(reply, Reply)
+            else Reply(number, message, "stop", [1], [2], [-1.0])
         )
         if history is not None and not answer.error:
-            history.append((AskTurn(number, 0, 0, messages, tools), answer))
+            history.append((TurnRequest(number, 0, 0, messages, tools), answer))
         return answer
 
     return ask
@@ -51,7 +51,7 @@ async def evaluate(environment, groups, limits=None):
     for row, scripts in enumerate(groups):
         histories = [[] for _ in scripts]
         outcomes = await classic.run_group(classic.examples("train")[row], list(map(model, scripts, histories)), print)
-        played.append(Played("task", row, "", outcomes, histories))
+        played.append(GroupOutcome("task", row, "", outcomes, histories))
     low, high = classic.stated_range or classic.weights_range
     scale = RewardScale((low, high) if low < high else (0, 1), bool(classic.stated_range))
     failures = [failure for each in played for failure in each.failures]

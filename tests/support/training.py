@@ -14,8 +14,8 @@ from rl_checks.training import GRPO, gradient, objective, start_policy
 from support.batches import random_batch
 from support.objectives import SETTINGS, reinforce
 from trainer import distributed
-from trainer.model.sharding import Shards
-from trainer.oom import Budget
+from trainer.model.sharding import ShardingOptions
+from trainer.oom import OomBackoff
 
 
 def run_out_of_memory(policy, when):
@@ -44,13 +44,13 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     distributed.join("cpu", str(folder / "meeting"))
     for label, (model_dir, adapter, shard_base, cases) in json.loads((folder / "cases.json").read_text()).items():
-        policy = start_policy(model_dir, adapter, shards=Shards() if shard_base else None)
+        policy = start_policy(model_dir, adapter, shards=ShardingOptions() if shard_base else None)
         for name, budget in cases:
             short = name == "short of memory" and dist.get_rank() == 1
             with run_out_of_memory(policy, lambda positions, short=short: short and positions > 64):
                 loss = objective(reinforce, **SETTINGS[name]) if name in SETTINGS else GRPO
                 work = partial(gradient, policy, batch_named(name), loss=loss, temperature=0.7)
-                found, tokens = (limit := Budget(policy, budget, 32, print)).run(work)
+                found, tokens = (limit := OomBackoff(policy, budget, 32, print)).run(work)
             assert (limit.tokens < budget) == (name == "short of memory")
             if dist.get_rank() == 0:
                 save_file(

@@ -15,7 +15,7 @@ from rl_core.config import Optimizer
 from rl_core.run.checkpoints import tensor_files
 from support.batches import random_batch
 from support.four_ranks import FULL, RATE, SPREADS
-from trainer.model.sharding import Shards
+from trainer.model.sharding import ShardingOptions
 from trainer.optimizer import AdamW
 from trainer.weights.writers import ModelWriter
 
@@ -79,7 +79,7 @@ def test_in_bf16_the_master_weights_keep_an_update_that_bf16_would_round_away(on
 
 @pytest.mark.parametrize("kind", ["llama", "glm4_moe"])
 def test_a_sharded_base_starts_with_the_adapter_of_a_whole_one(one_rank, tiny, kind):
-    whole, sharded = (start_policy(tiny(kind), shards=each) for each in (None, Shards()))
+    whole, sharded = (start_policy(tiny(kind), shards=each) for each in (None, ShardingOptions()))
     assert all(
         torch.equal(each.full_tensor(), sharded.trained()[name].full_tensor()) for name, each in whole.trained().items()
     )

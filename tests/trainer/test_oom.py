@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rl.models.model_info import describe_model
-from rl.planning.memory import GAPS, Memory
+from rl.planning.memory import GAPS, MemoryModel
 from rl_checks import reference
 from rl_checks.batches import random_trees
 from rl_checks.models import build
@@ -14,13 +14,13 @@ from rl_core.errors import RunError
 from rl_core.sizes import Sizes
 from support.training import run_out_of_memory
 from trainer.memory_warmup import worst_batch
-from trainer.oom import Budget
+from trainer.oom import OomBackoff
 
 
 def test_a_step_that_runs_out_of_memory_starts_again_and_gives_the_same_gradient(one_rank, tiny, adapter):
     policy, batch, warnings, passes = start_policy(tiny(), adapter()), random_trees(1), [], []
     run_out_of_memory(policy, lambda positions: passes.append(positions) or len(passes) in (2, 4))
-    budget = Budget(policy, 128, 64, warnings.append)
+    budget = OomBackoff(policy, 128, 64, warnings.append)
     found, _ = budget.run(partial(gradient, policy, batch))
     assert reference.relative_error(found, reference.grpo_gradient(reference.load(tiny(), adapter()), batch)) < 1e-4
     assert (budget.tokens, policy.recomputed, len(warnings)) == (64, 1, 2)
@@ -30,7 +30,7 @@ def test_when_nothing_fits_the_error_names_the_cure(one_rank, tiny):
     policy = start_policy(tiny())
     run_out_of_memory(policy, lambda positions: True)
     with pytest.raises(RunError, match="Lower max_seq_len"):
-        Budget(policy, 512, 128, print).run(partial(gradient, policy, random_trees(1)))
+        OomBackoff(policy, 512, 128, print).run(partial(gradient, policy, random_trees(1)))
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3"])
@@ -44,7 +44,7 @@ def test_the_plan_counts_what_the_worst_micro_batch_keeps(one_rank, tmp_path, ki
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         assert gradient(policy, worst_batch(2048, 512, 64, ranks=1), 2048)[1].computed == 2048
-    memory = Memory(
+    memory = MemoryModel(
         Config(model="m", env=[{"id": "e"}], max_seq_len=512, lora={"r": 4}), describe_model(str(folder), 512), "cpu", 4
     )
     planned = memory.trainer(Sizes(2048), ranks=1)["activations"] / GAPS["cpu"]

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from inference.embedded.lora import Adapters
+from inference.embedded.lora import AdapterLayers
 from inference.embedded.request import Request
 from inference.embedded.sampler import sample
 from rl_torch.matmul import set_weight
@@ -20,7 +20,7 @@ class Runner(Protocol):
     """Holds the model, and its memory of the requests in progress."""
 
     model: Any
-    adapters: Adapters
+    adapters: AdapterLayers
 
     def admit(self, request: Request) -> bool:
         """Sets memory aside for the whole request, if there is enough."""

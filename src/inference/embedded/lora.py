@@ -23,7 +23,7 @@ class Adapter:
     identity: object = field(default_factory=object)  # cached tokens hold on to this, and not to the weights
 
 
-class Adapters:
+class AdapterLayers:
     def __init__(self, model: Any) -> None:
         head = model.get_output_embeddings()
         linear = (nn.Linear, Conv1D)

@@ -18,7 +18,7 @@ from inference.embedded.lora import Adapter
 from inference.embedded.request import Request
 from rl_core.errors import InputError
 from rl_core.network import tls
-from rl_core.network.client import COHORT, LIFE
+from rl_core.network.client import BOOT_ID, COHORT
 
 
 class CompletionBody(msgspec.Struct, forbid_unknown_fields=True):
@@ -181,7 +181,7 @@ async def _guard(request: web.Request, handler: Any) -> web.StreamResponse:
         response = await handler(request)
     except msgspec.DecodeError as error:
         response = _error(400, str(error))
-    response.headers[LIFE] = guard.LIFE
+    response.headers[BOOT_ID] = guard.LIFE
     return response
 
 

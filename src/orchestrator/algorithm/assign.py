@@ -10,13 +10,13 @@ from rl_core.errors import RunError
 from rl_core.events import Reporter
 from rl_core.launch import Launch
 from rl_core.messages import Group
-from rl_core.plugins import Source, bind
+from rl_core.plugins import PluginSource, bind
 
 Assign = Callable[[list[Group]], None]
 
 
 def load_advantage(name: str, args: dict[str, Any], launch: Launch, reporter: Reporter) -> Assign:
-    source = Source.find("advantage", name)
+    source = PluginSource.find("advantage", name)
     function = bind("advantage", source.load(text := launch.saved_source("advantage") or source.read()), args)
     if launch.folder.save_source("advantage", launch.step + 1, text) and launch.step:
         reporter.stage(f"the edited advantage trains from step {launch.step + 1} on")

@@ -14,11 +14,9 @@ from itertools import count
 from pathlib import Path
 
 from orchestrator.envs.process import WorkerProcess
-from orchestrator.envs.scores import History, Played, RewardScale
+from orchestrator.envs.scores import Exchanges, GroupOutcome, RewardScale
 from orchestrator.envs.transcript import Transcript
 from orchestrator.worker.protocol import (
-    Answer,
-    AskTurn,
     Cancel,
     Failure,
     GroupDone,
@@ -27,8 +25,10 @@ from orchestrator.worker.protocol import (
     Notice,
     Outcome,
     Ping,
+    Reply,
     RunGroup,
     Split,
+    TurnRequest,
 )
 from rl_core.config import Env
 from rl_core.errors import InputError, RunError
@@ -36,7 +36,7 @@ from rl_core.events import Reporter
 from rl_core.logs import describe_exit
 from rl_core.secrets import redact_variables
 
-AnswerTurn = Callable[[AskTurn, History], Awaitable[Answer]]
+AnswerTurn = Callable[[TurnRequest, Exchanges], Awaitable[Reply]]
 PING_SECONDS = 10
 MAX_FATAL_REPLIES = 8  # in a row. After that, the fault is hardly the model's
 
@@ -49,7 +49,7 @@ class _Running:
     calls: set[asyncio.Task[None]] = field(default_factory=set)  # to the model, under way
 
 
-class Environment:
+class EnvClient:
     def __init__(self, env: Env, load: Load, log: Path, scratch: str, max_restarts: int, reporter: Reporter) -> None:
         self.label, self._env, self._load, self._log, self._reporter = env.label, env, load, log, reporter
         self.args = env.args
@@ -99,7 +99,7 @@ class Environment:
             self._reporter.write("warning", f"{text}\nIt is restarted, and its groups are played again.")
             self._worker = WorkerProcess(self._env.python, self._log, self._scratch)
 
-    async def run_group(self, split: Split, row: int, size: int, answer_turn: AnswerTurn) -> Played:
+    async def run_group(self, split: Split, row: int, size: int, answer_turn: AnswerTurn) -> GroupOutcome:
         transcript, outcomes, done = Transcript(), dict[int, Outcome](), None
         while remaining := [rollout for rollout in range(size) if rollout not in outcomes]:
             async with self._admission:
@@ -108,7 +108,7 @@ class Environment:
                 outcomes |= dict(zip(remaining, done.outcomes, strict=True))
             else:
                 outcomes |= await self._find_fatal(split, row, remaining, transcript)
-        played = Played(
+        played = GroupOutcome(
             self.label,
             done.example_id if done else row,
             done.answer if done else "",
@@ -131,8 +131,8 @@ class Environment:
     ) -> dict[int, Failure]:
         """Replays each rollout alone, as far as it had come, and returns those that end the worker again."""
 
-        async def no_new_turn(ask: AskTurn, history: History) -> Answer:
-            return Answer(ask.call, error="the replay ends here")
+        async def no_new_turn(ask: TurnRequest, history: Exchanges) -> Reply:
+            return Reply(ask.call, error="the replay ends here")
 
         fatal = {}
         for rollout in filter(transcript.has_turns, rollouts):
@@ -173,7 +173,7 @@ class Environment:
     async def _listen(self, tasks: asyncio.TaskGroup) -> None:
         async for message in self._worker.messages():
             match message:
-                case AskTurn() if running := self._groups.get(message.group):
+                case TurnRequest() if running := self._groups.get(message.group):
                     running.calls.add(call := tasks.create_task(self._answer(message, running)))
                     call.add_done_callback(running.calls.discard)
                 case GroupDone() if message.group in self._groups:
@@ -197,7 +197,7 @@ class Environment:
                 case Notice("stage" | "caveat" as kind, text) if not self.loaded.done():
                     self._reporter.write(kind, f'env "{self.label}": {text}')
 
-    async def _answer(self, ask: AskTurn, running: _Running) -> None:
+    async def _answer(self, ask: TurnRequest, running: _Running) -> None:
         # A secret that the model has seen would be in the stored token ids, and could be learned.
         ask = replace(ask, messages=redact_variables(ask.messages), tools=redact_variables(ask.tools))
         transcript = running.transcript

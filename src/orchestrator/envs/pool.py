@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orchestrator.envs.client import Environment
+from orchestrator.envs.client import EnvClient
 from orchestrator.worker.protocol import Load, Split
 from rl_core.config import Config, Env
 from rl_core.config.schema import EvalEnv
@@ -23,22 +23,22 @@ DEFAULT_EVAL_SHARE, DEFAULT_EVAL_EXAMPLES = 0.05, (32, 2000)
 @dataclass
 class Evaluated:
     settings: EvalEnv
-    environment: Environment
+    environment: EnvClient
     held_out: bool  # whether training never sees its examples
     skipped_rows: frozenset[int] = frozenset()  # the few eval examples that training does see
     split: Split = "eval"
 
 
 @dataclass
-class Workers:
-    training: list[Environment]
+class EnvPool:
+    training: list[EnvClient]
     evaluated: list[Evaluated]
 
 
 @asynccontextmanager
 async def start_workers(
     config: Config, training: list[Env], launch: Launch, reporter: Reporter
-) -> AsyncIterator[Workers]:
+) -> AsyncIterator[EnvPool]:
     """An eval of a training environment shares its worker. Leaves when one keeps dying, by raising why."""
     reporter.status("loading the environments", subject="loading environments")
     wanted: list[tuple[Env, list[Split]]] = [(env, ["train"]) for env in training]
@@ -69,7 +69,7 @@ async def start_workers(
                     eval_is_optional=not config.eval,
                 )
                 log = launch.folder.log(f"env-{index}")
-                started.append(Environment(each, load, log, launch.socket_dir, config.max_restarts, reporter))
+                started.append(EnvClient(each, load, log, launch.socket_dir, config.max_restarts, reporter))
                 stack.callback(started[-1].close)
                 stack.callback(tasks.create_task(started[-1].serve()).cancel)
             for environment in started:
@@ -79,14 +79,14 @@ async def start_workers(
             trained = started[: len(training)]
             stated = zip(config.eval_envs, places, strict=True)
             if launch.split == "train":
-                yield Workers(trained, [Evaluated(env, started[at], False, split="train") for env, at in stated])
+                yield EnvPool(trained, [Evaluated(env, started[at], False, split="train") for env, at in stated])
             elif config.eval:
-                yield Workers(trained, [_stated_eval(env, started[at], trained, reporter) for env, at in stated])
+                yield EnvPool(trained, [_stated_eval(env, started[at], trained, reporter) for env, at in stated])
             else:
-                yield Workers(trained, _default_evals(config, trained, launch, reporter))
+                yield EnvPool(trained, _default_evals(config, trained, launch, reporter))
 
 
-def _stated_eval(env: EvalEnv, worker: Environment, trained: list[Environment], reporter: Reporter) -> Evaluated:
+def _stated_eval(env: EvalEnv, worker: EnvClient, trained: list[EnvClient], reporter: Reporter) -> Evaluated:
     seen, share = _trained_on(worker, trained)
     if share > MAX_OVERLAP:
         reporter.write(
@@ -98,7 +98,7 @@ def _stated_eval(env: EvalEnv, worker: Environment, trained: list[Environment], 
     return Evaluated(env, worker, held_out=True, skipped_rows=seen)
 
 
-def _default_evals(config: Config, trained: list[Environment], launch: Launch, reporter: Reporter) -> list[Evaluated]:
+def _default_evals(config: Config, trained: list[EnvClient], launch: Launch, reporter: Reporter) -> list[Evaluated]:
     """An eval before and after training, of each environment that has held-out examples."""
     fewest, most = DEFAULT_EVAL_EXAMPLES
     affordable = int(config.max_steps * config.batch_size * DEFAULT_EVAL_SHARE / len(trained))
@@ -119,10 +119,10 @@ def _default_evals(config: Config, trained: list[Environment], launch: Launch, r
     return found
 
 
-def _trained_on(worker: Environment, trained: list[Environment]) -> tuple[frozenset[int], float]:
+def _trained_on(worker: EnvClient, trained: list[EnvClient]) -> tuple[frozenset[int], float]:
     """Returns the rows of the worker's eval examples that are training examples too, and their share."""
 
-    def hashes(environment: Environment, split: Split) -> np.ndarray:
+    def hashes(environment: EnvClient, split: Split) -> np.ndarray:
         return np.frombuffer(bytes.fromhex(environment.loaded.result().hashes[split]), np.uint64)
 
     if worker.loaded.result().lacks_eval and (worker in trained or not trained):

@@ -8,25 +8,25 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.worker.protocol import Answer, AskTurn, Failure, Outcome, Part, Scored
+from orchestrator.worker.protocol import Failure, Outcome, Part, Reply, Scored, TurnRequest
 from rl_core.messages import Group, Rollout, Turn
 from rl_core.secrets import redact
 
-History = list[tuple[AskTurn, Answer]]  # a rollout's turns so far
+Exchanges = list[tuple[TurnRequest, Reply]]  # a rollout's turns so far
 Range = tuple[float, float]  # the lowest and the highest
 ANSWER_LENGTH = 1000  # that is recorded: an answer may be a whole test suite
 SLACK = 1e-9
 
 
 @dataclass
-class Played:
+class GroupOutcome:
     """One group, as its worker has left it."""
 
     env: str
     example_id: int
     answer: str
     outcomes: list[Outcome]
-    histories: list[History]  # one for each outcome
+    histories: list[Exchanges]  # one for each outcome
 
     @property
     def failures(self) -> list[Failure]:
@@ -44,13 +44,13 @@ class RewardScale:
         self._lowest_stray, self._highest_stray = math.inf, -math.inf  # of the rewards outside their range
         self.is_certain = True  # that the top of a range is the full reward, which pass@k needs
 
-    def score(self, groups: Sequence[Played]) -> list[Group]:
+    def score(self, groups: Sequence[GroupOutcome]) -> list[Group]:
         """It looks at all the groups first, so that their order does not change a failure's score."""
         for played in groups:
             self._observe(played)
         return [self._score(played) for played in groups]
 
-    def _observe(self, played: Played) -> None:
+    def _observe(self, played: GroupOutcome) -> None:
         low, high = self._nominal_range(played)
         for outcome in played.outcomes:
             if not isinstance(outcome, Scored):
@@ -65,7 +65,7 @@ class RewardScale:
                 self._highest_stray = max(self._highest_stray, outcome.reward)
                 self.is_certain = False
 
-    def _nominal_range(self, played: Played) -> Range:
+    def _nominal_range(self, played: GroupOutcome) -> Range:
         """The stated range, or else that of the signed weights of the functions that apply to this example."""
         if self._is_stated:
             return self._default
@@ -78,7 +78,7 @@ class RewardScale:
             return self._default
         return math.fsum(min(weight, 0) for weight in weights), math.fsum(max(weight, 0) for weight in weights)
 
-    def _score(self, played: Played) -> Group:
+    def _score(self, played: GroupOutcome) -> Group:
         low, high = self._nominal_range(played)
         low, high = min(low, self._lowest_stray), max(high, self._highest_stray)
         rollouts = []
@@ -99,7 +99,7 @@ class RewardScale:
             reward_range=(low, high),
         )
 
-    def _scored(self, outcome: Scored, history: History, low: float) -> Rollout:
+    def _scored(self, outcome: Scored, history: Exchanges, low: float) -> Rollout:
         reward, values = outcome.reward, dict(outcome.metrics)
         if failed := [part for part in outcome.parts if part.failure]:
             reward += sum(part.weight * self._worst_value(part) for part in failed)
@@ -130,7 +130,7 @@ def _failure_of(outcome: Outcome) -> Failure | None:
     return min(failures, key=lambda each: ("credentials", "outage", "model").index(each.blame), default=None)
 
 
-def _unscored(history: History, low: float) -> Rollout:
+def _unscored(history: Exchanges, low: float) -> Rollout:
     """A rollout that its environment did not finish, from the turns that the model had taken."""
     if not history:
         return Rollout([], low)
@@ -144,5 +144,5 @@ def _unscored(history: History, low: float) -> Rollout:
     )
 
 
-def _turn(answer: Answer) -> Turn:
+def _turn(answer: Reply) -> Turn:
     return Turn(answer.prompt_ids, answer.sampled_ids, answer.logprobs, answer.finish_reason, answer.version)

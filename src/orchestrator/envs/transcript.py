@@ -6,15 +6,15 @@ If the model were asked anew, a reply that kills its worker or meets an outage w
 from collections import defaultdict
 from dataclasses import replace
 
-from orchestrator.envs.scores import History
-from orchestrator.worker.protocol import Answer, AskTurn
+from orchestrator.envs.scores import Exchanges
+from orchestrator.worker.protocol import Reply, TurnRequest
 
 
 class Transcript:
     def __init__(self) -> None:
-        self._sampled: dict[int, History] = defaultdict(list)  # by rollout, over all plays
-        self.histories: dict[int, History] = defaultdict(list)  # by rollout, in its latest play
-        self._earlier_plays: dict[int, History] = {}
+        self._sampled: dict[int, Exchanges] = defaultdict(list)  # by rollout, over all plays
+        self.histories: dict[int, Exchanges] = defaultdict(list)  # by rollout, in its latest play
+        self._earlier_plays: dict[int, Exchanges] = {}
 
     def has_turns(self, rollout: int) -> bool:
         return bool(self._sampled[rollout])
@@ -24,7 +24,7 @@ class Transcript:
             self.histories[rollout] = []
             self._earlier_plays[rollout] = list(self._sampled[rollout])
 
-    def recall(self, ask: AskTurn) -> Answer | None:
+    def recall(self, ask: TurnRequest) -> Reply | None:
         """Returns the reply that the rollout gave to these very messages in an earlier play."""
         earlier = self._earlier_plays[ask.rollout]
         for at, (asked, answer) in enumerate(earlier):
@@ -34,6 +34,6 @@ class Transcript:
                 return answer
         return None
 
-    def add(self, ask: AskTurn, answer: Answer) -> None:
+    def add(self, ask: TurnRequest, answer: Reply) -> None:
         self._sampled[ask.rollout].append((ask, answer))
         self.histories[ask.rollout].append((ask, answer))

@@ -6,10 +6,10 @@ from contextlib import AsyncExitStack
 
 from orchestrator.envs.pool import start_workers
 from orchestrator.evals.periodic import planned
-from orchestrator.evals.runner import Evaluator, Player
+from orchestrator.evals.runner import Evaluator, GenerateTurn
 from orchestrator.generation import weight_sync_check
-from orchestrator.generation.chat_template import Chat, import_transformers_without_torch
-from orchestrator.generation.router import Replicas
+from orchestrator.generation.chat_template import ChatTemplate, import_transformers_without_torch
+from orchestrator.generation.router import Router
 from orchestrator.generation.sampler import Sampler
 from orchestrator.generation.versions import BASE, Versions
 from rl_core.config import Config
@@ -26,9 +26,11 @@ async def evaluate(config: Config, launch: Launch, reporter: Reporter) -> None:
     async with AsyncExitStack() as stack:
         workers = await stack.enter_async_context(start_workers(config, [], launch, reporter))
         if launch.endpoint:
-            from orchestrator.generation.openai_endpoint import Endpoint  # late: its client is slow to import
+            from orchestrator.generation.openai_endpoint import OpenAIEndpoint  # late: its client is slow to import
 
-            player: Player = Endpoint(launch.endpoint, launch.api_key_var, config.model, config.eval_sampling).answer
+            player: GenerateTurn = OpenAIEndpoint(
+                launch.endpoint, launch.api_key_var, config.model, config.eval_sampling
+            ).answer
         else:
             player = await _local_player(config, launch, reporter, stack)
         evaluator = Evaluator(launch.folder, config.seed, reporter)
@@ -37,10 +39,10 @@ async def evaluate(config: Config, launch: Launch, reporter: Reporter) -> None:
             reporter.stage(f'"{report.env}": {report.figures()}\n{report.diagnosis()}')
 
 
-async def _local_player(config: Config, launch: Launch, reporter: Reporter, stack: AsyncExitStack) -> Player:
+async def _local_player(config: Config, launch: Launch, reporter: Reporter, stack: AsyncExitStack) -> GenerateTurn:
     import_transformers_without_torch()
-    chat = Chat(launch.model_dir, config.trust_remote_code)
-    replicas, weights = Replicas(Versions(launch.folder.weights), reporter), BASE
+    chat = ChatTemplate(launch.model_dir, config.trust_remote_code)
+    replicas, weights = Router(Versions(launch.folder.weights), reporter), BASE
     await stack.enter_async_context(replicas.connected(launch.find_servers()))
     await replicas.wait_until_up()
     if launch.adapter:

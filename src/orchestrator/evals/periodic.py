@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import msgspec
 
-from orchestrator.envs.pool import Workers
-from orchestrator.evals.runner import Evaluator, Plan
+from orchestrator.envs.pool import EnvPool
+from orchestrator.evals.runner import EvalPlan, Evaluator
 from orchestrator.evals.sampling import choose_eval_sampling
 from orchestrator.generation.sampler import Sampler
 from orchestrator.generation.versions import Versions
-from orchestrator.metrics.verdict import Report
+from orchestrator.metrics.verdict import EvalReport
 from rl_core.config import Config
 from rl_core.config.schema import Eval
 from rl_core.errors import RunError
@@ -23,22 +23,22 @@ BASELINE_GROUPS = (8, 16)  # a batch's worth, within these bounds
 DRY_RUN_GROUPS = 4
 
 
-def planned(workers: Workers) -> list[tuple[int, Plan]]:
+def planned(workers: EnvPool) -> list[tuple[int, EvalPlan]]:
     """Each eval, with the steps between its rounds."""
     found = []
     for each in workers.evaluated:
         env = each.settings
         examples, rollouts = env.num_examples or -1, env.rollouts_per_example or 1
-        plan = Plan(env.label, each.environment, each.split, examples, rollouts, each.held_out, each.skipped_rows)
+        plan = EvalPlan(env.label, each.environment, each.split, examples, rollouts, each.held_out, each.skipped_rows)
         found.append((env.interval or 1, plan))
     return found
 
 
-class Evals:
+class PeriodicEvals:
     def __init__(
         self,
         config: Config,
-        workers: Workers,
+        workers: EnvPool,
         sampler: Sampler,
         versions: Versions,
         evaluator: Evaluator,
@@ -52,7 +52,7 @@ class Evals:
         self._plans = planned(workers)
         size = min(max(config.groups_per_batch, BASELINE_GROUPS[0]), BASELINE_GROUPS[1])
         self._baselines = [
-            Plan(each.label, each, "train", size, config.rollouts_per_example) for each in workers.training
+            EvalPlan(each.label, each, "train", size, config.rollouts_per_example) for each in workers.training
         ]
         self._round: asyncio.Task[None] | None = None
         self.owed: dict[int, Weights] = {}  # versions whose round is due or under way
@@ -76,7 +76,7 @@ class Evals:
             report = await self._diagnose(replace(plan, examples=DRY_RUN_GROUPS), sampler, listed=True)
             self._announce(f"dry run ({plan.split})", report, is_fatal=report.verdict == "broken")
 
-    def due(self, step: int, last: bool = False) -> list[Plan]:
+    def due(self, step: int, last: bool = False) -> list[EvalPlan]:
         last = last or step == self._config.max_steps
         plans = [plan for interval, plan in self._plans if last or step % interval == 0]
         return [
@@ -119,7 +119,7 @@ class Evals:
         if self._round:
             await self._round
 
-    async def _run(self, plans: list[Plan], weights: Weights, held: ExitStack) -> None:
+    async def _run(self, plans: list[EvalPlan], weights: Weights, held: ExitStack) -> None:
         with held:
             sampler = self._sampler.fixed(weights, self._sampling)
             reports = await asyncio.gather(
@@ -141,13 +141,13 @@ class Evals:
                 return False
         return True
 
-    async def _diagnose(self, plan: Plan, sampler: Sampler, listed: bool) -> Report:
+    async def _diagnose(self, plan: EvalPlan, sampler: Sampler, listed: bool) -> EvalReport:
         report = await self._evaluator.run(plan, sampler.answer, sampler.sampling, 0, listed)
         with self._evaluator.folder.baselines.open("ab") as file:
             file.write(msgspec.json.encode(report) + b"\n")
         return report
 
-    def _announce(self, title: str, report: Report, is_fatal: bool, subject: Subject = "") -> None:
+    def _announce(self, title: str, report: EvalReport, is_fatal: bool, subject: Subject = "") -> None:
         text = f'{title} of "{report.env}": {report.figures()}\n{report.diagnosis()}'
         if is_fatal:
             raise RunError(text)

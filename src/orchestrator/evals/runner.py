@@ -11,27 +11,27 @@ from functools import partial
 
 import msgspec
 
-from orchestrator.envs.client import Environment
-from orchestrator.envs.scores import History, Played
+from orchestrator.envs.client import EnvClient
+from orchestrator.envs.scores import Exchanges, GroupOutcome
 from orchestrator.metrics.records import rollout_rows
-from orchestrator.metrics.verdict import ADVICE, Report, assess
-from orchestrator.metrics.wandb_logger import Tracker
-from orchestrator.worker.protocol import Answer, AskTurn, Split
+from orchestrator.metrics.verdict import ADVICE, EvalReport, assess
+from orchestrator.metrics.wandb_logger import WandbLogger
+from orchestrator.worker.protocol import Reply, Split, TurnRequest
 from rl_core.config import Sampling
 from rl_core.events import Reporter
 from rl_core.run.folder import RunFolder
 from rl_core.secrets import by_name
 
-Player = Callable[[str, AskTurn, History], Awaitable[Answer]]
+GenerateTurn = Callable[[str, TurnRequest, Exchanges], Awaitable[Reply]]
 MAX_ROLLOUTS = 512  # at once
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Plan:
+class EvalPlan:
     label: str
-    environment: Environment
+    environment: EnvClient
     split: Split
     examples: int  # -1: all
     rollouts: int  # of each
@@ -59,14 +59,16 @@ class Evaluator:
     folder: RunFolder
     seed: int
     reporter: Reporter
-    tracker: Tracker | None = None
+    tracker: WandbLogger | None = None
 
-    async def run(self, plan: Plan, player: Player, sampling: Sampling, step: int, listed: bool = True) -> Report:
+    async def run(
+        self, plan: EvalPlan, player: GenerateTurn, sampling: Sampling, step: int, listed: bool = True
+    ) -> EvalReport:
         """Every step gets the same examples and seeds, so that a difference is the model's."""
         rows = plan.rows(self.seed)
         slots, left = asyncio.Semaphore(max(1, MAX_ROLLOUTS // plan.rollouts)), len(rows)
 
-        async def play(row: int) -> Played:
+        async def play(row: int) -> GroupOutcome:
             nonlocal left
             async with slots:
                 played = await plan.environment.run_group(

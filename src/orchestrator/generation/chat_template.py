@@ -13,7 +13,7 @@ from jinja2 import TemplateError
 
 from orchestrator.generation import tool_calls as tool_text
 from orchestrator.generation.turn_tokens import REPLY, TurnTokens
-from orchestrator.worker.protocol import Answer, AskTurn, Json
+from orchestrator.worker.protocol import Json, Reply, TurnRequest
 from rl_core.errors import InputError
 
 
@@ -26,7 +26,7 @@ def import_transformers_without_torch() -> None:
     del sys.modules["torch"]
 
 
-class Chat:
+class ChatTemplate:
     def __init__(self, model_dir: str, trust_remote_code: bool = False) -> None:
         from transformers import AutoTokenizer
 
@@ -48,7 +48,9 @@ class Chat:
         )
         self.stop_ids = self._turn_tokens.stop_ids
 
-    def prompt_ids(self, ask: AskTurn, history: Sequence[tuple[AskTurn, Answer]], thinking: bool | None) -> list[int]:
+    def prompt_ids(
+        self, ask: TurnRequest, history: Sequence[tuple[TurnRequest, Reply]], thinking: bool | None
+    ) -> list[int]:
         """If the messages go on from an earlier turn, so do the ids: nothing sampled is tokenized again."""
         for earlier, answer in reversed(history):
             if _continues(ask, earlier, answer) and (rest := self._after_reply(ask, earlier, answer, thinking)):
@@ -100,7 +102,7 @@ class Chat:
     def text_ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text)
 
-    def message(self, ask: AskTurn, prompt_ids: list[int], sampled_ids: list[int]) -> Json:
+    def message(self, ask: TurnRequest, prompt_ids: list[int], sampled_ids: list[int]) -> Json:
         """What the environment sees: the answer, with any stop string, apart from reasoning and tool calls."""
         text = self._text(sampled_ids[:-1] if sampled_ids[-1] in self.stop_ids else sampled_ids)
         message: Json = {"role": "assistant"}
@@ -120,7 +122,7 @@ class Chat:
             ]
         return message
 
-    def _opened_thinking(self, ask: AskTurn, prompt_ids: list[int]) -> str:
+    def _opened_thinking(self, ask: TurnRequest, prompt_ids: list[int]) -> str:
         """Returns the part of the thinking block that the prompt holds, if it ends within one."""
         if _is_begun(ask.messages) and _is_within_thinking(begun := _as_text(ask.messages[-1]["content"])):
             return begun
@@ -130,7 +132,7 @@ class Chat:
     def _text(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def _after_reply(self, ask: AskTurn, earlier: AskTurn, answer: Answer, thinking: bool | None) -> list[int]:
+    def _after_reply(self, ask: TurnRequest, earlier: TurnRequest, answer: Reply, thinking: bool | None) -> list[int]:
         """The ids that the template puts between a reply and the next. Empty if that cannot be told."""
         later = ask.messages[len(earlier.messages) + 1 :]
         before = earlier.messages[:-1] if _is_begun(earlier.messages) else earlier.messages
@@ -202,7 +204,7 @@ def _is_within_thinking(text: str) -> bool:
     return text.lstrip().startswith("<think>") and "</think>" not in text
 
 
-def _continues(ask: AskTurn, earlier: AskTurn, answer: Answer) -> bool:
+def _continues(ask: TurnRequest, earlier: TurnRequest, answer: Reply) -> bool:
     before, now = [*earlier.messages, answer.message], ask.messages
     return ask.tools == earlier.tools and len(now) > len(before) and all(map(_same, before, now))
 

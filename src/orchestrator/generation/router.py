@@ -17,7 +17,7 @@ HOMES_KEPT = 2**14  # more groups than are ever in flight
 LATE_SECONDS = 60  # that the first replica waits for the others, so as not to get all of the first groups
 
 
-class Replicas:
+class Router:
     def __init__(self, versions: Versions, reporter: Reporter) -> None:
         self.versions, self._reporter = versions, reporter
         self._members: dict[str, Replica] = {}

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from orchestrator.generation.router import Replicas
+from orchestrator.generation.router import Router
 from rl_core.config import Sampling
 from rl_core.errors import RunError
 from rl_core.messages import ProbeSamples, ProbeScores, Ready, Turn, Weights
@@ -49,7 +49,7 @@ class Agreement:
             )
 
 
-async def prove(replicas: Replicas, trainer: AsyncChannel, ready: Ready, prompt_ids: list[int]) -> Agreement:
+async def prove(replicas: Router, trainer: AsyncChannel, ready: Ready, prompt_ids: list[int]) -> Agreement:
     """The probe goes first, so that a server which kept its cached prefixes would fail too."""
     versions = replicas.versions
 

@@ -13,7 +13,7 @@ SHORT, LONG = 5, 25  # steps that are averaged
 BATCHES_KEPT = 4  # for the verdict
 
 
-class Health:
+class HealthMonitor:
     def __init__(self, max_flat_steps: int, reward_ranges: Mapping[str, Sequence[float]], reporter: Reporter) -> None:
         self._limit, self._ranges, self._reporter = max_flat_steps, dict(reward_ranges), reporter
         self._flat_steps = 0

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from orchestrator.metrics.verdict import part_means
-from orchestrator.metrics.wandb_logger import Tracker
+from orchestrator.metrics.wandb_logger import WandbLogger
 from rl_core.messages import Batch, Group, Metrics, StepDone
 from rl_core.run import history
 from rl_core.run.folder import RunFolder
@@ -74,8 +74,8 @@ def rollout_rows(groups: list[Group]) -> list[dict[str, Any]]:
     ]
 
 
-class Records:
-    def __init__(self, folder: RunFolder, tracker: Tracker | None, filtered: bool) -> None:
+class MetricsWriter:
+    def __init__(self, folder: RunFolder, tracker: WandbLogger | None, filtered: bool) -> None:
         self._folder, self._tracker, self._filtered = folder, tracker, filtered
         self._last_step_ended = max((row["time/elapsed"] for row in history.steps(folder)), default=0.0)
         self._start = time.monotonic() - self._last_step_ended

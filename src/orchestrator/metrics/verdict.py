@@ -32,7 +32,7 @@ ADVICE = {
 
 
 @dataclass
-class Report:
+class EvalReport:
     env: str
     examples: int
     rollouts: int  # all that it set out to make
@@ -75,13 +75,13 @@ class Report:
         return "\n".join(f"  {line}" for line in lines)
 
 
-def assess(env: str, groups: Sequence[Group], failures: Sequence[Failure], range_is_certain: bool = True) -> Report:
+def assess(env: str, groups: Sequence[Group], failures: Sequence[Failure], range_is_certain: bool = True) -> EvalReport:
     """Every rollout that the groups set out to make counts. pass@k is given only if the range is certain."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     missing = sum(group.missing for group in groups)
     total = len(rollouts) + missing
     lows, highs = zip(*(group.reward_range for group in groups), strict=True)
-    report = Report(env, len(groups), total, min(len(failures) / total, 1), missing, (min(lows), max(highs)))
+    report = EvalReport(env, len(groups), total, min(len(failures) / total, 1), missing, (min(lows), max(highs)))
     if rollouts:
         _measure(report, groups, rollouts, range_is_certain)
         _diagnose(report, groups, rollouts)
@@ -114,7 +114,7 @@ def level_of(groups: Sequence[Group]) -> float:
     return fmean(shares)
 
 
-def _measure(report: Report, groups: Sequence[Group], rollouts: list[Rollout], range_is_certain: bool) -> None:
+def _measure(report: EvalReport, groups: Sequence[Group], rollouts: list[Rollout], range_is_certain: bool) -> None:
     low, high = report.reward_range
     means = [fmean(_all_rewards(group)) for group in groups]
     report.reward, report.placing = fmean(means), _placing(level_of(groups))
@@ -131,7 +131,7 @@ def _measure(report: Report, groups: Sequence[Group], rollouts: list[Rollout], r
         )
 
 
-def _diagnose(report: Report, groups: Sequence[Group], rollouts: list[Rollout]) -> None:
+def _diagnose(report: EvalReport, groups: Sequence[Group], rollouts: list[Rollout]) -> None:
     level, rewards = level_of(groups), [rollout.reward for rollout in rollouts]
     if compared := [group for group in groups if len(group.rollouts) > 1]:
         report.signal = fmean(not group.flat for group in compared)

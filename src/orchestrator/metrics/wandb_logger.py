@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import msgspec
 
-from orchestrator.metrics.verdict import Report
+from orchestrator.metrics.verdict import EvalReport
 from rl_core import files
 from rl_core.config import Config, Wandb
 from rl_core.errors import InputError
@@ -36,7 +36,7 @@ class Sent(msgspec.Struct):
     last_steps: dict[str, int] = {}  # of "train", and of each eval
 
 
-class Tracker:
+class WandbLogger:
     def __init__(self, settings: Wandb, config: Config, folder: RunFolder, reporter: Reporter) -> None:
         import wandb
 
@@ -87,7 +87,7 @@ class Tracker:
         ]
         self._send("train", batch.step, metrics, samples)
 
-    def log_eval(self, step: int, report: Report) -> None:
+    def log_eval(self, step: int, report: EvalReport) -> None:
         figures = {"reward": report.reward, "truncated": report.truncated, "errors": report.errors}
         figures |= {f"pass@{k}": share for k, share in report.pass_at.items()}
         if report.missing or report.verdict == "broken":  # a point on a curve would be a claim

@@ -14,7 +14,7 @@ from rl_core.messages import Group
 
 
 @dataclass(frozen=True)
-class Pick:
+class Draw:
     number: int  # of the run's picks. It seeds the group's turns
     env: int
     row: int
@@ -23,7 +23,7 @@ class Pick:
 
 
 @dataclass
-class Supply:
+class EnvProgress:
     """How far one environment has come."""
 
     size: int
@@ -31,34 +31,34 @@ class Supply:
     position: int = 0  # in its passes, end to end
     taken: int = 0  # toward its share
     aside: dict[int, tuple[bool, float]] = field(default_factory=dict)  # by row: whether easy, and the last mean
-    untrained: list[Pick] = field(default_factory=list)  # picked, but in no batch yet
+    untrained: list[Draw] = field(default_factory=list)  # picked, but in no batch yet
 
 
-class Examples:
+class ExampleSampler:
     def __init__(self, sizes: Sequence[int], weights: Sequence[float], seed: int, buffer: Buffer) -> None:
-        self._supplies = [Supply(size, weight) for size, weight in zip(sizes, weights, strict=True)]
+        self._supplies = [EnvProgress(size, weight) for size, weight in zip(sizes, weights, strict=True)]
         self._seed, self._buffer = seed, buffer
         self._orders: dict[int, tuple[int, list[int]]] = {}  # by environment: a pass, and its rows
-        self._untrained: dict[int, Pick] = {}
-        self._owed: deque[Pick] = deque()  # that were in flight at the checkpoint
+        self._untrained: dict[int, Draw] = {}
+        self._owed: deque[Draw] = deque()  # that were in flight at the checkpoint
         self.picked = 0
 
-    def take(self) -> Pick:
+    def take(self) -> Draw:
         if self._owed:
             return self._owed.popleft()
         env, supply = min(enumerate(self._supplies), key=lambda each: (each[1].taken + 0.5) / each[1].weight)
         supply.taken += 1
-        pick = Pick(self.picked, env, self._next_row(env))
+        pick = Draw(self.picked, env, self._next_row(env))
         while pick.skipped < supply.size and (aside := supply.aside.get(pick.row)):
             chance = self._buffer.easy_fraction if aside[0] else self._buffer.hard_fraction
             if random.Random(f"{self._seed}/{env}/revisit/{supply.position}").random() < chance:
                 break
-            pick = Pick(self.picked, env, self._next_row(env), pick.skipped + 1, pick.skipped_reward + aside[1])
+            pick = Draw(self.picked, env, self._next_row(env), pick.skipped + 1, pick.skipped_reward + aside[1])
         self.picked += 1
         self._untrained[pick.number] = pick
         return pick
 
-    def note(self, pick: Pick, group: Group) -> None:
+    def note(self, pick: Draw, group: Group) -> None:
         if len(group.rollouts) < 2:  # it says nothing of the example
             return
         buffer, mean = self._buffer, group.mean
@@ -75,19 +75,19 @@ class Examples:
     def trained(self, number: int) -> None:
         del self._untrained[number]
 
-    def replace(self, pick: Pick) -> None:
+    def replace(self, pick: Draw) -> None:
         """Its group will not be trained on, so its environment is owed another."""
         del self._untrained[pick.number]
         self._supplies[pick.env].taken -= 1
 
-    def snapshot(self) -> list[Supply]:
+    def snapshot(self) -> list[EnvProgress]:
         untrained = self._untrained.values()
         return [
             replace(supply, aside=dict(supply.aside), untrained=[pick for pick in untrained if pick.env == env])
             for env, supply in enumerate(self._supplies)
         ]
 
-    def restore(self, picked: int, stored: Sequence[Supply | None]) -> None:
+    def restore(self, picked: int, stored: Sequence[EnvProgress | None]) -> None:
         """An environment with no stored supply starts at its beginning."""
         same_shares = [each and each.weight for each in stored] == [each.weight for each in self._supplies]
         for env, (supply, old) in enumerate(zip(self._supplies, stored, strict=True)):

@@ -15,7 +15,7 @@ MIN_FAILED_GROUPS = 32
 logger = logging.getLogger(__name__)
 
 
-class Failures:
+class FailureCounter:
     def __init__(self, reporter: Reporter, groups_in_flight: int) -> None:
         self._reporter = reporter
         self._limit = max(MIN_FAILED_GROUPS, 2 * groups_in_flight)

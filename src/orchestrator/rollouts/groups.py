@@ -6,28 +6,28 @@ from functools import partial
 
 from msgspec import Struct
 
-from orchestrator.envs.client import Environment
+from orchestrator.envs.client import EnvClient
 from orchestrator.generation.sampler import Sampler
-from orchestrator.rollouts.example_sampler import Examples, Pick, Supply
-from orchestrator.rollouts.failures import Failures
+from orchestrator.rollouts.example_sampler import Draw, EnvProgress, ExampleSampler
+from orchestrator.rollouts.failures import FailureCounter
 from orchestrator.worker.protocol import Failure
 from rl_core.config import Buffer, Config
 from rl_core.events import Reporter
 from rl_core.messages import Batch, Group
 
 
-class Position(Struct):
+class DataPosition(Struct):
     """All that decides which examples come next."""
 
     picked: int
-    supplies: dict[str, Supply]  # by environment
+    supplies: dict[str, EnvProgress]  # by environment
 
 
-class Groups:
+class GroupCollector:
     def __init__(
         self,
         config: Config,
-        environments: Sequence[Environment],
+        environments: Sequence[EnvClient],
         sampler: Sampler,
         clock: Callable[[], float],
         reporter: Reporter,
@@ -38,12 +38,12 @@ class Groups:
         self._reporter, self._together = reporter, together
         self._size, self._buffer = config.rollouts_per_example, config.buffer or Buffer()
         self._sizes = {each.label: each.loaded.result().sizes["train"] for each in environments}
-        self._examples = Examples(
+        self._examples = ExampleSampler(
             [*self._sizes.values()], [env.weight for env in config.env], config.seed, self._buffer
         )
-        self._failures = Failures(reporter, config.groups_per_batch * (config.max_staleness + 1))
+        self._failures = FailureCounter(reporter, config.groups_per_batch * (config.max_staleness + 1))
         self._replaced: list[Group] = []
-        self._running: dict[int, Pick] = {}  # oldest first
+        self._running: dict[int, Draw] = {}  # oldest first
 
     def start(self, count: int) -> list[Awaitable[Group | None]]:
         """Picks the examples at once, so that they follow the order of admission. None asks for another group."""
@@ -67,10 +67,10 @@ class Groups:
         replaced, self._replaced = self._replaced, []
         return replaced, self._failures.take()
 
-    def position(self) -> Position:
-        return Position(self._examples.picked, dict(zip(self._sizes, self._examples.snapshot(), strict=True)))
+    def position(self) -> DataPosition:
+        return DataPosition(self._examples.picked, dict(zip(self._sizes, self._examples.snapshot(), strict=True)))
 
-    def restore(self, position: Position, changed: Collection[str]) -> None:
+    def restore(self, position: DataPosition, changed: Collection[str]) -> None:
         stored = {
             label: each
             for label, each in position.supplies.items()
@@ -80,7 +80,7 @@ class Groups:
             self._reporter.warn(f'env "{label}" is new, or has other examples. Its first pass begins.')
         self._examples.restore(position.picked, [stored.get(label) for label in self._sizes])
 
-    async def _run(self, pick: Pick, cohort: str) -> Group | None:
+    async def _run(self, pick: Draw, cohort: str) -> Group | None:
         environment, started = self._environments[pick.env], self._clock()
         played = await environment.run_group(
             "train", pick.row, self._size, partial(self._sampler.answer, pick.number, cohort=cohort)

@@ -7,14 +7,14 @@ from functools import partial
 
 import msgspec
 
-from orchestrator.checkpoints import Checkpoints
-from orchestrator.generation.chat_template import Chat, import_transformers_without_torch
-from orchestrator.metrics.wandb_logger import Tracker
+from orchestrator.checkpoints import Checkpointer
+from orchestrator.generation.chat_template import ChatTemplate, import_transformers_without_torch
+from orchestrator.metrics.wandb_logger import WandbLogger
 from orchestrator.schedule import BATCHES_AHEAD
-from orchestrator.sft.batches import Supply
+from orchestrator.sft.batches import SftBatches
 from orchestrator.sft.data import read_data
 from orchestrator.signals import Signals
-from orchestrator.trainer_client import Ledger
+from orchestrator.trainer_client import TrainerClient
 from rl_core.config import Config
 from rl_core.events import Reporter
 from rl_core.launch import Launch
@@ -27,8 +27,8 @@ from rl_envs._notes import Listener
 ONLY_IN_RL = ("reward/mean", "groups/flat", "mismatch_kl", "mismatch_median", "staleness/max", "tokens/sampled")
 
 
-class Records:
-    def __init__(self, launch: Launch, tracker: Tracker | None) -> None:
+class SftMetricsWriter:
+    def __init__(self, launch: Launch, tracker: WandbLogger | None) -> None:
         self._path, self._tracker = launch.folder.metrics, tracker
         last = [{"time/elapsed": 0.0, "examples/seen": 0}, *history.steps(launch.folder)][-1]
         self.seen, self._elapsed, self._ticked = int(last["examples/seen"]), last["time/elapsed"], time.monotonic()
@@ -45,11 +45,11 @@ class Records:
             self._tracker.log(Batch(step, []), row)
 
 
-def _load_supply(config: Config, launch: Launch, chat: Chat, reporter: Reporter, seen: int) -> Supply:
+def _load_supply(config: Config, launch: Launch, chat: ChatTemplate, reporter: Reporter, seen: int) -> SftBatches:
     assert config.sft
     folder, listener = launch.folder, Listener(reporter.stage, partial(reporter.write, "caveat"))
     examples = read_data(config.sft, config.model, listener, any_split=folder.read_stamp().format == 1)
-    supply = Supply(config, examples, chat, reporter, seen, folder.split_rule())
+    supply = SftBatches(config, examples, chat, reporter, seen, folder.split_rule())
     if keys := fingerprints.record(folder, launch.step, "sft", supply.fingerprints()):
         effect = " Validation losses from now on are not compared with those before." if "eval" in keys else ""
         reporter.write("caveat", f"the {fingerprints.in_words(keys)} changed after step {launch.step}.{effect}")
@@ -60,10 +60,10 @@ async def teach(config: Config, launch: Launch, reporter: Reporter) -> None:
     assert config.sft
     signals = Signals()
     async with AsyncExitStack() as stack:
-        trainer, steps = (AsyncChannel(launch.address(name), launch.generation) for name in ("trainer", "steps"))
-        tracker = Tracker.started(config, launch, reporter, stack)
+        trainer, steps = (AsyncChannel(launch.address(name), launch.attempt) for name in ("trainer", "steps"))
+        tracker = WandbLogger.started(config, launch, reporter, stack)
         reporter.status("reading the data")
-        chat, records = Chat(launch.model_dir, config.trust_remote_code), Records(launch, tracker)
+        chat, records = ChatTemplate(launch.model_dir, config.trust_remote_code), SftMetricsWriter(launch, tracker)
         supply = _load_supply(config, launch, chat, reporter, records.seen)
         held_out, size = supply.validation(), len(supply.training)
         passes = config.max_steps * config.batch_size / size
@@ -79,8 +79,8 @@ async def teach(config: Config, launch: Launch, reporter: Reporter) -> None:
             await steps.receive(Finish)
             return
 
-        checkpoints = Checkpoints(config, launch)
-        ledger = Ledger(trainer, steps, checkpoints, records.step_done, None, reporter)
+        checkpoints = Checkpointer(config, launch)
+        ledger = TrainerClient(trainer, steps, checkpoints, records.step_done, None, reporter)
         async with ledger.open(signals):
             version = launch.step
             for step in range(launch.step + 1, config.max_steps + 1):

@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 from jinja2 import TemplateError
 
-from orchestrator.generation.chat_template import Chat
-from orchestrator.sft.data import Example
+from orchestrator.generation.chat_template import ChatTemplate
+from orchestrator.sft.data import SftExample
 from orchestrator.sft.store import ExampleStore
 from rl_core.config import Config
 from rl_core.errors import InputError
@@ -23,9 +23,15 @@ MAX_LEFT_OUT = 1000  # in a row
 TEMPLATE_TOKENS = 1024  # more than a chat template adds to a chat, beyond what JSON adds to it
 
 
-class Supply:
+class SftBatches:
     def __init__(
-        self, config: Config, examples: Iterable[Example], chat: Chat, reporter: Reporter, seen: int, split_rule: str
+        self,
+        config: Config,
+        examples: Iterable[SftExample],
+        chat: ChatTemplate,
+        reporter: Reporter,
+        seen: int,
+        split_rule: str,
     ) -> None:
         """`seen` is how many training examples the run has passed."""
         self._config, self._chat, self._reporter = config, chat, reporter
@@ -82,7 +88,7 @@ class Supply:
             return held_out, [], 0
         return training, held_out[:wanted], len(held_out)
 
-    def _fault_of(self, example: Example) -> str:
+    def _fault_of(self, example: SftExample) -> str:
         """A token is at least a byte, so a short example needs no tokenizing to be known to fit."""
         is_short = len(msgspec.json.encode(example.messages)) + TEMPLATE_TOKENS <= self._config.max_seq_len
         is_usual = not (example.tools or example.turns) and len(example.messages) - example.first_trained <= 2
@@ -110,7 +116,7 @@ class Supply:
             else:
                 yield Group("sft", row, [Rollout(turns, 0.0)])
 
-    def _turns(self, example: Example) -> list[Turn]:
+    def _turns(self, example: SftExample) -> list[Turn]:
         messages, thinking, limit = example.messages, self._config.sampling.enable_thinking, self._config.max_seq_len
         try:
             pairs = [(turn.prompt_ids, turn.sampled_ids) for turn in example.turns] or [

@@ -22,7 +22,7 @@ from rl_envs._notes import Listener
 BEST_SHARE = 0.25
 
 
-class Example(msgspec.Struct):
+class SftExample(msgspec.Struct):
     where: str
     messages: list[ChatMessage]
     hash_of_inputs: int  # which decides its side of the split
@@ -38,7 +38,7 @@ class Example(msgspec.Struct):
         return [at for at, each in own if each.get("content") or each.get("tool_calls")]
 
 
-def read_data(settings: Sft, model: str, listener: Listener, any_split: bool = False) -> Iterator[Example]:
+def read_data(settings: Sft, model: str, listener: Listener, any_split: bool = False) -> Iterator[SftExample]:
     """With `any_split`, an eval's held-out rollouts are taken too, as a run in folder format 1 began by doing."""
     try:
         if (run := RunFolder(Path(settings.data).expanduser())).is_run:
@@ -59,7 +59,7 @@ def read_data(settings: Sft, model: str, listener: Listener, any_split: bool = F
         raise InputError(f"sft.data: {error}") from None
 
 
-def _example(row: Row, is_named: bool) -> Example:
+def _example(row: Row, is_named: bool) -> SftExample:
     messages, first_trained, completion = row.messages, 0, row.answer
     if isinstance(completion, list) and completion and not isinstance(completion[0], dict):
         completion = completion[0]  # of several right answers
@@ -72,7 +72,7 @@ def _example(row: Row, is_named: bool) -> Example:
         tools = msgspec.convert(tools, list[dict[str, Any]])
     except (ValueError, msgspec.ValidationError):
         raise ValueError('"tools" must be a list of tool definitions') from None
-    example = Example(row.where, messages, row_hash(row.inputs), first_trained, tools)
+    example = SftExample(row.where, messages, row_hash(row.inputs), first_trained, tools)
     if not example.replies:
         names = ", ".join(name for group in COMPLETIONS for name in group)
         raise ValueError(
@@ -96,7 +96,7 @@ def _rollout_files(run: RunFolder, any_split: bool) -> list[Path]:
     return [run.path / record.file for record in usable]
 
 
-def _best_rollouts(run: RunFolder, min_reward: float | None, model: str, any_split: bool) -> list[Example]:
+def _best_rollouts(run: RunFolder, min_reward: float | None, model: str, any_split: bool) -> list[SftExample]:
     paths = _rollout_files(run, any_split)
 
     def rows() -> Iterator[tuple[Path, dict[str, Any]]]:
@@ -118,7 +118,7 @@ def _best_rollouts(run: RunFolder, min_reward: float | None, model: str, any_spl
             prompt, messages = row["prompt"], row["prompt"] + row["completion"]
             # Of the whole prompt, so that it is not the hash by which the environment found these to be for training.
             side = row_hash([json.dumps(prompt), str(row.get("answer"))])
-            distinct[json.dumps(messages)] = Example(
+            distinct[json.dumps(messages)] = SftExample(
                 str(path), messages, side, len(prompt), row.get("tools", []), turns
             )
     return list(distinct.values())

@@ -6,7 +6,7 @@ from array import array
 
 import msgspec
 
-from orchestrator.sft.data import Example
+from orchestrator.sft.data import SftExample
 
 
 class ExampleStore:
@@ -16,11 +16,11 @@ class ExampleStore:
     def __len__(self) -> int:
         return len(self._starts) - 1
 
-    def add(self, example: Example) -> None:
+    def add(self, example: SftExample) -> None:
         data = msgspec.json.encode(example)
         self._file.write(data)
         self._starts.append(self._starts[-1] + len(data))
 
-    def __getitem__(self, row: int) -> Example:
+    def __getitem__(self, row: int) -> SftExample:
         start, end = self._starts[row], self._starts[row + 1]
-        return msgspec.json.decode(os.pread(self._file.fileno(), end - start, start), type=Example)
+        return msgspec.json.decode(os.pread(self._file.fileno(), end - start, start), type=SftExample)

@@ -17,7 +17,7 @@ from typing import Any
 from orchestrator.worker import protocol
 from orchestrator.worker.blame import describe
 from orchestrator.worker.loading import Built, explain, load_environment, load_examples
-from orchestrator.worker.protocol import Answer, AskTurn, Cancel, GroupDone, Json, Notice, Ping, RunGroup
+from orchestrator.worker.protocol import Cancel, GroupDone, Json, Notice, Ping, Reply, RunGroup, TurnRequest
 from rl_core.stacks import print_stacks_on_request
 
 ASKERS = ("system", "user")  # the roles in which a prompt may ask for a thinking block
@@ -52,7 +52,7 @@ async def serve(built: Built, examples: dict[str, Any], loaded: protocol.Loaded,
     print_stacks_on_request()
     environment = built.environment
     reader, writer = await protocol.streams(end)
-    answers: dict[int, asyncio.Future[Answer]] = {}
+    answers: dict[int, asyncio.Future[Reply]] = {}
     groups: dict[int, asyncio.Task[None]] = {}
     calls = count()
 
@@ -61,11 +61,11 @@ async def serve(built: Built, examples: dict[str, Any], loaded: protocol.Loaded,
 
     warn: Callable[[str], None] = cache(lambda text: send(Notice("warning", text)))
 
-    async def ask(group: int, rollout: int, messages: list[Json], tools: list[Json]) -> Answer:
+    async def ask(group: int, rollout: int, messages: list[Json], tools: list[Json]) -> Reply:
         call = next(calls)
         answers[call] = asyncio.Future()
         asks_for_thinking = any("<think>" in str(each.get("content")) for each in messages if each["role"] in ASKERS)
-        send(AskTurn(call, group, rollout, messages, tools, built.looks_for_thinking or asks_for_thinking))
+        send(TurnRequest(call, group, rollout, messages, tools, built.looks_for_thinking or asks_for_thinking))
         try:
             return await answers[call]
         finally:
@@ -96,7 +96,7 @@ async def serve(built: Built, examples: dict[str, Any], loaded: protocol.Loaded,
                     groups[message.group].cancel()
                 case Ping():
                     send(message)
-                case Answer() if message.call in answers and not answers[message.call].done():
+                case Reply() if message.call in answers and not answers[message.call].done():
                     answers[message.call].set_result(message)
         for task in groups.values():
             task.cancel()

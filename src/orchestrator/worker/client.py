@@ -7,7 +7,7 @@ import verifiers as vf
 from verifiers.clients import Client
 from verifiers.types import Response, ResponseMessage, ResponseTokens, ToolCall, Usage
 
-from orchestrator.worker.protocol import Answer, Ask, Json
+from orchestrator.worker.protocol import Ask, Json, Reply
 
 
 def plain(messages: Any) -> list[Json]:
@@ -32,7 +32,7 @@ class TokenClient(Client):
         super().__init__(None)
         self._ask = ask
         self.turns = 0
-        self.refusal: Answer | None = None  # the last call that got no turn, even if the environment hides it
+        self.refusal: Reply | None = None  # the last call that got no turn, even if the environment hides it
 
     async def get_response(self, prompt: Any, model: str, sampling_args: Any, tools: Any = None, **_: Any) -> Any:
         offered = [{"type": "function", "function": tool.model_dump(exclude={"strict"})} for tool in tools or []]

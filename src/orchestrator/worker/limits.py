@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from orchestrator.worker.protocol import Answer, Ask, Json
+from orchestrator.worker.protocol import Ask, Json, Reply
 
 
 class NoFirstTurn(ConnectionError):
@@ -34,7 +34,7 @@ class Limits:
         now, turns, waiting = asyncio.get_running_loop().time, 0, 0
         is_over = False
 
-        async def timed_ask(messages: list[Json], tools: list[Json]) -> Answer:
+        async def timed_ask(messages: list[Json], tools: list[Json]) -> Reply:
             nonlocal turns, waiting
             if is_over:  # a reward function may call the model too
                 return await ask(messages, tools)

@@ -70,7 +70,7 @@ class Ping:
 
 
 @dataclass
-class AskTurn:
+class TurnRequest:
     call: int
     group: int
     rollout: int
@@ -80,7 +80,7 @@ class AskTurn:
 
 
 @dataclass
-class Answer:
+class Reply:
     """The model's message and its tokens; or why there is none."""
 
     call: int
@@ -95,7 +95,7 @@ class Answer:
     too_long: bool = False
 
 
-Ask = Callable[[list[Json], list[Json]], Awaitable[Answer]]  # one rollout's way to the model: messages and tools
+Ask = Callable[[list[Json], list[Json]], Awaitable[Reply]]  # one rollout's way to the model: messages and tools
 
 
 @dataclass
@@ -147,7 +147,7 @@ class GroupDone:
 
 KINDS = {
     kind.__name__: kind
-    for kind in (Load, Loaded, Notice, RunGroup, Cancel, Ping, AskTurn, Answer, Failure, Part, Scored, GroupDone)
+    for kind in (Load, Loaded, Notice, RunGroup, Cancel, Ping, TurnRequest, Reply, Failure, Part, Scored, GroupDone)
 }
 
 

@@ -24,7 +24,7 @@ from verifiers.v1.utils.generic import deep_merge
 
 from orchestrator.worker import blame, harness, task_rewards
 from orchestrator.worker.limits import Limits, NoFirstTurn
-from orchestrator.worker.protocol import Answer, Ask, Failure, Outcome, Part, Scored, Split
+from orchestrator.worker.protocol import Ask, Failure, Outcome, Part, Reply, Scored, Split
 from rl_core.errors import InputError, suggest
 
 HARNESS = "tercet_chat"
@@ -37,7 +37,7 @@ class _Session:
     """One agent's run, as our endpoint sees it."""
 
     ask: Ask
-    answers: list[Answer] = field(default_factory=list)
+    answers: list[Reply] = field(default_factory=list)
 
 
 class Taskset:

@@ -4,7 +4,7 @@ import argparse
 import os
 from functools import partial
 
-from rl.cli.train import Request, read_request
+from rl.cli.train import TrainRequest, read_request
 from rl.cluster.network import Address
 from rl.jobs.home import apply_secrets
 from rl_core.config import Config
@@ -62,7 +62,7 @@ def service_command(role: str, arguments: list[str]) -> None:
         )
 
 
-def _spread(request: Request) -> Config:
+def _spread(request: TrainRequest) -> Config:
     config = request.config
     if not config.output_dir:
         raise InputError("the services meet in the run folder. Name one that every machine has: --output-dir DIR")

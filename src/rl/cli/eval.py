@@ -9,15 +9,15 @@ from typing import Any
 import msgspec
 
 from rl.cli.endpoints import Target, find_target
-from rl.console import View
+from rl.console import RunConsole
 from rl.doctor.findings import enforce
 from rl.doctor.machine import check_machine
 from rl.doctor.preflight import announce, check_inference, check_interpreters
 from rl.launch.launcher import run_services
 from rl.launch.summary import shown
 from rl.models.bases import base_name, check_base
-from rl.models.find_weights import Adapter, as_adapter, find_weights, inherited_split_rule
-from rl.models.model_info import Model, fetch_model
+from rl.models.find_weights import StoredAdapter, as_adapter, find_weights, inherited_split_rule
+from rl.models.model_info import ModelInfo, fetch_model
 from rl.planning.devices import find_machine
 from rl.planning.placement import NOWHERE, place
 from rl_core.config import Config
@@ -27,7 +27,7 @@ from rl_core.errors import InputError, RunError
 from rl_core.run import history
 from rl_core.run.folder import RunFolder, SplitRule, claim, new_folder
 
-NO_MODEL = Model(Path(), 0, 0, 0, 1)
+NO_MODEL = ModelInfo(Path(), 0, 0, 0, 1)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,7 +55,7 @@ def evaluate(arguments: list[str]) -> None:
     names = options.model or [config.start_from or config.model]
     targets = [find_target(name, options.base_url, options.api_key_var) for name in names]
     if not all(each.url for each in targets):  # before any download
-        enforce(check_machine(config, find_machine(), "inference"), View(stderr=options.json).warn)
+        enforce(check_machine(config, find_machine(), "inference"), RunConsole(stderr=options.json).warn)
     found = [None if each.url else find_weights(each.model) for each in targets]  # all, before the first long run
     adapters = [as_adapter(folder) if folder else None for folder in found]
     root = Path(options.output_dir).expanduser() if options.output_dir else new_folder(config, "eval-")
@@ -110,9 +110,9 @@ def _read(arguments: list[str]) -> tuple[argparse.Namespace, Config]:
 
 
 def _run(
-    config: Config, adapter: Adapter | None, target: Target, split_rule: SplitRule, options: argparse.Namespace
+    config: Config, adapter: StoredAdapter | None, target: Target, split_rule: SplitRule, options: argparse.Namespace
 ) -> list[dict[str, Any]]:
-    view = View(stderr=options.json)
+    view = RunConsole(stderr=options.json)
     view.say(f"evaluating {adapter.folder if adapter else config.model}")
     job: dict[str, Any]
     model, placement, job = NO_MODEL, NOWHERE, {"endpoint": target.url, "api_key_var": target.api_key_var}

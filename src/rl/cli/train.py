@@ -17,14 +17,14 @@ SWITCHES = ("--dry-run", "--resume-if-any")
 
 
 @dataclass
-class Request:
+class TrainRequest:
     config: Config
     dry_run: bool
     resume: bool
     if_any: bool  # resume if there is something to resume, and otherwise begin
 
 
-def read_request(arguments: list[str], sft: bool | None) -> Request:
+def read_request(arguments: list[str], sft: bool | None) -> TrainRequest:
     """With `sft` None, a config without [[env]] is for SFT."""
     arguments = [
         part for word in arguments for part in (word.split("=", 1) if word.startswith("--resume=") else [word])
@@ -46,7 +46,7 @@ def read_request(arguments: list[str], sft: bool | None) -> Request:
         raise InputError("--resume-if-any needs a run folder. Add: --output-dir DIR")
     for notice in loaded.notices:
         print(f"warning: {notice}", file=sys.stderr)
-    return Request(loaded.config, dry_run, resume, if_any)
+    return TrainRequest(loaded.config, dry_run, resume, if_any)
 
 
 def train_command(arguments: list[str], sft: bool) -> None:
@@ -63,7 +63,7 @@ def train_command(arguments: list[str], sft: bool) -> None:
     launch(config, request.dry_run, request.resume, request.if_any)
 
 
-def _submit_to_slurm(request: Request) -> None:
+def _submit_to_slurm(request: TrainRequest) -> None:
     from rl.jobs.submit import submit
 
     config = request.config

@@ -11,18 +11,18 @@ from msgspec.structs import replace
 
 from rl.cluster.follower import Follower
 from rl.cluster.network import Address, guard_servers
-from rl.cluster.orders import Orders
-from rl.models.model_info import Model
+from rl.cluster.orders import DesiredState
+from rl.models.model_info import ModelInfo
 from rl.planning.placement import Placement
 from rl.services.commands import replica_names, services
 from rl.services.processes import Processes
 from rl.supervision.monitor import title
-from rl.supervision.restarts import Failure, Restarts
+from rl.supervision.restarts import Restarts, ServiceFailure
 from rl.supervision.watchdog import is_stuck
 from rl_core.errors import InputError, RunError
 from rl_core.events import Reporter
 from rl_core.launch import Launch
-from rl_core.network.heartbeat import Board, Report
+from rl_core.network.heartbeat import HeartbeatReader, MachineStatus
 from rl_core.run import history
 from rl_core.sizes import Sizes
 
@@ -34,14 +34,14 @@ class Duty:
     follower: Follower
     launch: Launch
     placement: Placement
-    model: Model
+    model: ModelInfo
     processes: Processes
     address: Address
 
 
 @dataclass
 class Training(Duty):
-    """One trainer for each generation. If it fails, the orchestrator's machine decides what follows."""
+    """One trainer for each attempt. If it fails, the orchestrator's machine decides what follows."""
 
     number: int
 
@@ -52,20 +52,20 @@ class Training(Duty):
         ranks = self.placement.ranks
         self.launch = replace(self.launch, first_rank=self.number * ranks, world_size=machines * ranks)
         self.follower.report.plan = {"ranks": ranks, "dtype": self.launch.dtype, "sizes": self.launch.sizes}
-        self._first, self._leave_by = Board(self.follower.folder.cluster, "trainer-0", Report), 0.0
+        self._first, self._leave_by = HeartbeatReader(self.follower.folder.cluster, "trainer-0", MachineStatus), 0.0
 
-    def tend(self, orders: Orders | None, leaving: bool) -> bool:
+    def tend(self, orders: DesiredState | None, leaving: bool) -> bool:
         report, wanted = self.follower.report, orders.launch if orders and orders.train else None
         if "trainer" in self.processes.running:
             status = self.processes.exits()["trainer"]
-            if status is not None or not wanted or wanted.generation != report.generation:
+            if status is not None or not wanted or wanted.attempt != report.attempt:
                 report.trouble = self.processes.describe_exit("trainer", status) if status else ""
                 self.processes.end("trainer")
                 report.status = (0 if orders else -signal.SIGHUP) if status is None else status
             elif leaving:
                 report.trouble, self._leave_by = "was told to stop.", self._leave_by or time.monotonic() + SAVE_SECONDS
                 return time.monotonic() > self._leave_by
-        elif wanted and wanted.generation != report.generation and not leaving:
+        elif wanted and wanted.attempt != report.attempt and not leaving:
             self._start(wanted)
         if leaving and report.status == 0 and wanted:
             report.trouble = "was told to stop."
@@ -74,7 +74,7 @@ class Training(Duty):
     def _start(self, wanted: Launch) -> None:
         self._first.read()
         report = self.follower.report
-        plan: dict[str, Any] = self._first.alive().get("trainer-0", Report()).plan
+        plan: dict[str, Any] = self._first.alive().get("trainer-0", MachineStatus()).plan
         if not plan:
             return
         if (plan["ranks"], plan["dtype"]) != (self.placement.ranks, self.launch.dtype):
@@ -82,7 +82,7 @@ class Training(Duty):
                 f"the trainer's machines must be alike, but the first has {plan['ranks']} ranks in {plan['dtype']}. "
                 "Set trainer.ranks and dtype."
             )
-        shared = ("step", "restarted", "generation", "channels", "start_from", "dry_run")
+        shared = ("step", "restarted", "attempt", "channels", "start_from", "dry_run")
         launch = replace(self.launch, **{key: getattr(wanted, key) for key in shared})
         replace(launch, sizes=msgspec.convert(plan["sizes"], Sizes)).save()
         service = services(self.follower.config, launch, self.placement, self.model)["trainer"]
@@ -90,7 +90,7 @@ class Training(Duty):
             names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
             service.variables |= {name: os.environ.get(name, self.address.interface) for name in names}
         self.processes.start("trainer", service)
-        report.status, report.trouble, report.generation = None, "", launch.generation
+        report.status, report.trouble, report.attempt = None, "", launch.attempt
         self.follower.view.say(f"the trainer starts from step {launch.step}. Its log is {service.log}")
 
 
@@ -111,7 +111,7 @@ class Serving(Duty):
         follower.report.servers = list(self._urls.values())
         follower.view.say(f"serving at {', '.join(self._urls.values())}")
 
-    def tend(self, orders: Orders | None, leaving: bool) -> bool:
+    def tend(self, orders: DesiredState | None, leaving: bool) -> bool:
         suspects = orders.suspects if orders else self._suspects
         for name, status in self.processes.exits().items() if not leaving else ():
             url = self._urls[name]
@@ -126,7 +126,7 @@ class Serving(Duty):
         follower, text = self.follower, f"the {title(name)} at {self._urls[name]} {why}"
         step = history.last_step(follower.folder)
         self.processes.end(name)
-        if self._restarts.refusal(Failure(name, text), step, step) is None:
+        if self._restarts.refusal(ServiceFailure(name, text), step, step) is None:
             self.processes.start(name, self._services[name])
         elif self.processes.running:
             follower.report.servers = [self._urls[each] for each in self.processes.running]

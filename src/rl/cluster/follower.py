@@ -12,12 +12,12 @@ from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
 from rl.cluster.network import take_key
-from rl.cluster.orders import BEAT_SECONDS, Orders, beating
-from rl.console import View
+from rl.cluster.orders import BEAT_SECONDS, DesiredState, beating
+from rl.console import RunConsole
 from rl.doctor.findings import enforce
 from rl.doctor.machine import check_machine
 from rl.doctor.preflight import announce, check_inference
-from rl.models.model_info import Model, describe_model, fetch_model, fingerprint
+from rl.models.model_info import ModelInfo, describe_model, fetch_model, fingerprint
 from rl.planning.devices import find_machine
 from rl.planning.layouts import Role
 from rl.planning.placement import Placement, place
@@ -28,30 +28,34 @@ from rl_core.errors import InputError, Interrupted, RunError
 from rl_core.events import Reporter
 from rl_core.launch import Launch
 from rl_core.network.auth import RUN_KEY
-from rl_core.network.heartbeat import SILENT_SECONDS, Board, Note, Report, post
+from rl_core.network.heartbeat import SILENT_SECONDS, Heartbeat, HeartbeatReader, MachineStatus, post
 from rl_core.run.folder import RunFolder
 
 COUNT_BEATS = 4  # between counts of the bytes moved
 
 
 class Duty(Protocol):
-    def tend(self, orders: Orders | None, leaving: bool) -> bool:
+    def tend(self, orders: DesiredState | None, leaving: bool) -> bool:
         """Called twice a second; without orders if their machine is silent. Returns whether it may leave."""
 
 
 class Follower:
     def __init__(self, config: Config, name: str, role: Role, waits: bool) -> None:
         assert config.output_dir
-        self.folder, self.view, self.name = RunFolder(Path(config.output_dir).expanduser().absolute()), View(), name
-        self.config, self.report, self._role, self._waits = config, Report(), role, waits
-        self._board, self._leaving = Board(self.folder.cluster, "orders", Orders), False
-        self._arrival = Board(self.folder.cluster, "arrival", Note)
+        self.folder, self.view, self.name = (
+            RunFolder(Path(config.output_dir).expanduser().absolute()),
+            RunConsole(),
+            name,
+        )
+        self.config, self.report, self._role, self._waits = config, MachineStatus(), role, waits
+        self._board, self._leaving = HeartbeatReader(self.folder.cluster, "orders", DesiredState), False
+        self._arrival = HeartbeatReader(self.folder.cluster, "arrival", Heartbeat)
 
-    def run(self, take_up: Callable[["Follower", Launch, Placement, Model, Processes], Duty]) -> None:
+    def run(self, take_up: Callable[["Follower", Launch, Placement, ModelInfo, Processes], Duty]) -> None:
         while orders := self._wait_for_orders():
             if take_key(self.folder, make=False) != orders.key_digest:
                 raise InputError(f"{RUN_KEY} is not this run's key. Set it as on the orchestrator's machine.")
-            self.config, self.report = self.folder.read_config(), Report()
+            self.config, self.report = self.folder.read_config(), MachineStatus()
             try:
                 with FileLock(self.folder.cluster / f".{self.name}.lock", timeout=0), beating(self._beat):
                     outcome = self._serve(orders, take_up)
@@ -64,7 +68,7 @@ class Follower:
                 break
         self.view.say("the run is complete")
 
-    def _wait_for_orders(self) -> Orders | None:
+    def _wait_for_orders(self) -> DesiredState | None:
         """None if the run was complete already, and no orchestrator comes to take it further."""
         self.view.say(f"waiting for `rl orchestrator` in {self.folder.path}")
         began = time.monotonic()
@@ -85,7 +89,7 @@ class Follower:
         self._arrival.read()
         return bool(self._arrival.alive(within=self.config.stall_timeout))
 
-    def _serve(self, orders: Orders, take_up: Callable[..., Duty]) -> int | None:
+    def _serve(self, orders: DesiredState, take_up: Callable[..., Duty]) -> int | None:
         """Returns the run's exit status, or None if its settings have changed."""
         assert orders.launch
         try:
@@ -105,14 +109,14 @@ class Follower:
                 return self._follow(orders, take_up(self, launch, placement, model, processes), processes)
         except (InputError, RunError) as error:
             if not isinstance(error, Interrupted):
-                self.report.generation = orders.launch.generation if self._role == "trainer" else orders.life
+                self.report.attempt = orders.launch.attempt if self._role == "trainer" else orders.life
                 self.report.status, self.report.trouble = 1, f"cannot go on: {error}"
                 Reporter(self.folder.events_of(self.name), self.name).warn(f"{self.name} {self.report.trouble}")
             raise
         finally:
             self.report.servers = []
 
-    def _prepare(self, launch: Launch) -> tuple[Model, Placement]:
+    def _prepare(self, launch: Launch) -> tuple[ModelInfo, Placement]:
         config = self.config
         if launch.run_dir != str(self.folder.path):
             raise InputError(
@@ -131,7 +135,7 @@ class Follower:
             check_inference(config, placement, model)
         return model, placement
 
-    def _follow(self, first: Orders, duty: Duty, processes: Processes) -> int | None:
+    def _follow(self, first: DesiredState, duty: Duty, processes: Processes) -> int | None:
         def leave(*_: object) -> None:
             self._leaving = True
             signal.signal(signal.SIGINT, signal.default_int_handler)

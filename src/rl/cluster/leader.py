@@ -15,15 +15,15 @@ from typing import Self
 import msgspec
 
 from rl.cluster.network import Address, guard_servers, take_key
-from rl.cluster.orders import Orders, beating
-from rl.services.commands import Service
+from rl.cluster.orders import DesiredState, beating
+from rl.services.commands import ServiceCommand
 from rl.services.processes import Processes
 from rl.services.reaper import GRACE_SECONDS
-from rl.supervision.restarts import Failure
+from rl.supervision.restarts import ServiceFailure
 from rl_core.config import Config
 from rl_core.events import Reporter
 from rl_core.launch import Launch
-from rl_core.network.heartbeat import SILENT_SECONDS, Board, Note, Report, post
+from rl_core.network.heartbeat import SILENT_SECONDS, Heartbeat, HeartbeatReader, MachineStatus, post
 from rl_core.run.folder import RunFolder
 
 OBEY_SECONDS = 15  # for a machine to end its trainer
@@ -34,26 +34,26 @@ def arriving(folder: RunFolder) -> AbstractContextManager[None]:
     if not folder.is_run:
         folder.mark()
     folder.cluster.mkdir(exist_ok=True)
-    return beating(partial(post, folder.cluster / "arrival.json", Note()))
+    return beating(partial(post, folder.cluster / "arrival.json", Heartbeat()))
 
 
 class Cluster(Processes):
     def __init__(self, config: Config, folder: RunFolder, address: Address) -> None:
         assert config.machines
         folder.cluster.mkdir(exist_ok=True)
-        self._orders = Orders(secrets.token_hex(8), take_key(folder, make=True))
+        self._orders = DesiredState(secrets.token_hex(8), take_key(folder, make=True))
         if not config.inference.url:
             guard_servers()
         self.channels = dict(zip(("trainer", "steps"), address.endpoints("tcp", 2), strict=True))
         super().__init__(folder.reaper_lock)
         self._folder, (trainers, self._servers_wanted) = folder, config.machines
         self._trainers = [f"trainer-{number}" for number in range(trainers)]
-        self._board, self._stack = Board(folder.cluster, "*-*", Report), ExitStack()
-        self._reports: dict[str, Report] = {}
-        self._alive: dict[str, Report] = {}
+        self._board, self._stack = HeartbeatReader(folder.cluster, "*-*", MachineStatus), ExitStack()
+        self._reports: dict[str, MachineStatus] = {}
+        self._alive: dict[str, MachineStatus] = {}
         self._absent: list[str] = []
 
-    def start(self, name: str, service: Service) -> None:
+    def start(self, name: str, service: ServiceCommand) -> None:
         launch = msgspec.json.decode(Path(self.socket_dir, "launch.json").read_bytes(), type=Launch)
         self._orders.launch = launch
         if name != "trainer":
@@ -94,25 +94,23 @@ class Cluster(Processes):
     def suspect(self, address: str) -> None:
         self._orders.suspects = self._orders.suspects | {address: self._orders.suspects.get(address, 0) + 1}
 
-    def trouble(self) -> Failure | None:
+    def trouble(self) -> ServiceFailure | None:
         for name, report in self._working(self._alive).items():
             if report.trouble:
-                return Failure("trainer", f"the trainer on machine {name} {report.trouble}", stalled=True)
-        failed = [each for each in self._reports.values() if each.generation == self._orders.life and each.status]
+                return ServiceFailure("trainer", f"the trainer on machine {name} {report.trouble}", stalled=True)
+        failed = [each for each in self._reports.values() if each.attempt == self._orders.life and each.status]
         if failed and len(failed) >= self._servers_wanted and not self.remote_servers():
-            return Failure(
+            return ServiceFailure(
                 "inference", f"every inference machine has failed. The last: {failed[-1].trouble}", final=True
             )
         return None
 
-    def _working(self, reports: dict[str, Report]) -> dict[str, Report]:
+    def _working(self, reports: dict[str, MachineStatus]) -> dict[str, MachineStatus]:
         """The trainer's machines that have taken up the current orders."""
-        generation = self._orders.launch and self._orders.launch.generation
-        return {
-            name: reports[name] for name in self._trainers if name in reports and reports[name].generation == generation
-        }
+        attempt = self._orders.launch and self._orders.launch.attempt
+        return {name: reports[name] for name in self._trainers if name in reports and reports[name].attempt == attempt}
 
-    def _status(self, name: str, report: Report) -> int | None:
+    def _status(self, name: str, report: MachineStatus) -> int | None:
         return -signal.SIGHUP if report.status is None and name not in self._alive else report.status
 
     def _beat(self) -> None:

@@ -7,16 +7,16 @@ from contextlib import contextmanager
 from msgspec import field
 
 from rl_core.launch import Launch
-from rl_core.network.heartbeat import Note
+from rl_core.network.heartbeat import Heartbeat
 
 BEAT_SECONDS = 0.5
 
 
-class Orders(Note):
+class DesiredState(Heartbeat):
     life: str  # new with each start of the orchestrator's machine
     key_digest: str
     launch: Launch | None = None
-    train: bool = False  # whether the trainer of `launch.generation` is to run
+    train: bool = False  # whether the trainer of `launch.attempt` is to run
     suspects: dict[str, int] = field(default_factory=dict)  # how often each server has seemed stuck
     outcome: int | None = None  # the exit status, once the run has ended
 

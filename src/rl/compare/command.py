@@ -16,14 +16,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rl.compare.results import Arms, Run, arms_of, check_comparable, plot, summarise, table
+from rl.compare.results import Arms, FinishedRun, arms_of, check_comparable, plot, summarise, table
 from rl_core import files
 from rl_core.config import Config
 from rl_core.config.keys import flatten
 from rl_core.config.load import apply_env_files, load_config
 from rl_core.config.schema import Eval
 from rl_core.errors import InputError, NothingToLearn
-from rl_core.plugins import Kind, Source, bind, declared_by, split_at_commas
+from rl_core.plugins import PluginKind, PluginSource, bind, declared_by, split_at_commas
 from rl_core.run.folder import RunFolder
 
 MAX_RUNS = 1000
@@ -53,7 +53,7 @@ def compare_command(arguments: list[str]) -> None:
     elif not rest or any(word.startswith(("@", "--")) for word in rest):
         raise InputError("say what to vary, as in --vary loss.name=grpo,cispo, or name the folders of finished runs.")
     else:
-        arms = arms_of([Run.read(each) for word in rest for each in _runs_in(Path(word).expanduser())])
+        arms = arms_of([FinishedRun.read(each) for word in rest for each in _runs_in(Path(word).expanduser())])
     report = summarise(arms)
     print(json.dumps({"envs": report}, indent=2) if options.json else table(report))
     if options.plot:
@@ -135,18 +135,18 @@ def _train(folder: Path, configs: dict[str, list[Config]]) -> tuple[Path, Arms]:
                 _check_unedited(sources[name])
                 _launch(config, run)
                 _check_finished(run, config, sources[name])
-            arms[name][config.seed] = latest = Run.read(run.path)
+            arms[name][config.seed] = latest = FinishedRun.read(run.path)
             for env in latest.evals:  # now, and not after hours of further runs
                 check_comparable([each for runs in arms.values() for each in runs.values() if env in each.evals], env)
     return folder, arms
 
 
-def _sources(config: Config) -> dict[Source, str]:
+def _sources(config: Config) -> dict[PluginSource, str]:
     """The text of the loss and of the advantage, once their args are known to fit."""
     found = {}
 
-    def load(kind: Kind, name: str, args: dict[str, Any]) -> Callable[..., Any]:
-        source = Source.find(kind, name)
+    def load(kind: PluginKind, name: str, args: dict[str, Any]) -> Callable[..., Any]:
+        source = PluginSource.find(kind, name)
         found[source] = source.read()
         bind(kind, function := source.load(found[source]), args)
         return function
@@ -156,7 +156,7 @@ def _sources(config: Config) -> dict[Source, str]:
     return found
 
 
-def _check_unedited(sources: dict[Source, str]) -> None:
+def _check_unedited(sources: dict[PluginSource, str]) -> None:
     for source, text in sources.items():
         if source.read() != text:
             raise InputError(
@@ -165,7 +165,7 @@ def _check_unedited(sources: dict[Source, str]) -> None:
             )
 
 
-def _check_finished(run: RunFolder, config: Config, sources: dict[Source, str]) -> None:
+def _check_finished(run: RunFolder, config: Config, sources: dict[PluginSource, str]) -> None:
     """An old result must never stand in for other settings, or for a loss that has since been edited."""
     if not (run.final.exists() or files.by_step(run.checkpoints)):
         return

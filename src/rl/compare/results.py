@@ -22,7 +22,7 @@ RESCORE = "Score the runs in one way: rl eval ENV -m RUN -m RUN"
 
 
 @dataclass
-class Run:
+class FinishedRun:
     folder: RunFolder
     settings: dict[str, Any]  # by dotted key
     evals: dict[str, dict[int, EvalRecord]]  # by environment and step
@@ -60,10 +60,10 @@ class Run:
         return {example: fmean(values) for example, values in rewards.items()}
 
 
-Arms = dict[str, dict[int, Run]]  # by name and seed. The first is the baseline
+Arms = dict[str, dict[int, FinishedRun]]  # by name and seed. The first is the baseline
 
 
-def arms_of(runs: list[Run]) -> Arms:
+def arms_of(runs: list[FinishedRun]) -> Arms:
     """Runs that differ only in seed are one arm, which is named for the settings that set it apart."""
     keys = {key for run in runs for key in run.settings if key not in ("seed", "name") and not key.startswith("wandb.")}
     varied = sorted(key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1)
@@ -98,7 +98,7 @@ def summarise(arms: Arms) -> dict[str, list[dict[str, Any]]]:
     return report
 
 
-def check_comparable(runs: list[Run], env: str) -> None:
+def check_comparable(runs: list[FinishedRun], env: str) -> None:
     """A difference between arms must be the models', and not that of their tests or of an unstated change."""
     for run in runs:
         if flaw := run.last_eval(env).flaw:
@@ -113,7 +113,7 @@ def check_comparable(runs: list[Run], env: str) -> None:
             )
 
 
-def _hidden_change(one: Run, other: Run, env: str) -> str:
+def _hidden_change(one: FinishedRun, other: FinishedRun, env: str) -> str:
     tests = [(run.last_eval(env).fingerprint or "-").split("-")[:2] for run in (one, other)]
     same_seed = one.settings["seed"] == other.settings["seed"]  # an environment may draw its examples from the seed
     if tests[0][0] != tests[1][0]:
@@ -130,11 +130,11 @@ def _hidden_change(one: Run, other: Run, env: str) -> str:
     return ""
 
 
-def _has_own_eval(run: Run) -> bool:
+def _has_own_eval(run: FinishedRun) -> bool:
     return any(key.startswith("eval.env") and value for key, value in run.settings.items())
 
 
-def _check_one_method(runs: list[Run], env: str) -> None:
+def _check_one_method(runs: list[FinishedRun], env: str) -> None:
     """Greedy decoding alone can score well above sampling, which would pass for a better model."""
     unstated = [run for run in runs if "eval.sampling.temperature" not in run.settings]
     by_method = {(run.last_eval(env).sampling or {}).get("temperature") == 0: run for run in unstated}

@@ -7,10 +7,10 @@ import subprocess
 import sys
 from importlib.metadata import version
 
-from rl.console import View
+from rl.console import RunConsole
 from rl.doctor.findings import enforce
 from rl.doctor.machine import check_collectives
-from rl.models.model_info import Model
+from rl.models.model_info import ModelInfo
 from rl.planning.placement import Placement
 from rl_core.config import Config
 from rl_core.errors import InputError
@@ -27,12 +27,12 @@ def check_interpreters(config: Config) -> None:
             )
 
 
-def freezes_experts(model: Model, placement: Placement) -> bool:
+def freezes_experts(model: ModelInfo, placement: Placement) -> bool:
     """vLLM's CPU build packs the experts' weights as it starts, and fails to do so when it reloads them."""
     return model.experts > 1 and placement.backend == "vllm" and placement.replicas > 0 and not placement.inference_gpus
 
 
-def check_inference(config: Config, placement: Placement, model: Model) -> None:
+def check_inference(config: Config, placement: Placement, model: ModelInfo) -> None:
     if config.lora.enabled and freezes_experts(model, placement):
         raise InputError(
             "without a GPU, vLLM cannot put adapters on a mixture of experts. Use --inference.backend embedded."
@@ -73,7 +73,7 @@ def _check_vllm(python: str | None, on_gpu: bool) -> None:
         )
 
 
-def announce(placement: Placement, view: View) -> None:
+def announce(placement: Placement, view: RunConsole) -> None:
     """Without a GPU a shortage is a warning: the estimates assume the longest rollouts, and memory may be swapped."""
     if placement.shortage and (placement.trainer_gpus or placement.inference_gpus):
         raise InputError(placement.shortage)

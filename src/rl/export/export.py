@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 from rl.export.model_card import model_card
 from rl.models.bases import base_folder, recorded_base
-from rl.models.find_weights import Adapter, as_adapter, find_weights, inherited_split_rule, weights_of_run
+from rl.models.find_weights import StoredAdapter, as_adapter, find_weights, inherited_split_rule, weights_of_run
 from rl.models.model_info import describe_model
 from rl.services.commands import START
 from rl_core import files
@@ -129,7 +129,7 @@ def _step_of(run: RunFolder, source: Path) -> int:
     return int(number) if number.isdecimal() else history.last_step(run)
 
 
-def _merge(adapter: Adapter, base: Path, target: Path, config: Config, dtype: str | None) -> None:
+def _merge(adapter: StoredAdapter, base: Path, target: Path, config: Config, dtype: str | None) -> None:
     job = [str(base), str(adapter.folder), str(target), dtype or "float32", str(config.trust_remote_code)]
     if status := subprocess.run([*START, "trainer.weights.merge", *job], stdin=subprocess.DEVNULL).returncode:
         hint = " It needs 4 bytes of memory for each parameter." * (status == -signal.SIGKILL)
@@ -143,7 +143,7 @@ def _copy_model(source: Path, target: Path, dtype: str | None) -> None:
         raise RunError(f"converting failed with status {status}.")
 
 
-def _copy(adapter: Adapter, target: Path) -> None:
+def _copy(adapter: StoredAdapter, target: Path) -> None:
     checkpoints.copy_weights(adapter.folder, target)
     base = recorded_base(adapter.folder)
     if base.multimodal if base else describe_model(adapter.base, 0).multimodal:

@@ -10,7 +10,7 @@ from typing import Any
 from inference import vllm
 from rl.cluster.leader import Cluster, arriving
 from rl.cluster.network import Address
-from rl.console import View
+from rl.console import RunConsole
 from rl.doctor.findings import enforce
 from rl.doctor.machine import check_machine
 from rl.doctor.preflight import announce, check_inference, check_interpreters, freezes_experts
@@ -18,10 +18,10 @@ from rl.launch import resume as resuming
 from rl.launch.summary import ending, shown
 from rl.models.bases import check_base
 from rl.models.find_weights import as_adapter, inherited_split_rule, starting_weights
-from rl.models.model_info import Model, billions_in_name, describe_model, fetch_model, fingerprint
+from rl.models.model_info import ModelInfo, billions_in_name, describe_model, fetch_model, fingerprint
 from rl.planning.devices import find_machine
 from rl.planning.placement import NOWHERE, Placement, place, usable_gpus
-from rl.services.commands import Service, orchestrator, replica_names, services
+from rl.services.commands import ServiceCommand, orchestrator, replica_names, services
 from rl.services.fallback import fallbacks
 from rl.services.processes import Processes
 from rl.supervision.rewind import clear_unfinished, release_weights, rewind, undone_if_fruitless
@@ -32,7 +32,7 @@ from rl_core.config.load import with_secrets
 from rl_core.errors import InputError
 from rl_core.launch import Launch
 from rl_core.run import checkpoints, history
-from rl_core.run.checkpoints import Base
+from rl_core.run.checkpoints import BaseIdentity
 from rl_core.run.folder import RunFolder, SplitRule, claim
 
 DRY_RUN_DIR = "TERCET_DRY_RUN_DIR"  # for a caller that reads the result
@@ -48,7 +48,7 @@ def launch(
             "this run spans machines. Add [slurm], use `rl k8s`, or start `rl orchestrator`, `rl trainer` and "
             "`rl inference` yourself. For this machine alone, add: --trainer.machines 0 --inference.machines 0"
         )
-    config, view = with_secrets(config), View(config.max_steps)
+    config, view = with_secrets(config), RunConsole(config.max_steps)
     folder = RunFolder(Path(config.output_dir or "").expanduser())
     if resume or (if_any and folder.is_run and folder.config.exists()):
         _resume(config, view, if_any and not resume, address)
@@ -56,7 +56,7 @@ def launch(
         _begin(config, view, dry_run, address)
 
 
-def _begin(config: Config, view: View, dry_run: bool, address: Address | None) -> None:
+def _begin(config: Config, view: RunConsole, dry_run: bool, address: Address | None) -> None:
     if config.output_dir:
         try:
             RunFolder(Path(config.output_dir).expanduser()).check_free()  # before a long download
@@ -80,7 +80,7 @@ def _begin(config: Config, view: View, dry_run: bool, address: Address | None) -
             view.say("nothing was trained." + f" The rollouts are in {folder.eval_rollouts}" * (not config.is_sft))
 
 
-def _resume(config: Config, view: View, if_any: bool, address: Address | None) -> None:
+def _resume(config: Config, view: RunConsole, if_any: bool, address: Address | None) -> None:
     """Nothing in the folder changes until every check has passed."""
     folder = resuming.find_run(config)
     with folder.locked():
@@ -119,26 +119,26 @@ def _resume(config: Config, view: View, if_any: bool, address: Address | None) -
             run_services(config, folder, model, placement, view, address, "", **job)
 
 
-def _checked_start(config: Config, model: Model) -> str:
+def _checked_start(config: Config, model: ModelInfo) -> str:
     start_from = starting_weights(config)
     if start_from and (adapter := as_adapter(Path(start_from))):
         check_base(adapter, config.model, model.folder)
     return start_from
 
 
-def _split_rule(config: Config, start_from: str, model: Model) -> SplitRule:
+def _split_rule(config: Config, start_from: str, model: ModelInfo) -> SplitRule:
     data = config.sft.data if config.sft and config.is_sft else ""
     return inherited_split_rule(Path(name).expanduser() for name in (start_from, model.folder, data) if name)
 
 
-def _prepare(config: Config, view: View) -> tuple[Model, Base, Placement]:
+def _prepare(config: Config, view: RunConsole) -> tuple[ModelInfo, BaseIdentity, Placement]:
     if config.machines:  # each of the others places its own service
         check_interpreters(config)
         with arriving(RunFolder(Path(config.output_dir or "").expanduser())):
             view.say(f"getting {config.model}")
             model = fetch_model(config.model, config.max_seq_len, with_code=config.trust_remote_code)
         check_inference(config, NOWHERE, model)
-        return model, Base(str(model.folder), fingerprint(model.folder), model.multimodal), NOWHERE
+        return model, BaseIdentity(str(model.folder), fingerprint(model.folder), model.multimodal), NOWHERE
     machine = find_machine()
     check_interpreters(config)
     enforce(check_machine(config, machine), view.warn)
@@ -150,15 +150,15 @@ def _prepare(config: Config, view: View) -> tuple[Model, Base, Placement]:
     check_inference(config, placement, model)
     if freezes_experts(model, placement):
         view.warn("without a GPU, vLLM cannot reload routed experts, so they are frozen. The embedded engine can.")
-    return model, Base(str(model.folder), fingerprint(model.folder), model.multimodal), placement
+    return model, BaseIdentity(str(model.folder), fingerprint(model.folder), model.multimodal), placement
 
 
 def run_services(
     config: Config,
     folder: RunFolder,
-    model: Model,
+    model: ModelInfo,
     placement: Placement,
-    view: View,
+    view: RunConsole,
     address: Address | None = None,
     module: str = "",
     **job: Any,
@@ -179,13 +179,16 @@ def run_services(
                 dtype=placement.dtype,
                 sizes=placement.sizes,
                 frozen_experts=freezes_experts(model, placement),
-                generation=secrets.token_hex(8),
+                attempt=secrets.token_hex(8),
                 **job,
             )
             planned = services(config, launch, placement, model)
             planned["orchestrator"] = orchestrator(module or "orchestrator" + ".sft" * config.is_sft, launch)
             if isinstance(processes, Cluster):
-                launch.channels, planned["trainer"] = processes.channels, Service([], {}, folder.log("trainer-0"), [])
+                launch.channels, planned["trainer"] = (
+                    processes.channels,
+                    ServiceCommand([], {}, folder.log("trainer-0"), []),
+                )
             view.say("starting the services" + f", at {address and address.host}" * bool(address))
             supervisor = Supervisor(
                 config, launch, planned, fallbacks(config, launch, placement, model), processes, view

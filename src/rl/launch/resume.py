@@ -9,7 +9,7 @@ from pathlib import Path
 from rl_core import files
 from rl_core.config import Config
 from rl_core.config.keys import flatten
-from rl_core.config.sources import Source, read_file
+from rl_core.config.sources import ConfigSource, read_file
 from rl_core.errors import InputError
 from rl_core.run.checkpoints import Checkpoint
 from rl_core.run.folder import RunFolder, run_name
@@ -62,7 +62,7 @@ def find_run(config: Config) -> RunFolder:
     return _existing(same[0].path)
 
 
-def stored_settings(folder: RunFolder, config: Config) -> Source:
+def stored_settings(folder: RunFolder, config: Config) -> ConfigSource:
     """The run's settings, to lie beneath those of `config`, so that one which nobody names stays as it was."""
     stored = read_file(folder.config)
     for key in WHERE_IT_RUNS:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rl.console import View
+from rl.console import RunConsole
 from rl.launch.final_score import final_scores
 from rl_core.config import Config
 from rl_core.errors import Interrupted, RunError
@@ -15,7 +15,7 @@ from rl_core.service import is_disk_full
 
 
 @contextmanager
-def ending(config: Config, folder: RunFolder, view: View) -> Iterator[None]:
+def ending(config: Config, folder: RunFolder, view: RunConsole) -> Iterator[None]:
     """Says how the run ended, and what it has left."""
     state.write(folder, "running")
     with state.recording_outcome(folder), _explained(folder):
@@ -40,7 +40,7 @@ def _explained(folder: RunFolder) -> Iterator[None]:
         raise RunError(f"the disk that holds {folder.path} is full. Make room.", _what_remains(folder)) from None
 
 
-def _summarise(config: Config, folder: RunFolder, view: View) -> None:
+def _summarise(config: Config, folder: RunFolder, view: RunConsole) -> None:
     view.repeat_warnings()
     if folder.final.exists():
         view.say(f"{'adapter' if config.lora.enabled else 'model'}: {shown(folder.final)}")

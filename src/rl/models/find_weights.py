@@ -22,7 +22,7 @@ from rl_core.run.folder import RunFolder, SplitRule
 
 
 @dataclass
-class Adapter:
+class StoredAdapter:
     folder: Path
     base: str
     rank: int
@@ -85,14 +85,14 @@ def _split_rule(folder: Path) -> SplitRule | None:
     return "drawn" if card.is_file() and b"trained with Tercet for" in card.read_bytes() else None
 
 
-def as_adapter(folder: Path) -> Adapter | None:
+def as_adapter(folder: Path) -> StoredAdapter | None:
     """None for a whole model."""
     if not (folder / CONFIG).exists() or (folder / "config.json").exists():
         return None
     try:
         stored = json.loads((folder / CONFIG).read_bytes())
         safe_open(folder / WEIGHTS, "numpy")
-        return Adapter(folder, str(stored["base_model_name_or_path"]), int(stored["r"]))
+        return StoredAdapter(folder, str(stored["base_model_name_or_path"]), int(stored["r"]))
     except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
         raise InputError(f"{folder} is not a whole LoRA adapter in safetensors: {error!r}") from None
 

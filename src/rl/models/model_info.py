@@ -25,7 +25,7 @@ TRAINABLE_MIXTURES = ("qwen3_moe", "glm4_moe")
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelInfo:
     folder: Path
     parameters: int
     layers: int
@@ -56,7 +56,7 @@ def billions_in_name(name: str) -> float:
     return float(stated[1]) if stated and not Path(name).expanduser().is_dir() else 0.0
 
 
-def describe_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
+def describe_model(name: str, max_seq_len: int, to_train: bool = True) -> ModelInfo:
     """From config.json alone, so no weights are downloaded."""
     folder = fetch_folder(name, with_weights=False)
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
@@ -92,7 +92,7 @@ def describe_model(name: str, max_seq_len: int, to_train: bool = True) -> Model:
     return model
 
 
-def fetch_model(name: str, max_seq_len: int, to_train: bool = True, with_code: bool = False) -> Model:
+def fetch_model(name: str, max_seq_len: int, to_train: bool = True, with_code: bool = False) -> ModelInfo:
     model, folder = describe_model(name, max_seq_len, to_train), fetch_folder(name, with_code=with_code)
     if not (weights := tensor_files(folder)):
         raise InputError(f'model "{name}": {folder} must hold config.json and weights in .safetensors files.')
@@ -153,7 +153,7 @@ def local_folder(name: str) -> Path | None:
     return folder if tensor_files(folder) else None
 
 
-def _shape(folder: Path, stored: dict[str, Any], text: dict[str, Any]) -> Model:
+def _shape(folder: Path, stored: dict[str, Any], text: dict[str, Any]) -> ModelInfo:
     def first(*keys: str, default: int) -> int:
         return int(next((text[key] for key in keys if text.get(key)), default))
 
@@ -179,7 +179,7 @@ def _shape(folder: Path, stored: dict[str, Any], text: dict[str, Any]) -> Model:
     multimodal = "vision_config" in stored
     sizes = shared, head_size, beside, vocabulary, trees, experts, active * size, active
     return replace(
-        Model(folder, parameters, layers, hidden, heads, multimodal, *sizes, tied=bool(tied)),
+        ModelInfo(folder, parameters, layers, hidden, heads, multimodal, *sizes, tied=bool(tied)),
         model_type=stored["model_type"],
         idle_parameters=sparse * (experts - active) * 3 * hidden * size,
         recurrent_state_bytes=_recurrent_state_bytes(text),

@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import Self
 
 from inference.vllm import lora_slot_rank, lora_slots
-from rl.models.model_info import Model
+from rl.models.model_info import ModelInfo
 from rl_core.config import Config
-from rl_core.plugins import BUILT_IN, Source
+from rl_core.plugins import BUILT_IN, PluginSource
 from rl_core.sizes import CHUNK_LOGITS, GRAPHS_KEPT, PREFILL_TOKENS, Dtype, Sizes
 
 MIB, GIB = 2**20, 2**30
@@ -23,14 +23,14 @@ Parts = dict[str, int]
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryModel:
     config: Config
-    model: Model
+    model: ModelInfo
     device: str  # "cpu" or "cuda"
     width: int  # the bytes of a weight or an activation
 
     @classmethod
-    def of(cls, config: Config, model: Model, on_gpu: bool, dtype: Dtype) -> Self:
+    def of(cls, config: Config, model: ModelInfo, on_gpu: bool, dtype: Dtype) -> Self:
         return cls(config, model, "cuda" if on_gpu else "cpu", 4 if dtype == "float32" else 2)
 
     def trainer(self, sizes: Sizes, ranks: int) -> Parts:
@@ -105,7 +105,7 @@ class Memory:
         loss = self.config.loss
         if loss.kl_weight or loss.name in BUILT_IN["loss"][1]:
             return bool(loss.kl_weight)
-        return ".py:" not in loss.name or "ref_logprobs" in Source.find("loss", loss.name).read()
+        return ".py:" not in loss.name or "ref_logprobs" in PluginSource.find("loss", loss.name).read()
 
     @property
     def _block(self) -> int:

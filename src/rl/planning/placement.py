@@ -8,10 +8,10 @@ from typing import Literal
 from msgspec.structs import replace
 
 from inference.vllm import NO_FLOAT16
-from rl.models.model_info import Model
+from rl.models.model_info import ModelInfo
 from rl.planning.devices import Gpu, Machine
-from rl.planning.layouts import Layout, Role, layouts, widths
-from rl.planning.memory import GIB, Memory, Parts
+from rl.planning.layouts import GpuSplit, Role, layouts, widths
+from rl.planning.memory import GIB, MemoryModel, Parts
 from rl.planning.sizing import HEADROOM, size_inference, size_trainer
 from rl_core.config import Config
 from rl_core.errors import InputError
@@ -102,7 +102,7 @@ def usable_gpus(config: Config, machine: Machine, billions: float) -> list[Gpu]:
     return [] if config.device == "cpu" else machine.gpus
 
 
-def place(config: Config, machine: Machine, model: Model, role: Role = "both") -> Placement:
+def place(config: Config, machine: Machine, model: ModelInfo, role: Role = "both") -> Placement:
     """`role` is what this machine runs. An eval has only inference, and SFT only the trainer."""
     gpus = usable_gpus(config, machine, 0 if role == "inference" else model.parameters / 1e9)
     role = "trainer" if role == "both" and (config.is_sft or config.inference.url) else role
@@ -126,7 +126,7 @@ def place(config: Config, machine: Machine, model: Model, role: Role = "both") -
     return placement
 
 
-def _best(config: Config, machine: Machine, model: Model, role: Role) -> Placement | None:
+def _best(config: Config, machine: Machine, model: ModelInfo, role: Role) -> Placement | None:
     """If none fits, the one that would be best."""
     gpus, (backend, dtype), tried = machine.gpus, choose_engine(config, machine.gpus, model.model_type), []
     for layout in layouts(config, len(gpus), model, backend, role):
@@ -137,7 +137,7 @@ def _best(config: Config, machine: Machine, model: Model, role: Role) -> Placeme
     return min(tried, key=lambda each: bool(each.shortage), default=None)
 
 
-def _gpus_needed(config: Config, machine: Machine, model: Model, role: Role) -> tuple[int | None, str]:
+def _gpus_needed(config: Config, machine: Machine, model: ModelInfo, role: Role) -> tuple[int | None, str]:
     """Of this size, and empty."""
     size = min(gpu.total_bytes for gpu in machine.gpus)
     card = dataclasses.replace(machine.gpus[0], total_bytes=size, free_bytes=size)
@@ -154,7 +154,7 @@ def _gpus_needed(config: Config, machine: Machine, model: Model, role: Role) -> 
             return count, f"{needs.format(count)}. "
         return None, "The GPUs would do if they were empty, and the split were left to the plan. "
     backend, dtype = choose_engine(config, machine.gpus, model.model_type)
-    memory = Memory.of(config, model, True, dtype)
+    memory = MemoryModel.of(config, model, True, dtype)
 
     def trains(ranks: int) -> bool:
         return sum(memory.trainer(size_trainer(memory, ranks, 0), ranks).values()) <= size
@@ -226,7 +226,7 @@ def _on_cpus(config: Config, machine: Machine, role: Role) -> Placement:
     return Placement(backend, dtype, ranks, [], trainer_threads, device, [], threads, sizes, replicas=replicas)
 
 
-def _on_gpus(layout: Layout, machine: Machine, backend: Backend, dtype: Dtype) -> Placement:
+def _on_gpus(layout: GpuSplit, machine: Machine, backend: Backend, dtype: Dtype) -> Placement:
     replicas = 0 if backend == "attached" else layout.replicas
     training, serving = (
         machine.gpus[len(machine.gpus) - layout.ranks :],
@@ -236,12 +236,12 @@ def _on_gpus(layout: Layout, machine: Machine, backend: Backend, dtype: Dtype) -
     return Placement(backend, dtype, layout.ranks, training, threads, "cuda", serving, threads, replicas=replicas)
 
 
-def _fit(placement: Placement, config: Config, machine: Machine, model: Model) -> Placement:
+def _fit(placement: Placement, config: Config, machine: Machine, model: ModelInfo) -> Placement:
     """Fills in the sizes, the needs and any shortage."""
     backend, devices = placement.backend, placement.tensor_parallel
     ranks = placement.ranks * (config.machines or (1, 0))[0] // config.trainer.copies  # that share one copy
     gpus = dict.fromkeys(placement.inference_gpus + placement.trainer_gpus)
-    memory = Memory.of(config, model, bool(gpus), placement.dtype)
+    memory = MemoryModel.of(config, model, bool(gpus), placement.dtype)
     # Each device's name, its free bytes, and how many processes of the trainer and of inference it holds.
     pools = [
         (f"GPU {gpu.index}", gpu.free_bytes, int(gpu in placement.trainer_gpus), int(gpu in placement.inference_gpus))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from inference.vllm import VLLM_CPU_CACHE_GIB
-from rl.planning.memory import GIB, Memory
+from rl.planning.memory import GIB, MemoryModel
 from rl_core.config import Config
 from rl_core.sizes import SHARED_TOKEN_WEIGHT, Sizes
 
@@ -17,13 +17,13 @@ REQUESTS = {("embedded", "cpu"): 64, ("embedded", "cuda"): 256, ("vllm", "cpu"):
 HEADROOM = 0.9  # of the room, for what the estimates miss
 
 
-def size_trainer(memory: Memory, ranks: int, room: int) -> Sizes:
+def size_trainer(memory: MemoryModel, ranks: int, room: int) -> Sizes:
     """If nothing fits, the leanest."""
     choices = list(_fastest_first(memory, ranks))
     return next((each for each in choices if sum(memory.trainer(each, ranks).values()) <= room * HEADROOM), choices[-1])
 
 
-def _fastest_first(memory: Memory, ranks: int) -> Iterator[Sizes]:
+def _fastest_first(memory: MemoryModel, ranks: int) -> Iterator[Sizes]:
     config, (low, high) = memory.config, BUDGETS[memory.device]
     shared = int(config.rollouts_per_example * config.max_seq_len * SHARED_TOKEN_WEIGHT)
     best = config.trainer.micro_batch_tokens or max(config.max_seq_len, min(max(_group(config) + shared, low), high))
@@ -38,7 +38,7 @@ def _fastest_first(memory: Memory, ranks: int) -> Iterator[Sizes]:
             yield Sizes(max(tokens, config.max_seq_len), memory.model.layers, shard_base)
 
 
-def size_inference(memory: Memory, backend: str, sizes: Sizes, room: int, devices: int = 1) -> Sizes:
+def size_inference(memory: MemoryModel, backend: str, sizes: Sizes, room: int, devices: int = 1) -> Sizes:
     """Adds requests and cache to `sizes`. If nothing fits, the leanest."""
     config = memory.config
     in_flight = max(config.batch_size * (config.max_staleness + 1), 64)  # an eval has as many, whatever the batch
@@ -56,21 +56,21 @@ def size_inference(memory: Memory, backend: str, sizes: Sizes, room: int, device
     return fit_requests(memory, sizes, devices) if backend == "vllm" else sizes
 
 
-def least_cache(memory: Memory, devices: int = 1) -> int:
+def least_cache(memory: MemoryModel, devices: int = 1) -> int:
     """A KV cache that is smaller than one group would sample its rollouts one after another."""
     config = memory.config
     tokens = max(_group(config), 2 * config.max_seq_len)
     return memory.cache(tokens, devices) + config.rollouts_per_example * _recurrent_state(memory, devices)
 
 
-def fit_requests(memory: Memory, sizes: Sizes, devices: int = 1) -> Sizes:
+def fit_requests(memory: MemoryModel, sizes: Sizes, devices: int = 1) -> Sizes:
     """vLLM refuses to start if its cache cannot hold the recurrent state of as many requests as it may run."""
     if not (state := _recurrent_state(memory, devices)):
         return sizes
     return replace(sizes, requests=max(1, min(sizes.requests, sizes.cache_bytes // state)))
 
 
-def _recurrent_state(memory: Memory, devices: int) -> int:
+def _recurrent_state(memory: MemoryModel, devices: int) -> int:
     """The bytes of one request on one device. vLLM pads an attention layer's page to the size of a state."""
     return memory.model.recurrent_state_bytes * memory.model.layers // devices
 

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from rl.models.model_info import Model
+from rl.models.model_info import ModelInfo
 from rl.planning.devices import Gpu
-from rl.planning.memory import GIB, Memory
+from rl.planning.memory import GIB, MemoryModel
 from rl.planning.placement import Placement
 from rl_core.config import Config
 
@@ -45,7 +45,7 @@ class StepTime:
     device: str  # whose rates it takes
 
 
-def estimate(config: Config, model: Model, training: Placement, serving: Placement) -> StepTime:
+def estimate(config: Config, model: ModelInfo, training: Placement, serving: Placement) -> StepTime:
     """`training` and `serving` are the same placement, unless the services have machines of their own."""
     trainers, servers = config.machines or (1, 1)
     reply = max(1, int(min(config.sampling.max_tokens, config.max_seq_len) * REPLY_SHARE))
@@ -61,10 +61,10 @@ def estimate(config: Config, model: Model, training: Placement, serving: Placeme
     return StepTime(train + sample if take_turns else max(train, sample), reply, device)
 
 
-def _sampling_seconds(config: Config, model: Model, placement: Placement, replicas: int, reply: int) -> float:
+def _sampling_seconds(config: Config, model: ModelInfo, placement: Placement, replicas: int, reply: int) -> float:
     """Each decoding pass reads the weights and the KV cache once, however many rollouts it serves."""
     rates = _rates(placement.inference_gpus, placement.inference_threads, placement.dtype)[1]
-    memory = Memory.of(config, model, bool(placement.inference_gpus), placement.dtype)
+    memory = MemoryModel.of(config, model, bool(placement.inference_gpus), placement.dtype)
     tokens = config.batch_size * reply / max(replicas, 1)
     cache_a_rollout = memory.cache(PROMPT_TOKENS + reply // 2)
     room = placement.sizes.cache_bytes * placement.tensor_parallel

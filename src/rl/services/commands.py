@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inference import vllm
-from rl.models.model_info import Model
+from rl.models.model_info import ModelInfo
 from rl.planning.devices import Gpu
 from rl.planning.placement import Placement
 from rl_core.config import Config
@@ -22,7 +22,7 @@ KEEP_MEMORY = ":".join(
 
 
 @dataclass
-class Service:
+class ServiceCommand:
     command: list[str]
     variables: dict[str, str]
     log: Path
@@ -37,7 +37,7 @@ def is_replica(name: str) -> bool:
     return name.startswith("inference")
 
 
-def services(config: Config, launch: Launch, placement: Placement, model: Model) -> dict[str, Service]:
+def services(config: Config, launch: Launch, placement: Placement, model: ModelInfo) -> dict[str, ServiceCommand]:
     """The trainer and the replicas that this machine runs."""
 
     def log(name: str) -> Path:
@@ -54,11 +54,11 @@ def services(config: Config, launch: Launch, placement: Placement, model: Model)
         else:
             command = vllm.command(config, launch, address, _deployment(placement, gpus, model))
             variables |= vllm.variables(config, launch, len(gpus))
-        found[name] = Service(command, variables, log(name), [Path(launch.socket_dir, name)])
+        found[name] = ServiceCommand(command, variables, log(name), [Path(launch.socket_dir, name)])
     return found
 
 
-def _deployment(placement: Placement, gpus: list[Gpu], model: Model) -> vllm.Deployment:
+def _deployment(placement: Placement, gpus: list[Gpu], model: ModelInfo) -> vllm.Deployment:
     held = placement.needs["inference"]["weights"] + placement.sizes.cache_bytes
     return vllm.Deployment(
         gpus=len(gpus),
@@ -71,11 +71,11 @@ def _deployment(placement: Placement, gpus: list[Gpu], model: Model) -> vllm.Dep
     )
 
 
-def orchestrator(module: str, launch: Launch) -> Service:
-    return Service([*START, module, str(launch.file)], {}, launch.folder.log("orchestrator"), [])
+def orchestrator(module: str, launch: Launch) -> ServiceCommand:
+    return ServiceCommand([*START, module, str(launch.file)], {}, launch.folder.log("orchestrator"), [])
 
 
-def _trainer(launch: Launch, placement: Placement, log: Path) -> Service:
+def _trainer(launch: Launch, placement: Placement, log: Path) -> ServiceCommand:
     torchrun = [
         *(*PYTHON, "torch.distributed.run", "--nproc-per-node", str(placement.ranks), "--local-addr", "127.0.0.1"),
         # Through files: torchrun's TCP store would listen on every interface.
@@ -83,7 +83,7 @@ def _trainer(launch: Launch, placement: Placement, log: Path) -> Service:
         *("--rdzv-endpoint", f"{launch.socket_dir}/torchrun"),
         *("--log-dir", f"{launch.socket_dir}/torchrun-logs", "--no-python"),
     ]
-    return Service(
+    return ServiceCommand(
         # A lone rank has no one to meet, and torchrun costs seconds and half a gigabyte.
         [*torchrun * (placement.ranks > 1), *START, "trainer", str(launch.file)],
         confine(placement.trainer_gpus, placement.trainer_threads)

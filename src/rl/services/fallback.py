@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from rl.models.model_info import Model
-from rl.planning.memory import Memory
+from rl.models.model_info import ModelInfo
+from rl.planning.memory import MemoryModel
 from rl.planning.placement import Placement
 from rl.planning.sizing import fit_requests, least_cache, size_inference
-from rl.services.commands import Service, services
+from rl.services.commands import ServiceCommand, services
 from rl_core.config import Config
 from rl_core.launch import Launch
 from rl_core.sizes import Sizes
@@ -22,16 +22,16 @@ from rl_core.sizes import Sizes
 class Fallback:
     name: str
     cost: str  # a clause that follows the name
-    service: Service
+    service: ServiceCommand
     sizes: Sizes
 
 
-def fallbacks(config: Config, launch: Launch, placement: Placement, model: Model) -> list[Fallback]:
+def fallbacks(config: Config, launch: Launch, placement: Placement, model: ModelInfo) -> list[Fallback]:
     """In the order in which they are tried."""
     asked_for = config.inference.backend == "vllm" or config.inference.args
     if placement.backend != "vllm" or asked_for or placement.replicas != 1 or placement.tensor_parallel > 1:
         return []
-    memory = Memory.of(config, model, bool(placement.inference_gpus), placement.dtype)
+    memory = MemoryModel.of(config, model, bool(placement.inference_gpus), placement.dtype)
 
     def fallback(name: str, cost: str, changed: Placement) -> Fallback:
         service = services(config, replace(launch, sizes=changed.sizes), changed, model)["inference"]

@@ -15,8 +15,8 @@ from typing import Self
 import psutil
 
 from rl.services import reaper
-from rl.services.commands import Service
-from rl.supervision.restarts import Failure
+from rl.services.commands import ServiceCommand
+from rl.supervision.restarts import ServiceFailure
 from rl_core.logs import describe_exit, start_logged
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -64,7 +64,7 @@ class Processes:
         with suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 8192 if hard < 0 else min(hard, 2**18)), hard))
 
-    def start(self, name: str, service: Service) -> None:
+    def start(self, name: str, service: ServiceCommand) -> None:
         for path in service.leftovers:
             path.unlink(missing_ok=True)
         self.logs[name], marker = service.log, {reaper.MARKER: f"{self.socket_dir}/{name}/"}
@@ -102,7 +102,7 @@ class Processes:
     def suspect(self, address: str) -> None:
         """Asks a remote server's machine to restart it, if it is stuck."""
 
-    def trouble(self) -> Failure | None:
+    def trouble(self) -> ServiceFailure | None:
         return None
 
     def end(self, name: str, grace: float = reaper.GRACE_SECONDS) -> None:

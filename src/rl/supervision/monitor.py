@@ -5,11 +5,11 @@ import time
 
 import msgspec
 
-from rl.console import View
+from rl.console import RunConsole
 from rl.services.commands import is_replica
 from rl.services.processes import Processes
 from rl.services.stacks import dump_stacks
-from rl.supervision.restarts import Failure
+from rl.supervision.restarts import ServiceFailure
 from rl.supervision.watchdog import Watchdog, is_stuck
 from rl_core.config import Config
 from rl_core.errors import InputError, NothingToLearn
@@ -24,7 +24,7 @@ NO_SPACE_BYTES = 2**16
 
 
 class Monitor:
-    def __init__(self, config: Config, launch: Launch, processes: Processes, view: View) -> None:
+    def __init__(self, config: Config, launch: Launch, processes: Processes, view: RunConsole) -> None:
         self._folder, self._processes, self._view = launch.folder, processes, view
         self._servers, self._needs_servers = dict(launch.servers), bool(launch.channels) and not config.is_sft
         self._watchdog = Watchdog(config.stall_timeout, self._folder.logs, self.servers, processes)
@@ -75,7 +75,7 @@ class Monitor:
         self._view.refresh()
         return bool(events or rows)
 
-    def check(self) -> Failure | None:
+    def check(self) -> ServiceFailure | None:
         self._processes.keep_reaper()
         # First, since a service reports its error before it exits.
         exits = self._processes.exits()
@@ -84,13 +84,13 @@ class Monitor:
         if not (self._last_words or ended):
             return self._processes.trouble() or self._suspected() or self._stall()
         if DISK_FULL in exits.values() or shutil.disk_usage(self._folder.path).free < NO_SPACE_BYTES:
-            return Failure("trainer", f"the disk that holds {self._folder.path} is full. Make room.", final=True)
+            return ServiceFailure("trainer", f"the disk that holds {self._folder.path} is full. Make room.", final=True)
         if self._last_words:
             return self._reported(next(iter(self._last_words.values())))
         name, status = ended[0], exits[ended[0]] or 0
         time.sleep(0.1)  # its last output may be on its way to the log
         text = f"the {title(name)} {self._processes.describe_exit(name, status)}"
-        return Failure(name, text, final=status > 0 and not self.has_worked)
+        return ServiceFailure(name, text, final=status > 0 and not self.has_worked)
 
     def may_wait(self, seconds: float | None) -> bool:
         """For a save. With `seconds` the failure before it has been shown, so nothing more is said."""
@@ -102,20 +102,20 @@ class Monitor:
             self._view.warn(failure.text)
         return not failure
 
-    def _reported(self, event: Event) -> Failure:
+    def _reported(self, event: Event) -> ServiceFailure:
         name, logs = event.service, f"Logs: {self._folder.logs}"
         if event.kind == "bad_input":
-            return Failure(name, event.text, InputError, final=True, follow_up=event.follow_up)
+            return ServiceFailure(name, event.text, InputError, final=True, follow_up=event.follow_up)
         if event.kind == "stopped":
-            return Failure(name, event.text, NothingToLearn, final=True, follow_up=logs)
+            return ServiceFailure(name, event.text, NothingToLearn, final=True, follow_up=logs)
         text = f"the {title(name)} failed: {event.text}"
         # vLLM answers for a crashed engine with "see stack trace (above)".
         if self._saw_server_error and "inference" in self._processes.running:
             text += "\n" + quote_log(self._folder.log("inference"))
         final = event.kind == "failure" or not self.has_worked
-        return Failure(name, text, final=final, cause=event.text, follow_up=logs)
+        return ServiceFailure(name, text, final=final, cause=event.text, follow_up=logs)
 
-    def _suspected(self) -> Failure | None:
+    def _suspected(self) -> ServiceFailure | None:
         """A replica that the orchestrator has stopped waiting for."""
         address = self._suspects.pop() if self._suspects else ""
         if address in self._processes.remote_servers():
@@ -124,10 +124,10 @@ class Monitor:
             address
         ):
             stacks = dump_stacks(self._processes, self._folder, aborted=[name])
-            return Failure(name, f"the {title(name)} is stuck. Its stacks are in {stacks}")
+            return ServiceFailure(name, f"the {title(name)} is stuck. Its stacks are in {stacks}")
         return None
 
-    def _stall(self) -> Failure | None:
+    def _stall(self) -> ServiceFailure | None:
         watchdog = self._watchdog
         if not (alarm := watchdog.alarm()):
             return None
@@ -150,7 +150,7 @@ class Monitor:
         culprit = next(iter(stuck), "trainer")
         attached = bool(stuck) and not remote and culprit not in self._processes.running
         cause = "" if frozen else f"a stall of the {culprit}"
-        return Failure(
+        return ServiceFailure(
             culprit, text, final=attached or (self._needs_servers and not servers), cause=cause, stalled=True
         )
 

@@ -7,7 +7,7 @@ from rl_core.errors import ExplainedError, RunError
 
 
 @dataclass
-class Failure:
+class ServiceFailure:
     service: str
     text: str
     kind: type[ExplainedError] = RunError  # that is raised if the run ends with it
@@ -23,7 +23,7 @@ class Restarts:
         self._streaks: dict[str, tuple[int, int]] = {}  # for each replica, and for the rest: from where, and how often
         self._causes: set[tuple[str, str, int]] = set()
 
-    def refusal(self, failure: Failure, step: int, saved: int) -> str | None:
+    def refusal(self, failure: ServiceFailure, step: int, saved: int) -> str | None:
         """None allows a restart, and counts it. Else a sentence, which is empty if the failure says it all."""
         if failure.final or not self._limit:
             return ""

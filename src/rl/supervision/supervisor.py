@@ -14,12 +14,12 @@ from contextlib import contextmanager
 
 import msgspec
 
-from rl.console import View
-from rl.services.commands import Service, is_replica
+from rl.console import RunConsole
+from rl.services.commands import ServiceCommand, is_replica
 from rl.services.fallback import Fallback
 from rl.services.processes import Processes
 from rl.supervision.monitor import Monitor, title
-from rl.supervision.restarts import Failure, Restarts
+from rl.supervision.restarts import Restarts, ServiceFailure
 from rl.supervision.rewind import release_weights, rewind
 from rl_core.config import Config
 from rl_core.errors import InputError, Interrupted, RunError
@@ -39,10 +39,10 @@ class Supervisor:
         self,
         config: Config,
         launch: Launch,
-        services: Mapping[str, Service],
+        services: Mapping[str, ServiceCommand],
         fallbacks: list[Fallback],
         processes: Processes,
-        view: View,
+        view: RunConsole,
     ) -> None:
         self._config, self._launch, self._folder = config, launch, launch.folder
         self._services, self._processes, self._view = dict(services), processes, view
@@ -85,7 +85,7 @@ class Supervisor:
         if not self._folder.final.exists():
             raise Interrupted("stopped.")
 
-    def _recover(self, failure: Failure) -> None:
+    def _recover(self, failure: ServiceFailure) -> None:
         """Returns once what failed has been started again, or raises why it is not."""
         name, alone = failure.service, is_replica(failure.service)
         if failure.stalled and not alone:
@@ -112,7 +112,7 @@ class Supervisor:
         elif not self._folder.final.exists():
             self._roll_back()
 
-    def _fall_back(self, failure: Failure) -> None:
+    def _fall_back(self, failure: ServiceFailure) -> None:
         fallback, name = self._fallbacks.pop(0), failure.service
         self._processes.end(name)
         text = f"{failure.text}\nThe run goes on with {fallback.name}, {fallback.cost}."
@@ -135,7 +135,7 @@ class Supervisor:
         step = checkpoint.step if checkpoint else 0
         release_weights(self._folder, self._monitor.servers().values())
         rewind(self._folder, step)
-        self._launch = msgspec.structs.replace(self._launch, step=step, restarted=True, generation=secrets.token_hex(8))
+        self._launch = msgspec.structs.replace(self._launch, step=step, restarted=True, attempt=secrets.token_hex(8))
         self._launch.save()
         self._monitor.go_back(step)
         where = f"the checkpoint of step {step}" if step else "the start, since there is no checkpoint yet"

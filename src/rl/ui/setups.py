@@ -16,7 +16,7 @@ from rl.jobs.submit import check_names
 from rl.ui.uploads import explained, path_of
 from rl_core.config import Config
 from rl_core.config.load import merge_sources
-from rl_core.config.sources import Source
+from rl_core.config.sources import ConfigSource
 from rl_core.errors import InputError
 from rl_core.run.folder import run_name
 from rl_envs._data.layouts import Columns, Reader
@@ -47,7 +47,7 @@ class Setup(msgspec.Struct, forbid_unknown_fields=True):
         return table
 
     def config(self) -> Config:
-        loaded = merge_sources([Source("the set-up", self.table())])
+        loaded = merge_sources([ConfigSource("the set-up", self.table())])
         if loaded.blockers:
             raise InputError("\n".join(loaded.blockers))
         try:

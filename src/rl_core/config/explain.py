@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rl_core.config.keys import Key, all_fields, dotted, fields_under
-from rl_core.config.sources import Source
+from rl_core.config.sources import ConfigSource
 from rl_core.errors import suggest
 
 MAX_ERRORS = 10
@@ -25,7 +25,7 @@ EXPECTED = {
 EXAMPLES = {"model": 'model = "HuggingFaceTB/SmolLM2-135M-Instruct"', "env": 'an [[env]] table with id = "gsm8k"'}
 
 
-def explain(error: ValidationError, sources: Sequence[Source]) -> str:
+def explain(error: ValidationError, sources: Sequence[ConfigSource]) -> str:
     lines = []
     for detail in error.errors()[:MAX_ERRORS]:
         keys = [(*detail["loc"], key) for key in detail.get("ctx", {}).get("keys", ())] or [detail["loc"]]
@@ -33,7 +33,7 @@ def explain(error: ValidationError, sources: Sequence[Source]) -> str:
     return "\n".join(lines)
 
 
-def source_of(keys: Sequence[Key], sources: Sequence[Source]) -> str:
+def source_of(keys: Sequence[Key], sources: Sequence[ConfigSource]) -> str:
     """The sources that last set these keys; for a key that none set, the last to set a table around it."""
 
     def setter(key: Key) -> str | None:

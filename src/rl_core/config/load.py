@@ -16,25 +16,25 @@ from rl_core import secrets
 from rl_core.config import hosted
 from rl_core.config.explain import explain, source_of
 from rl_core.config.schema import Config
-from rl_core.config.sources import Source, read_sources, read_text, unknown_variables
+from rl_core.config.sources import ConfigSource, read_sources, read_text, unknown_variables
 from rl_core.config.support import cautions, unavailable
 from rl_core.errors import InputError
 
 
 @dataclass
-class Loaded:
+class LoadedConfig:
     config: Config
     notices: list[str]  # to show; training can go on
     blockers: list[str]  # valid settings that this version cannot train with
 
 
-def load_config(arguments: Sequence[str], beneath: Source | None = None) -> Loaded:
+def load_config(arguments: Sequence[str], beneath: ConfigSource | None = None) -> LoadedConfig:
     """The config that command-line arguments describe, as in ["@", "a.toml", "--max-steps", "3"]."""
     sources = read_sources(arguments)
     return merge_sources([beneath, *sources] if beneath else sources)
 
 
-def merge_sources(sources: Sequence[Source]) -> Loaded:
+def merge_sources(sources: Sequence[ConfigSource]) -> LoadedConfig:
     notices = [f"the variable {name} names no setting, and is ignored." for name in unknown_variables()]
     merged: dict[str, Any] = {}
     for source in sources:
@@ -53,7 +53,7 @@ def merge_sources(sources: Sequence[Source]) -> Loaded:
     def located(found: dict[str, str]) -> list[str]:
         return [f"{source_of([key.split('.')], sources)}: {text}" for key, text in found.items()]
 
-    return Loaded(config, notices + located(cautions(config)), located(unavailable(config)))
+    return LoadedConfig(config, notices + located(cautions(config)), located(unavailable(config)))
 
 
 def apply_env_files(paths: Sequence[str]) -> None:
@@ -87,7 +87,7 @@ def read_env_files(paths: Sequence[str]) -> dict[str, str]:
     return variables
 
 
-def _locate_env_files(source: Source) -> None:
+def _locate_env_files(source: ConfigSource) -> None:
     def locate(name: Any) -> Any:
         if not isinstance(name, str):
             return name

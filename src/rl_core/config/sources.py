@@ -24,13 +24,13 @@ MAX_FILE_CHARACTERS = 1_000_000
 
 
 @dataclass
-class Source:
+class ConfigSource:
     name: str  # as an error message calls it
     table: dict[str, Any]
     folder: Path = Path()  # where its env_file entries are looked for first
 
 
-def read_sources(arguments: Sequence[str]) -> list[Source]:
+def read_sources(arguments: Sequence[str]) -> list[ConfigSource]:
     files, flags = [], []
     rest = list(arguments)
     while rest:
@@ -85,22 +85,22 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_file(path: Path) -> Source:
+def read_file(path: Path) -> ConfigSource:
     text = read_text(path)
     if path.suffix.lower() == ".json":
         try:
-            return Source(str(path), msgspec.json.decode(text, type=dict[str, Any]), path.parent)
+            return ConfigSource(str(path), msgspec.json.decode(text, type=dict[str, Any]), path.parent)
         except (msgspec.DecodeError, RecursionError) as error:
             raise InputError(f"{path}: not a JSON object: {error}") from None
     try:
-        return Source(str(path), tomllib.loads(text), path.parent)
+        return ConfigSource(str(path), tomllib.loads(text), path.parent)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         # In ASCII, so that curly quotes and no-break spaces show.
         lines = [ascii(text.split("\n")[int(number) - 1][:200]) for number in re.findall(r"at line (\d+)", str(error))]
         raise InputError(": ".join([f"{path}: not valid TOML", str(error), *lines[-1:]])) from None
 
 
-def _variables(value: Any, key: list[str]) -> Iterator[Source]:
+def _variables(value: Any, key: list[str]) -> Iterator[ConfigSource]:
     if isinstance(value, dict):
         for name, inner in value.items():
             yield from _variables(inner, [*key, name])
@@ -109,11 +109,11 @@ def _variables(value: Any, key: list[str]) -> Iterator[Source]:
         yield _override("RL_" + "__".join(key).upper(), key, text)
 
 
-def _override(name: str, key: list[str], text: str) -> Source:
+def _override(name: str, key: list[str], text: str) -> ConfigSource:
     value: Any = text if takes_text(key) else _parse(text)
     for part in reversed(key):
         value = {part: value}
-    return Source(name, value)
+    return ConfigSource(name, value)
 
 
 def _parse(text: str) -> Any:

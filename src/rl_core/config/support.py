@@ -2,7 +2,7 @@
 
 from rl_core.config.schema import Buffer, Config, Lora
 from rl_core.errors import InputError
-from rl_core.plugins import Source
+from rl_core.plugins import PluginSource
 
 
 def unavailable(config: Config) -> dict[str, str]:
@@ -11,7 +11,7 @@ def unavailable(config: Config) -> dict[str, str]:
     for kind, name in (("loss", config.loss.name), ("advantage", config.advantage.name)):
         if name and (":" not in name or ".py:" in name):  # finding a module would run its package
             try:
-                Source.find(kind, name)  # type: ignore[arg-type]
+                PluginSource.find(kind, name)  # type: ignore[arg-type]
             except InputError as error:
                 found[f"{kind}.name"] = f"{kind}.name: {error}"
     return found

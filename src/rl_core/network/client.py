@@ -20,7 +20,7 @@ from rl_core.network.auth import RUN_KEY, SERVER_KEY
 
 MAX_CONNECTIONS = 1024
 COHORT = "X-Tercet-Cohort"  # "NAME/SIZE": the embedded engine starts these requests together. vLLM ignores it
-LIFE = "X-Tercet-Life"  # differs with each start of a server that Tercet has started
+BOOT_ID = "X-Tercet-Boot-Id"  # differs with each start of a server that Tercet has started
 ADMIN_TIMEOUT = aiohttp.ClientTimeout(total=600)
 
 
@@ -152,7 +152,7 @@ class InferenceClient:
                 answer = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ServerLost(f"no answer from the inference server at {self.address}: {error!r}") from error
-        self._life = response.headers.get(LIFE, life)
+        self._life = response.headers.get(BOOT_ID, life)
         if life and life != self._life:  # it would answer from the base model, without complaint
             raise ServerLost(f"the inference server at {self.address} has restarted")
         if response.status != 200:

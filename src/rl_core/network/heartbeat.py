@@ -14,31 +14,31 @@ import msgspec
 SILENT_SECONDS = 60  # after which a machine counts as lost
 
 
-class Note(msgspec.Struct, kw_only=True):
+class Heartbeat(msgspec.Struct, kw_only=True):
     format: int = 1
     beat: int = 0
 
 
-class Report(Note):
+class MachineStatus(Heartbeat):
     servers: list[str] = []  # the URLs of its replicas
-    generation: str = ""  # of the orders that it has carried out
+    attempt: str = ""  # of the orders that it has carried out
     status: int | None = None  # that its trainer exited with
     trouble: str = ""  # why its trainer ended, or is about to
     plan: dict[str, Any] = {}  # the first trainer machine's, which the others follow
     moved: tuple[int, int] = (0, 0)  # bytes written and read, for the watchdog
 
 
-Kind = TypeVar("Kind", bound=Note)
+Kind = TypeVar("Kind", bound=Heartbeat)
 
 
-def post(path: Path, note: Note) -> None:
+def post(path: Path, note: Heartbeat) -> None:
     """In place: an NFS client checks a file that it opens, but may remember a folder's entries for a minute."""
     note.beat += 1
     with suppress(OSError):  # a full or missing disk is for the work itself to report
         path.write_bytes(msgspec.json.encode(note))
 
 
-class Board(Generic[Kind]):
+class HeartbeatReader(Generic[Kind]):
     """The notes that match a pattern, as one reader has seen them."""
 
     def __init__(self, folder: Path, pattern: str, kind: type[Kind]) -> None:

@@ -1,6 +1,6 @@
 """Typed msgpack messages between two processes, over ZeroMQ.
 
-Over TCP they are encrypted, and each end proves that it has the run's key (CURVE). The proof covers a `generation`,
+Over TCP they are encrypted, and each end proves that it has the run's key (CURVE). The proof covers a `attempt`,
 so that a trainer which was given up cannot talk to its successor's orchestrator.
 """
 
@@ -44,13 +44,13 @@ def decode(data: bytes, kind: Any) -> Any:
 class Channel:
     """The blocking end, which connects."""
 
-    def __init__(self, address: str, generation: str = "") -> None:
+    def __init__(self, address: str, attempt: str = "") -> None:
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
         _configure(self._socket)
         if address.startswith("tcp:"):
-            self._socket.curve_publickey, self._socket.curve_secretkey = curve_pair(f"trainer/{generation}")
-            self._socket.curve_serverkey = curve_pair(f"orchestrator/{generation}")[0]
+            self._socket.curve_publickey, self._socket.curve_secretkey = curve_pair(f"trainer/{attempt}")
+            self._socket.curve_serverkey = curve_pair(f"orchestrator/{attempt}")[0]
         self._socket.connect(address)
 
     def send(self, message: msgspec.Struct) -> None:
@@ -71,15 +71,15 @@ class Channel:
 class AsyncChannel:
     """The orchestrator's end, which listens."""
 
-    def __init__(self, address: str, generation: str = "") -> None:
+    def __init__(self, address: str, attempt: str = "") -> None:
         self._socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
         _configure(self._socket)
         if address.startswith("tcp:"):
-            trainer = curve_pair(f"trainer/{generation}")[0]
+            trainer = curve_pair(f"trainer/{attempt}")[0]
             gate = SimpleNamespace(callback=lambda domain, key: key == trainer)
-            _authenticator().configure_curve_callback(generation, gate)
-            self._socket.zap_domain, self._socket.curve_server = generation.encode(), True
-            self._socket.curve_secretkey = curve_pair(f"orchestrator/{generation}")[1]
+            _authenticator().configure_curve_callback(attempt, gate)
+            self._socket.zap_domain, self._socket.curve_server = attempt.encode(), True
+            self._socket.curve_secretkey = curve_pair(f"orchestrator/{attempt}")[1]
         self._socket.bind(address)
 
     async def send(self, message: msgspec.Struct) -> None:

@@ -25,11 +25,11 @@ STATE, OPTIMIZER = "orchestrator.json", "optimizer-"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
-class Damaged(InputError):
+class DamagedCheckpoint(InputError):
     pass
 
 
-class Base(msgspec.Struct, frozen=True):
+class BaseIdentity(msgspec.Struct, frozen=True):
     """The model that training began with. An adapter's checkpoint lacks it, so it must be told from any other."""
 
     folder: str
@@ -40,7 +40,7 @@ class Base(msgspec.Struct, frozen=True):
 class Manifest(msgspec.Struct):
     format: int
     step: int
-    base: Base
+    base: BaseIdentity
     sha256: dict[str, str]  # by file
 
 
@@ -54,11 +54,11 @@ class Checkpoint:
             manifest = msgspec.convert(stored, Manifest)
             for name, digest in manifest.sha256.items():
                 if _digest(path / name) != digest:
-                    raise Damaged(f"{path} is damaged: {name} is not as it was written.")
+                    raise DamagedCheckpoint(f"{path} is damaged: {name} is not as it was written.")
         except FileNotFoundError as error:
-            raise Damaged(f"{path} is damaged: {Path(error.filename).name} is missing.") from None
+            raise DamagedCheckpoint(f"{path} is damaged: {Path(error.filename).name} is missing.") from None
         except (msgspec.DecodeError, UnicodeError, KeyError):
-            raise Damaged(f"{path} is damaged: {MANIFEST} is not as it was written.") from None
+            raise DamagedCheckpoint(f"{path} is damaged: {MANIFEST} is not as it was written.") from None
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}.") from None
         self.path, self.step, self.base = path, manifest.step, manifest.base
@@ -68,7 +68,7 @@ class Checkpoint:
         return RunFolder(self.path).read_config()
 
 
-def seal(path: Path, step: int, base: Base, config: Config) -> None:
+def commit(path: Path, step: int, base: BaseIdentity, config: Config) -> None:
     made = files.partial(path)
     (made / CONFIG).write_text(config.to_toml(to_pass_on=True), encoding="utf-8")
     digests = {str(file.relative_to(made)): _digest(file) for file in sorted(made.rglob("*")) if file.is_file()}
@@ -82,28 +82,28 @@ def newest(folder: RunFolder, warn: Callable[[str], None]) -> Checkpoint | None:
     for path in reversed(files.by_step(folder.checkpoints).values()):
         try:
             checkpoint = Checkpoint(path)
-        except Damaged as error:
+        except DamagedCheckpoint as error:
             faults.append(str(error))
             continue
         for fault in faults:
             warn(f"{fault} An earlier checkpoint is used.")
         return checkpoint
     if faults:
-        raise Damaged("\n".join(["no checkpoint is whole.", *faults]))
+        raise DamagedCheckpoint("\n".join(["no checkpoint is whole.", *faults]))
     return None
 
 
-def note_origin(weights: Path, base: Base | None, split_rule: SplitRule) -> None:
+def note_origin(weights: Path, base: BaseIdentity | None, split_rule: SplitRule) -> None:
     """Records the base and the split beside weights. It has no path of this machine, since they may be passed on."""
     fields = msgspec.structs.asdict(base) | {"folder": ""} if base else {}
     (weights / ORIGIN).write_bytes(msgspec.json.encode(fields | {"split": split_rule}))
 
 
-def read_base(weights: Path) -> Base | None:
+def read_base(weights: Path) -> BaseIdentity | None:
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode((weights / MANIFEST).read_bytes(), type=Manifest).base
     with suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode((weights / ORIGIN).read_bytes(), type=Base)
+        return msgspec.json.decode((weights / ORIGIN).read_bytes(), type=BaseIdentity)
     return None
 
 

@@ -12,7 +12,7 @@ from rl_torch.matmul import linear
 
 
 @dataclass(frozen=True)
-class Work:
+class FlopsModel:
     """Floating-point operations, forward and backward. Recomputation is not counted."""
 
     per_token: float

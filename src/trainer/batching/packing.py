@@ -8,7 +8,7 @@ from typing import Literal
 
 from rl_core.messages import Turn
 from rl_core.sizes import SHARED_TOKEN_WEIGHT
-from trainer.batching.flops import Work
+from trainer.batching.flops import FlopsModel
 from trainer.batching.prefix_tree import common_length
 
 # Shared tokens once; sequences end to end; or a padded row for each.
@@ -48,8 +48,8 @@ class _Piece:
     flops: tuple[float, float]
 
 
-def deal(
-    rollouts: dict[int, list[TokenSequence]], ranks: int, budget: int, layout: Layout, work: Work
+def partition(
+    rollouts: dict[int, list[TokenSequence]], ranks: int, budget: int, layout: Layout, work: FlopsModel
 ) -> list[list[list[int]]]:
     """For each rank, micro-batches of rollout numbers. A rollout is never split: one above the budget goes alone."""
     line = _line_up(rollouts, layout, work)
@@ -58,7 +58,7 @@ def deal(
     return [_fill(share, budget, layout) for share in shares]
 
 
-def _line_up(rollouts: dict[int, list[TokenSequence]], layout: Layout, work: Work) -> list[_Piece]:
+def _line_up(rollouts: dict[int, list[TokenSequence]], layout: Layout, work: FlopsModel) -> list[_Piece]:
     """In a tree, relatives stand side by side. Otherwise the longest come first."""
     inputs = {number: [sequence.inputs for sequence in sequences] for number, sequences in rollouts.items()}
     order = sorted(inputs, key=lambda number: inputs[number] if layout == "tree" else -max(map(len, inputs[number])))

@@ -16,14 +16,14 @@ import msgspec
 from rl_core.config import Config
 from rl_core.config.schema import Loss
 from rl_core.errors import InputError
-from rl_core.plugins import Source, split_at_commas
+from rl_core.plugins import PluginSource, split_at_commas
 from rl_core.run import history
 from rl_core.run.folder import RunFolder
 from trainer.lab.replay import cosine, most_different, replay
 from trainer.losses.builtin import grpo
 from trainer.losses.check import RUNS, check
 from trainer.losses.objective import Objective
-from trainer.token_batch import Tokens
+from trainer.token_batch import TokenBatch
 
 TRAINED = "trained"
 NAME = "built in, file.py:function or module:function. Args follow after commas, as in grpo,clip_high=0.28"
@@ -59,7 +59,7 @@ def _split(text: str) -> tuple[str, dict[str, Any]]:
 
 def check_command(options: argparse.Namespace) -> int:
     name, args = _split(options.name)
-    source = Source.find("loss", name)
+    source = PluginSource.find("loss", name)
     faults = check(function := source.load(source.read()), args)
     passed, objective = not any(faults.values()), Objective(function, Loss(args=args), 1)
     if options.json:
@@ -86,7 +86,7 @@ def replay_command(options: argparse.Namespace) -> int:
     if not folder.is_run:
         raise InputError(f"{folder.path} is not a run folder: it has no run.json.")
     config = Config.model_validate(tomllib.loads(folder.config.read_text(encoding="utf-8")))
-    tokens = Tokens.load(folder.tokens, options.step)
+    tokens = TokenBatch.load(folder.tokens, options.step)
     objectives = [_objective(name, config, folder, tokens.step) for name in names]
     replays = [replay(tokens, objective) for objective in objectives]
     for name, objective, each in zip(names, objectives, replays, strict=True):
@@ -126,13 +126,13 @@ def _objective(text: str, config: Config, folder: RunFolder, step: int) -> Objec
     name, args = _split(text)
     if name == TRAINED:
         function = config.loss.name.rpartition(":")[2]
-        source = Source("loss", folder.source_at("loss", step), function)
+        source = PluginSource("loss", folder.source_at("loss", step), function)
         with suppress(InputError):  # the original's neighbours may be gone, and are not always needed
-            original = Source.find("loss", config.loss.name)
+            original = PluginSource.find("loss", config.loss.name)
             source = replace(source, package=original.package)
             sys.path.append(str(original.path.parent))
     else:
-        source = Source.find("loss", name)
+        source = PluginSource.find("loss", name)
     own = config.loss.args if name in (TRAINED, config.loss.name) else {}
     settings = config.loss.model_copy(update={"args": own | args})
     return Objective(source.load(source.read()), settings, config.sampling.max_tokens)

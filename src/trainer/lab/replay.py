@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rl_core.errors import InputError
 from trainer.losses.objective import Objective
-from trainer.token_batch import Tokens
+from trainer.token_batch import TokenBatch
 
 SHOWN, CONTEXT = 8, 10  # tokens, and how many before each
 
@@ -21,7 +21,7 @@ class Replay:
     warnings: list[str]
 
 
-def replay(tokens: Tokens, objective: Objective) -> Replay:
+def replay(tokens: TokenBatch, objective: Objective) -> Replay:
     if "ref_logprobs" in objective.needs and "ref_logprobs" not in tokens.per_token:
         raise InputError(f"ref_logprobs were not recorded in step {tokens.step}, since its loss did not need them.")
     starts = tokens.lengths.cumsum(0) - tokens.lengths
@@ -50,7 +50,7 @@ def cosine(one: Replay, other: Replay) -> float | None:
     return (first @ second / size).item() if (size := first.norm() * second.norm()) else None
 
 
-def most_different(tokens: Tokens, one: Replay, other: Replay) -> list[dict[str, Any]]:
+def most_different(tokens: TokenBatch, one: Replay, other: Replay) -> list[dict[str, Any]]:
     """Each gradient is scaled to length 1 first, since Adam ignores the scale."""
     first, second = (torch.nn.functional.normalize(each.gradient, dim=0, eps=1e-30) for each in (one, other))
     gaps, ends, columns = (first - second).abs(), tokens.lengths.cumsum(0), tokens.per_token

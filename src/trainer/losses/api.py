@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from torch import Tensor
 
-from rl_core.plugins import Average, Declared, Need
+from rl_core.plugins import Average, LossDeclaration, Need
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def loss(
         def copy(*arguments: Any, **keywords: Any) -> Any:  # one function may be declared in several ways
             return function(*arguments, **keywords)
 
-        copy.declared = Declared(average, advantage, wanted, zero_on_flat)  # type: ignore[attr-defined]
+        copy.declared = LossDeclaration(average, advantage, wanted, zero_on_flat)  # type: ignore[attr-defined]
         return copy
 
     return declare(function) if function else declare

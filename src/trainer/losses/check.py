@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rl_core.config.schema import Loss
 from rl_core.errors import InputError
-from rl_core.plugins import Source, explain
+from rl_core.plugins import PluginSource, explain
 from trainer.losses import LossBatch
 from trainer.losses.objective import Objective
 
@@ -178,7 +178,7 @@ def _stays_finite(objective: Objective) -> str:
 def _declares_the_truth(objective: Objective) -> str:
     batch, declared = example(), objective.declared
     try:
-        Source.find("advantage", declared.advantage)
+        PluginSource.find("advantage", declared.advantage)
     except InputError as error:
         return str(error)
     for reward in (0, 1) if declared.zero_on_flat else ():

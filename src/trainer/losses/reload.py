@@ -6,16 +6,16 @@ from rl_core.config import Config
 from rl_core.errors import InputError
 from rl_core.events import Reporter
 from rl_core.launch import Launch
-from rl_core.plugins import Source
+from rl_core.plugins import PluginSource
 from trainer import distributed
 from trainer.losses.check import RUNS, check
 from trainer.losses.objective import Objective
 
 
-class LossSource:
+class LossReloader:
     def __init__(self, config: Config, launch: Launch, reporter: Reporter) -> None:
         self._config, self._folder, self._reporter = config, launch.folder, reporter
-        self._source = Source.find("loss", config.loss.name)
+        self._source = PluginSource.find("loss", config.loss.name)
         self._text = distributed.gather(launch.saved_source("loss") or self._source.read())[0]
         self.objective, self._faults = self._load(launch.step + 1)
         if self._faults:  # an experiment may break a rule on purpose

@@ -17,7 +17,7 @@ TREE = "tercet_tree"
 TILE = 128  # short branches go together, up to this many queries, since each call has a price
 
 
-class Varlen:
+class FlashTreeAttention:
     """One call of FlashAttention for all branches. It needs CUDA and 16 bits."""
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
@@ -34,7 +34,7 @@ class Varlen:
         )[0]
 
 
-class Tiles:
+class SdpaTreeAttention:
     """One call of SDPA for each run of branches, on any device."""
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
@@ -89,7 +89,7 @@ def _tree_attention(
     value: Tensor,
     mask: None,
     *,
-    tree: Varlen | Tiles,
+    tree: FlashTreeAttention | SdpaTreeAttention,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **_: Any,

@@ -19,7 +19,7 @@ from rl_core.errors import InputError
 from rl_torch.layers import takes_trees
 from rl_torch.precision import SIXTEEN_BITS, other_rounding
 from trainer.batching.packing import TokenSequence
-from trainer.distributed import largest, local
+from trainer.distributed import local, max_over_ranks
 from trainer.model.perturb import first_scale, perturbed, random_ids
 from trainer.model.policy import FastPath, Policy
 
@@ -92,7 +92,7 @@ class _Comparison:
         self._sequences, self._altered = _forked_sequences(policy, 0), _forked_sequences(policy, 10)
         policy.use(())
         self._plain = _run(policy, self._sequences)
-        if policy.dtype == torch.float16 and largest(not self._plain.logprobs.isfinite().all().item()):
+        if policy.dtype == torch.float16 and max_over_ranks(not self._plain.logprobs.isfinite().all().item()):
             raise InputError('this model overflows in float16. Set dtype = "float32", or "bfloat16" on a newer GPU.')
         with other_rounding(policy.model):
             self._noise = _difference(_run(policy, self._sequences), self._plain)
@@ -111,7 +111,7 @@ class _Comparison:
             logging.exception("%s failed", " with ".join(paths))
             return False
         logging.info("%s: %s, leak %.2g", ", ".join(paths), difference, leak)
-        return not largest(not (self._is_rounding(difference) and leak <= MAX_LEAK))
+        return not max_over_ranks(not (self._is_rounding(difference) and leak <= MAX_LEAK))
 
     def _is_rounding(self, difference: _Difference) -> bool:
         dtype, noise = self._policy.dtype, self._noise
@@ -157,7 +157,7 @@ def _run(policy: Policy, sequences: list[TokenSequence]) -> _Pass:
                 if policy.sharding.in_lockstep:
                     raise
                 failure = error
-            if largest(failure is not None):  # before the others wait for this rank's gradient
+            if max_over_ranks(failure is not None):  # before the others wait for this rank's gradient
                 raise failure or RuntimeError("the pass failed on another rank")
         return logprobs.detach()
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from trainer.distributed import largest, local
+from trainer.distributed import local, max_over_ranks
 
 Result = TypeVar("Result")
 
@@ -46,7 +46,7 @@ class LossScaler(NoScaling):
             scale = scaled_weight * 2.0 ** -math.ceil(math.log2(token_weight))
             result = backward(scale)
             gradients = [local(each.grad) for each in self._parameters if each.grad is not None]
-            if math.isfinite(largest(nn.utils.get_total_norm(gradients, foreach=True).item())):
+            if math.isfinite(max_over_ranks(nn.utils.get_total_norm(gradients, foreach=True).item())):
                 torch._foreach_div_(gradients, scale)
                 self._remember(scaled_weight)
                 return result

@@ -13,16 +13,16 @@ from torch.utils.checkpoint import checkpoint
 
 from rl_core.config import Lora, Sampling
 from rl_torch.layers import blocks_of, routers_of
-from trainer.batching.flops import Work
+from trainer.batching.flops import FlopsModel
 from trainer.batching.packing import Layout, TokenSequence
 from trainer.batching.prefix_tree import build_tree
 from trainer.batching.transfer import upload
 from trainer.model import loading
-from trainer.model.attention import TREE, Tiles, Varlen
+from trainer.model.attention import TREE, FlashTreeAttention, SdpaTreeAttention
 from trainer.model.logprobs import chunked_logprobs, token_logprobs
 from trainer.model.lora import adapt, draw_adapter, set_fused, switched_off
 from trainer.model.loss_scaling import LossScaler, NoScaling
-from trainer.model.sharding import ShardedBase, Shards, WholeBase
+from trainer.model.sharding import ReplicatedBase, ShardedBase, ShardingOptions
 
 FastPath = Literal["chunked head", "fused adapter", "packing", "FlashAttention", "compilation"]
 
@@ -37,13 +37,13 @@ class Policy(nn.Module):
         dtype: torch.dtype,
         device: torch.device,
         seed: int,
-        shards: Shards | None = None,
+        shards: ShardingOptions | None = None,
         trust_remote_code: bool = False,
         frozen: Literal["routers", "experts", "all"] = "routers",
     ) -> None:
         """Without `shards`, every rank holds the whole base. Without LoRA there are always shards."""
         super().__init__()
-        self.whole, shards = not lora.enabled, shards or (None if lora.enabled else Shards())
+        self.whole, shards = not lora.enabled, shards or (None if lora.enabled else ShardingOptions())
         kept_as = torch.float32 if self.whole and frozen != "all" else dtype
         self.model = model = loading.build(model_dir, kept_as, bool(shards), trust_remote_code)
         self._plain_attention = model.config._attn_implementation
@@ -59,14 +59,14 @@ class Policy(nn.Module):
         ]
         for module in [model] if frozen == "all" else routers_of(model) + experts:
             module.requires_grad_(False)
-        self.device, self.dtype, self.blocks, self.work = device, dtype, blocks_of(model), Work.of(model)
+        self.device, self.dtype, self.blocks, self.work = device, dtype, blocks_of(model), FlopsModel.of(model)
         if shards:
             drawn = {} if self.whole else {name: each.detach() for name, each in self.trained().items()}
-            self.sharding: ShardedBase | WholeBase = ShardedBase(self, self.blocks, device, dtype, shards)
+            self.sharding: ShardedBase | ReplicatedBase = ShardedBase(self, self.blocks, device, dtype, shards)
             loading.fill_model(model, model_dir)
             loading.fill(self.trained() if drawn else {}, drawn)
         else:
-            self.sharding = WholeBase(self, device)
+            self.sharding = ReplicatedBase(self, device)
         self._base = cache(partial(Policy, model_dir, lora, dtype, device, seed, shards, trust_remote_code, "all"))
         self.loss_scaler = LossScaler(self.trained().values()) if dtype == torch.float16 else NoScaling()
         self.fast_paths: Collection[FastPath] = ()
@@ -162,6 +162,8 @@ class Policy(nn.Module):
         inputs = {
             "input_ids": upload(tree.ids[None], self.device),
             "position_ids": upload(tree.positions[None], self.device),
-            "tree": (Varlen if "FlashAttention" in self.fast_paths else Tiles)(tree, self.device),
+            "tree": (FlashTreeAttention if "FlashAttention" in self.fast_paths else SdpaTreeAttention)(
+                tree, self.device
+            ),
         }
         return inputs, tree.paths

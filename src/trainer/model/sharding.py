@@ -13,12 +13,12 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 
 
 @dataclass(frozen=True)
-class Shards:
+class ShardingOptions:
     copies: int = 1
     offload: bool = False
 
 
-class WholeBase:
+class ReplicatedBase:
     """Every rank holds the frozen base. The adapter is gathered once a step, and its gradient reduced once."""
 
     in_lockstep = False
@@ -58,7 +58,12 @@ class ShardedBase:
     in_lockstep = True
 
     def __init__(
-        self, policy: nn.Module, blocks: list[nn.Module], device: torch.device, dtype: torch.dtype, shards: Shards
+        self,
+        policy: nn.Module,
+        blocks: list[nn.Module],
+        device: torch.device,
+        dtype: torch.dtype,
+        shards: ShardingOptions,
     ) -> None:
         """The parameters must be on the meta device. Each rank's rows are allocated, and left for it to fill."""
         ranks, copies = dist.get_world_size(), shards.copies

@@ -8,7 +8,7 @@ from torch import Tensor
 from rl_core.config import Sampling
 from rl_core.messages import ProbeSamples, ProbeScores
 from trainer.batching.packing import TokenSequence, to_sequences
-from trainer.distributed import largest
+from trainer.distributed import max_over_ranks
 from trainer.model.perturb import first_scale, perturbed, random_ids
 from trainer.model.policy import Policy
 
@@ -25,7 +25,7 @@ class Probe:
         before = _score(policy, sequences)
         for _ in range(4):
             with self.applied():
-                effect = largest((_score(policy, sequences) - before).abs().mean().item())
+                effect = max_over_ranks((_score(policy, sequences) - before).abs().mean().item())
             self._scale *= min(PROBE_EFFECT / max(effect, 1e-9), 8)
             if effect > PROBE_EFFECT / 4:
                 break

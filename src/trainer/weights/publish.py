@@ -16,7 +16,7 @@ from rl_core.network.transport import Channel
 from rl_core.run import checkpoints
 from trainer.distributed import gather
 from trainer.model.policy import Policy
-from trainer.token_batch import Tokens
+from trainer.token_batch import TokenBatch
 from trainer.weights.writers import AdapterWriter, ModelWriter
 
 
@@ -28,7 +28,7 @@ class Publisher:
         self._weights = ModelWriter(policy, base) if policy.whole else AdapterWriter(policy, config, base)
         self._folder, self._snapshots, self._is_served = launch.folder, config.adapters, not config.is_sft
         self._salt = gather(os.urandom(16))[0]  # a server may outlive a trainer, or serve two runs with one seed
-        self._steps = Channel(launch.address("steps"), launch.generation) if dist.get_rank() == 0 else None
+        self._steps = Channel(launch.address("steps"), launch.attempt) if dist.get_rank() == 0 else None
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] = self._writer.submit(lambda: None)
 
@@ -38,7 +38,7 @@ class Publisher:
             write()
         return weights
 
-    def publish_step(self, tokens: Tokens, metrics: Mapping[str, float | None]) -> None:
+    def publish_step(self, tokens: TokenBatch, metrics: Mapping[str, float | None]) -> None:
         """Returns once the weights may change again."""
         began, step = time.monotonic(), tokens.step
         weights, write_version = self._stage_version(step, "policy") if self._is_served else (Weights("", step), None)

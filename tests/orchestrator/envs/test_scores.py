@@ -16,7 +16,7 @@ from orchestrator.algorithm.assign import load_advantage
 from orchestrator.metrics.verdict import assess
 from orchestrator.worker import blame
 from orchestrator.worker.limits import Limits
-from orchestrator.worker.protocol import Answer
+from orchestrator.worker.protocol import Reply
 from support import scripted
 
 DATASET = Dataset.from_list([{"question": f"Say {n}", "answer": "1", "info": {"odd": n % 2}} for n in range(10)])
@@ -63,7 +63,7 @@ async def test_only_a_reward_that_always_raises_is_broken():
 
 
 async def test_a_prompt_that_is_too_long_stays_in_the_denominator():
-    found = await report(single_turn(right), ["1", "1", Answer(0, error="no room", too_long=True)])
+    found = await report(single_turn(right), ["1", "1", Reply(0, error="no room", too_long=True)])
     assert (found.reward, found.rollouts, found.missing) == (pytest.approx(2 / 3), 3, 0)
 
 

@@ -76,7 +76,7 @@ async def pool(folder, monkeypatch, count, whole=False):
         said.append((kind, address))
 
     reporter = SimpleNamespace(warn=lambda *_: None, status=print, write=write)
-    found = router.Replicas(Versions(folder, whole), reporter)
+    found = router.Router(Versions(folder, whole), reporter)
 
     def publish(version, name=None):
         (folder / (name := name or f"v{version}")).mkdir()

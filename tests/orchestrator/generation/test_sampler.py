@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.generation.chat_template import Chat
-from orchestrator.generation.router import Replicas
+from orchestrator.generation.chat_template import ChatTemplate
+from orchestrator.generation.router import Router
 from orchestrator.generation.sampler import Sampler
 from orchestrator.generation.versions import BASE, Versions
-from orchestrator.worker.protocol import AskTurn
+from orchestrator.worker.protocol import TurnRequest
 from rl_core.config import Sampling
 
 OVERHEAD = len("^user\n$\n^assistant\n")  # ChatML's tokens around one message
@@ -21,13 +21,13 @@ async def ask(server, tiny):
     """ask(letters) samples an answer to a prompt of so many letters, within 64 tokens."""
     warnings = []
     reporter = SimpleNamespace(warn=warnings.append, write=print)
-    replicas = Replicas(Versions(None), reporter)
+    replicas = Router(Versions(None), reporter)
     with suppress(asyncio.CancelledError):
         finding = asyncio.create_task(replicas._find(lambda: [server]))
-        sampler = Sampler(replicas, Chat(str(tiny())), reporter, Sampling(max_tokens=8), 64, 0, BASE)
+        sampler = Sampler(replicas, ChatTemplate(str(tiny())), reporter, Sampling(max_tokens=8), 64, 0, BASE)
 
         async def ask(letters, rollout=0):
-            return await sampler.answer(0, AskTurn(0, 0, rollout, [{"role": "user", "content": "a" * letters}]), [])
+            return await sampler.answer(0, TurnRequest(0, 0, rollout, [{"role": "user", "content": "a" * letters}]), [])
 
         ask.warnings = warnings
         yield ask

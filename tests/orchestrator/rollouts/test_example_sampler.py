@@ -4,7 +4,7 @@ from collections import Counter
 import msgspec
 import pytest
 
-from orchestrator.rollouts.example_sampler import Examples, Supply
+from orchestrator.rollouts.example_sampler import EnvProgress, ExampleSampler
 from rl_core.config import Buffer
 from support.batches import group_of
 
@@ -14,20 +14,22 @@ def picks(examples, count):
 
 
 def test_each_pass_has_every_example_once_in_an_order_set_by_the_seed():
-    first, again, other = ([pick.row for pick in picks(Examples([20], [1], seed, Buffer()), 40)] for seed in (0, 0, 1))
+    first, again, other = (
+        [pick.row for pick in picks(ExampleSampler([20], [1], seed, Buffer()), 40)] for seed in (0, 0, 1)
+    )
     assert first == again != other
     assert sorted(first[:20]) == sorted(first[20:]) == list(range(20))
     assert first[:20] != first[20:]
 
 
 def test_environments_follow_their_weights_in_every_stretch():
-    envs = [pick.env for pick in picks(Examples([5, 1000], [0.75, 0.25], 0, Buffer()), 200)]
+    envs = [pick.env for pick in picks(ExampleSampler([5, 1000], [0.75, 0.25], 0, Buffer()), 200)]
     assert {sum(envs[start : start + 8]) for start in range(190)} == {2}
 
 
 def visits(buffer, rewards, count=4000):
     """How often each row is picked, as a share of row 0's picks."""
-    examples, counts = Examples([len(rewards)], [1], 0, buffer), Counter()
+    examples, counts = ExampleSampler([len(rewards)], [1], 0, buffer), Counter()
     for _ in range(count):
         pick = examples.take()
         counts[pick.row] += 1
@@ -54,18 +56,18 @@ def test_a_restored_supply_repeats_what_was_in_flight_and_goes_on_alike(seed):
     rng, buffer = random.Random(seed), Buffer(online_difficulty_filtering=True, hard_fraction=0.5)
     sizes = [rng.randint(1, 30) for _ in range(rng.randint(1, 3))]
     settings = sizes, [rng.uniform(0.1, 3) for _ in sizes], seed, buffer
-    first, in_flight = Examples(*settings), []
+    first, in_flight = ExampleSampler(*settings), []
     for pick in (first.take() for _ in range(rng.randint(0, 80))):
         first.note(pick, group_of(0, rng.randint(0, 1)))
         rng.choice([first.replace, in_flight.append, lambda pick: first.trained(pick.number)])(pick)
 
-    second = Examples(*settings)
-    second.restore(first.picked, msgspec.json.decode(msgspec.json.encode(first.snapshot()), type=list[Supply]))
+    second = ExampleSampler(*settings)
+    second.restore(first.picked, msgspec.json.decode(msgspec.json.encode(first.snapshot()), type=list[EnvProgress]))
     assert picks(second, len(in_flight) + 50) == in_flight + picks(first, 50)
 
 
 def test_an_environment_added_at_a_resume_gets_its_share_and_no_more():
-    first, second = Examples([50], [1], 0, Buffer()), Examples([50, 50], [1, 1], 0, Buffer())
+    first, second = ExampleSampler([50], [1], 0, Buffer()), ExampleSampler([50, 50], [1, 1], 0, Buffer())
     for pick in picks(first, 30):
         first.trained(pick.number)
     second.restore(first.picked, [*first.snapshot(), None])

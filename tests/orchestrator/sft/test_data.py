@@ -3,8 +3,8 @@ import json
 import pytest
 from datasets import Dataset
 
-from orchestrator.generation.chat_template import Chat
-from orchestrator.sft.batches import Supply
+from orchestrator.generation.chat_template import ChatTemplate
+from orchestrator.sft.batches import SftBatches
 from orchestrator.sft.data import read_data
 from rl_checks import models
 from rl_core.config import Config
@@ -82,7 +82,7 @@ def supply(tmp_path, rows, template=models.CHATML, max_seq_len=128):
     models.tokenizer(template).save_pretrained(tmp_path)
     config = Config(model="m", max_seq_len=max_seq_len, sft={"data": write(tmp_path / "a.jsonl", *rows)})
     examples, reporter = read_data(config.sft, "m", Listener()), Reporter(tmp_path / "said", "sft")
-    return Supply(config, examples, Chat(str(tmp_path)), reporter, 0, "by-row")
+    return SftBatches(config, examples, ChatTemplate(str(tmp_path)), reporter, 0, "by-row")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 import verifiers as vf
 from datasets import Dataset
 
-from orchestrator.worker.protocol import Answer, Failure, Scored
+from orchestrator.worker.protocol import Failure, Reply, Scored
 from support import scripted
 
 DATASET = Dataset.from_list([{"question": "Say a number", "answer": "1"}])
@@ -70,7 +70,7 @@ async def test_a_failed_metric_without_weight_leaves_the_reward():
 
 
 async def test_each_way_for_a_rollout_of_several_turns_to_end():
-    no_room, refused = Answer(0, error="no room", too_long=True), Answer(0, error="the server said 500")
+    no_room, refused = Reply(0, error="no room", too_long=True), Reply(0, error="the server said 500")
     scripts = ["1", "2", "3"], ["4", no_room], [no_room], ["5", refused], ["6", "crash"]
     whole, cut, *failed = await play(vf.Rubric(funcs=[number]), *scripts, kind=ThreeTurns, max_turns=3)
 
@@ -105,7 +105,7 @@ async def test_a_group_reward_sees_the_rollouts_that_did_not_fail():
         numbers = list(map(number, completions))
         return [float(each == max(numbers)) for each in numbers]
 
-    low, failed, high = await play(vf.Rubric(funcs=[best]), ["1"], [Answer(0, error="lost")], ["2"])
+    low, failed, high = await play(vf.Rubric(funcs=[best]), ["1"], [Reply(0, error="lost")], ["2"])
     assert (low.reward, failed.error, high.reward) == (0, "lost", 1)
 
 

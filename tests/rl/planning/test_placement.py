@@ -4,16 +4,16 @@ from pathlib import Path
 
 import pytest
 
-from rl.models.model_info import Model, describe_model
+from rl.models.model_info import ModelInfo, describe_model
 from rl.planning.devices import Gpu, Machine, find_machine, visible
 from rl.planning.placement import GIB, place
 from rl_core.config import Config
 from rl_core.config.load import load_config
 from rl_core.errors import InputError
 
-QWEN = Model(Path(), 1_540_000_000, 28, 1536, 12, False, 2, 128, intermediate_size=8960, vocabulary=151936)
-SMALL = Model(Path(), 135_000_000, 30, 576, 9, False, 3, 64, intermediate_size=1536, vocabulary=49152)
-LARGE = Model(Path(), 32_000_000_000, 64, 5120, 64, False, 8, 128, intermediate_size=25600, vocabulary=151936)
+QWEN = ModelInfo(Path(), 1_540_000_000, 28, 1536, 12, False, 2, 128, intermediate_size=8960, vocabulary=151936)
+SMALL = ModelInfo(Path(), 135_000_000, 30, 576, 9, False, 3, 64, intermediate_size=1536, vocabulary=49152)
+LARGE = ModelInfo(Path(), 32_000_000_000, 64, 5120, 64, False, 8, 128, intermediate_size=25600, vocabulary=151936)
 
 
 def gpus(count, size=24):
@@ -213,6 +213,6 @@ def test_an_eval_gives_inference_the_gpus():
 
 
 def test_short_rollouts_fit_where_the_usual_micro_batch_would_not():
-    model = Model(Path(), 4_020_000_000, 36, 2560, 32, False, 8, 128, intermediate_size=9728, vocabulary=151936)
+    model = ModelInfo(Path(), 4_020_000_000, 36, 2560, 32, False, 8, 128, intermediate_size=9728, vocabulary=151936)
     found = placed(gpus(1, size=25), model, max_seq_len=1024)
     assert (found.shortage, found.sizes.micro_batch_tokens < 4096) == ("", True)

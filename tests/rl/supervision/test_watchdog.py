@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from rl.services.commands import Service
+from rl.services.commands import ServiceCommand
 from rl.services.processes import Processes
 from rl.supervision.watchdog import Watchdog
 from rl_core.run.folder import RunFolder
@@ -25,7 +25,7 @@ def test_a_download_is_progress_but_logging_or_spinning_is_not(work, tmp_path, m
         command = [sys.executable, "-c", f"import time\nwhile True: {WORK[work]}"]
         if "environment" in work:
             command[-1] = f"import os; os.fork() and os.wait()\n{command[-1]}"
-        processes.start("orchestrator", Service(command, {}, folder.log("trainer"), []))
+        processes.start("orchestrator", ServiceCommand(command, {}, folder.log("trainer"), []))
         watchdog, alarms = Watchdog(2, folder.logs, dict, processes), []
         for _ in range(50 if work == "downloading" else 600):
             time.sleep(0.1)

@@ -34,9 +34,7 @@ def test_a_pickle_is_not_a_message():
         decode(pickle.dumps(random_batch(0)), Batch)
 
 
-@pytest.mark.parametrize(
-    "peer", ["ours", "plain", "another key", "another generation", "knows the server's public key"]
-)
+@pytest.mark.parametrize("peer", ["ours", "plain", "another key", "another attempt", "knows the server's public key"])
 async def test_over_tcp_only_a_peer_with_the_key_is_heard(peer, monkeypatch):
     monkeypatch.setenv("TERCET_KEY", "the run's own key")
     listener = AsyncChannel("tcp://127.0.0.1:*", "first")
@@ -50,7 +48,7 @@ async def test_over_tcp_only_a_peer_with_the_key_is_heard(peer, monkeypatch):
             raw.curve_publickey, raw.curve_secretkey = zmq.curve_keypair()
         if peer == "plain" or "public" in peer:
             raw.connect(address)
-        sender = raw if raw.last_endpoint else Channel(address, "second" if "generation" in peer else "first")._socket
+        sender = raw if raw.last_endpoint else Channel(address, "second" if "attempt" in peer else "first")._socket
         sender.send(encode(Finish()))
         assert bool(await listener._socket.poll(10_000 if peer == "ours" else 300)) == (peer == "ours")
         sender.close(linger=0)

@@ -18,7 +18,7 @@ def run(tmp_path):
         for step in (2, 4, 10):
             (made := files.partial(folder.checkpoint(step))).mkdir()
             (made / "adapter_model.safetensors").write_bytes(random.Random(step).randbytes(500))
-            checkpoints.seal(folder.checkpoint(step), step, checkpoints.Base("m", "0"), config)
+            checkpoints.commit(folder.checkpoint(step), step, checkpoints.BaseIdentity("m", "0"), config)
         files.partial(folder.checkpoint(12)).mkdir()
         yield folder
 

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import pytest
 
-from orchestrator.worker.protocol import Answer
+from orchestrator.worker.protocol import Reply
 from rl_envs._grading.numbers import final_number
 from rl_envs.dataset import load_environment
 from support.scripted import rewards
@@ -110,7 +110,7 @@ def score(tmp_path):
         rows = [{"question": f"Question {at}", "answer": each} for at, each in enumerate([answer, *others])]
         (tmp_path / "a.json").write_text(json.dumps(rows))
         environment = load_environment(str(tmp_path / "a.json"), rewards={reward: 1}, eval_fraction=0.0)
-        turn = Answer(0, {"role": "assistant", "content": reply}, "length" if cut_off else "stop", [1], [2], [-1.0])
+        turn = Reply(0, {"role": "assistant", "content": reply}, "length" if cut_off else "stop", [1], [2], [-1.0])
         return (await rewards(environment, [turn]))[0]
 
     return score

@@ -19,12 +19,15 @@ from trainer.gradient import accumulate_gradient
 from trainer.memory_warmup import worst_batch
 from trainer.model import fast_paths, loading
 from trainer.model.policy import Policy
-from trainer.model.sharding import Shards
+from trainer.model.sharding import ShardingOptions
 from trainer.optimizer import AdamW
 
 FAULTS = {
     "a tensor left on the CPU": ("trainer.gradient.upload", lambda values, device: values),
-    "a changed shape": ("trainer.model.attention.Varlen.attend", lambda self, query, key, *_: query[:, : key.shape[1]]),
+    "a changed shape": (
+        "trainer.model.attention.FlashTreeAttention.attend",
+        lambda self, query, key, *_: query[:, : key.shape[1]],
+    ),
 }
 build_real = loading.build
 
@@ -56,7 +59,7 @@ def rehearse(arguments, gpus, gib, capability=89, fault=None):
         if fault:
             stack.enter_context(patch(*FAULTS[fault]))
 
-        shards = Shards(config.trainer.copies) if sizes.shard_base else None
+        shards = ShardingOptions(config.trainer.copies) if sizes.shard_base else None
         policy = Policy(config.model, config.lora, getattr(torch, placement.dtype), DEVICE, 0, shards)
         policy.recompute(sizes.recomputed_blocks)
         policy.use([path for path in fast_paths._candidates(policy) if path != "compilation"])

@@ -3,10 +3,10 @@ import random
 import pytest
 
 from rl_core.messages import Turn
-from trainer.batching.flops import Work
-from trainer.batching.packing import TokenSequence, deal, to_sequences
+from trainer.batching.flops import FlopsModel
+from trainer.batching.packing import TokenSequence, partition, to_sequences
 
-WORK = Work(per_token=1, per_sampled_token=0, per_attended_pair={})
+WORK = FlopsModel(per_token=1, per_sampled_token=0, per_attended_pair={})
 
 
 def test_a_turn_that_extends_its_history_joins_the_sequence_and_one_that_rewrites_it_does_not():
@@ -39,7 +39,7 @@ def test_every_rollout_is_dealt_once_within_the_budget(layout):
             for number in range(rng.randint(1, 20))
         }
         ranks, budget = rng.randint(1, 4), rng.randint(1, 300)
-        dealt = deal(rollouts, ranks, budget, layout, WORK)
+        dealt = partition(rollouts, ranks, budget, layout, WORK)
         assert len(dealt) == ranks
         micro_batches = [each for share in dealt for each in share]
         assert sorted(number for each in micro_batches for number in each) == list(rollouts)
@@ -48,15 +48,15 @@ def test_every_rollout_is_dealt_once_within_the_budget(layout):
 
 def test_micro_batches_are_cut_between_groups_where_that_is_possible():
     rollouts = {number: rollout([number % 3] * 100 + [number] * 10) for number in range(12)}
-    [micro_batches] = deal(rollouts, 1, 310, "tree", WORK)
+    [micro_batches] = partition(rollouts, 1, 310, "tree", WORK)
     assert [sorted(each) for each in micro_batches] == [[0, 3, 6, 9], [1, 4, 7, 10], [2, 5, 8, 11]]
 
 
 def test_ranks_are_balanced_by_cost_and_not_by_count():
     rollouts = {0: rollout([0] * 400)} | {number: rollout([1] * 300 + [number] * 10) for number in range(1, 11)}
-    assert deal(rollouts, 2, 10_000, "tree", WORK) == [[[0]], [list(range(1, 11))]]
+    assert partition(rollouts, 2, 10_000, "tree", WORK) == [[[0]], [list(range(1, 11))]]
 
 
 def test_work_counts_attention_within_the_window():
-    work = Work(per_token=1000, per_sampled_token=100, per_attended_pair={float("inf"): 10, 3: 1})
+    work = FlopsModel(per_token=1000, per_sampled_token=100, per_attended_pair={float("inf"): 10, 3: 1})
     assert work.flops([(1, 5)], sampled=2) == 4 * 1000 + 2 * 100 + 10 * (2 + 3 + 4 + 5) + (2 + 3 + 3 + 3)

@@ -4,7 +4,7 @@ import torch
 from rl_core.config import Lora
 from rl_core.errors import InputError
 from trainer.model import fast_paths, logprobs, lora
-from trainer.model.attention import Tiles
+from trainer.model.attention import SdpaTreeAttention
 from trainer.model.policy import Policy
 from trainer.weights.probe import Probe
 
@@ -48,9 +48,9 @@ def only_causal(tiles, window, dtype):
 
 
 FAULTS = {
-    "no mask": (Tiles, "_make_masks", without_a_mask, "packing"),
-    "a mask that joins sequences": (Tiles, "_make_masks", only_causal, "packing"),
-    "half of attention's gradient": (Tiles, "attend", halved(Tiles.attend), "packing"),
+    "no mask": (SdpaTreeAttention, "_make_masks", without_a_mask, "packing"),
+    "a mask that joins sequences": (SdpaTreeAttention, "_make_masks", only_causal, "packing"),
+    "half of attention's gradient": (SdpaTreeAttention, "attend", halved(SdpaTreeAttention.attend), "packing"),
     "half of the adapter's gradient": (
         lora._FusedLinear,
         "forward",

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from inference.embedded.lora import Adapters
+from inference.embedded.lora import AdapterLayers
 from inference.embedded.padded.kv_cache import gather, new_cache, size_in_bytes
 from inference.embedded.request import Request
 
@@ -15,7 +15,7 @@ PREFILLS_KEPT = 8  # for the rollouts of a group that arrive, or fit, a little l
 
 class RowRunner:
     def __init__(self, model: Any, cache_bytes: int) -> None:
-        self.model, self.adapters, self._cache_bytes = model, Adapters(model), cache_bytes
+        self.model, self.adapters, self._cache_bytes = model, AdapterLayers(model), cache_bytes
         self._places: dict[Request, tuple[Any, int] | None] = {}  # a cache, and the row in it
         self._rows: list[Request] = []  # of the latest decoding step
         self._prefills: OrderedDict[Any, tuple[Any, Tensor]] = OrderedDict()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from inference.embedded.lora import Adapter, Adapters
+from inference.embedded.lora import Adapter, AdapterLayers
 from inference.embedded.request import Request
 from inference.embedded.tree.attention import POOLED, Pass, Pool, Tiles, decode_tiles, power_of_two, prefill_tiles
 from inference.embedded.tree.cuda_graphs import Graphs
@@ -28,7 +28,7 @@ class _Span(NamedTuple):
 class TreeRunner:
     def __init__(self, model: Any, cache_bytes: int, max_seq_len: int, graphs: Graphs | None = None) -> None:
         model.set_attn_implementation(POOLED)
-        self.model, self.adapters = model, Adapters(model)
+        self.model, self.adapters = model, AdapterLayers(model)
         self._paths: dict[Request, list[int]] = {}
         self._graphs: Graphs | None = None
         self._allocate(2)  # to see how large a slot is
