@@ -41,7 +41,7 @@ async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> Non
         tracker = WandbLogger.started(config, launch, reporter, stack)
         versions = Versions(folder.weights, whole=not config.lora.enabled)
         replicas = Router(versions, reporter)
-        await stack.enter_async_context(replicas.connected(launch.find_servers()))
+        await stack.enter_async_context(replicas.connected(launch.server_finder()))
         workers = await stack.enter_async_context(start_workers(config, config.env, launch, reporter))
         ready = await load_first_version(replicas, trainer, chat, reporter)
         advantage = load_advantage(config.advantage.name or ready.advantage, config.advantage.args, launch, reporter)

@@ -27,7 +27,7 @@ class Checkpointer:
         """An evaluated step is saved, since it may turn out the best."""
         batch.checkpoint = batch.step % self._config.checkpoints.interval == 0 or batch.validate
 
-    async def seal(self, step: int, spared: Collection[int] = ()) -> None:
+    async def commit(self, step: int, spared: Collection[int] = ()) -> None:
         def write() -> None:
             for record in (self._folder.metrics, self._folder.evals):
                 if record.exists():
@@ -78,7 +78,7 @@ class RlCheckpointer(Checkpointer):
         self._positions[batch.step] = self._groups.position()
         self._positions.pop(batch.step - BATCHES_AHEAD - 2, None)
 
-    async def seal(self, step: int, spared: Collection[int] = ()) -> None:
+    async def commit(self, step: int, spared: Collection[int] = ()) -> None:
         made = files.partial(self._folder.checkpoint(step))
         owed = [weights for weights in self._evals.owed.values() if weights.version < step]
         state = State(self._positions[step], [weights.version for weights in owed])
@@ -88,4 +88,4 @@ class RlCheckpointer(Checkpointer):
                 await asyncio.to_thread(
                     checkpoints.copy_weights, self._folder.weights / name, made / "unevaluated" / name
                 )
-        await super().seal(step, [*self._evals.owed])
+        await super().commit(step, [*self._evals.owed])

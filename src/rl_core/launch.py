@@ -1,7 +1,6 @@
 """What the launcher has decided beyond the config. Every service reads it from the file that is its first argument."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -15,34 +14,39 @@ from rl_core.run.folder import RunFolder
 from rl_core.sizes import Dtype, Sizes
 
 
+class EvalTask(msgspec.Struct, frozen=True):
+    """What `rl eval` evaluates. The defaults are those of the evals within a training run."""
+
+    split: Literal["train", "eval"] = "eval"  # whose examples are evaluated
+    adapter: str = ""  # a folder under weights/
+    endpoint: str = ""  # an OpenAI-compatible URL, which takes the place of the inference server
+    api_key_var: str = ""  # the variable that holds the endpoint's key
+
+
 class Launch(msgspec.Struct):
-    """What the launcher found out about this machine, beyond the config."""
+    """Tells the services of one machine where things are, on which devices they run, and where training begins."""
 
     run_dir: str
     model_dir: str
     socket_dir: str  # private to the user, and unique to this launch
-    servers: dict[str, str]  # of each replica by name: a URL, or the path of a Unix socket
+    servers: dict[str, str]  # the address of each replica, by its name: a URL, or the path of a Unix socket
     inference_device: str
     trainer_device: str
     dtype: Dtype
     sizes: Sizes
     dry_run: bool = False
-    start_from: str = ""  # the folder of an adapter, or without LoRA of a model
-    frozen_experts: bool = False  # they neither train nor travel
+    start_from: str = ""  # the folder of an adapter, or in a full fine-tune of a model
+    frozen_experts: bool = False  # whether routed experts are neither trained nor sent to the servers
     base: BaseIdentity = BaseIdentity("", "")
     step: int = 0  # of the checkpoint that the trainer and the orchestrator start from
-    restarted: bool = False  # after a failure, and not by the user
-    # With several machines:
-    machine: str = ""  # this one's name; empty for the orchestrator's
-    attempt: str = ""  # new whenever the trainer and the orchestrator start
+    restarted: bool = False  # whether this start follows a failure, and not the user's command
+    attempt: str = ""  # a random id, which is new whenever the trainer and the orchestrator start
+    eval_task: EvalTask = EvalTask()
+    # A run that spans machines also has these:
+    machine: str = ""  # this machine's name, which is empty for the orchestrator's
     channels: dict[str, str] = {}  # the orchestrator's TCP addresses
     first_rank: int = 0  # of this machine
     world_size: int = 0
-    # For `rl eval`:
-    adapter: str = ""  # a folder under weights/
-    endpoint: str = ""  # an OpenAI-compatible URL, in place of the inference server
-    api_key_var: str = ""
-    split: Literal["train", "eval"] = "eval"  # whose examples are evaluated
 
     @property
     def folder(self) -> RunFolder:
@@ -50,35 +54,43 @@ class Launch(msgspec.Struct):
 
     @property
     def file(self) -> Path:
-        """Where this is stored. It is every service's first argument."""
         return Path(self.socket_dir, "launch.json")
+
+    @property
+    def spans_machines(self) -> bool:
+        return bool(self.channels)
+
+    @property
+    def rendezvous_file(self) -> Path:
+        """The file through which the trainer's ranks find each other."""
+        if self.spans_machines:
+            return self.folder.cluster / f"ranks-{self.attempt}"
+        return Path(self.socket_dir, "ranks")
 
     def save(self) -> None:
         files.replace_file(self.file, msgspec.json.encode(self))
 
     def saved_source(self, kind: str) -> str | None:
-        """A restart goes on with the loss or the advantage that was in use, even if its file was edited since."""
-        with suppress(InputError):
-            return self.folder.source_at(kind, self.step + 1).read_text("utf-8") if self.restarted else None
-        return None
+        """After a restart, returns the text of the loss or advantage that was in use. Its file may have been edited."""
+        if not self.restarted:
+            return None
+        try:
+            return self.folder.source_at(kind, self.step + 1).read_text("utf-8")
+        except InputError:  # the run failed before it had stored one
+            return None
 
-    def address(self, peer: str) -> str:
-        """Where the orchestrator listens for `peer`."""
-        return self.channels.get(peer) or f"ipc://{self.socket_dir}/{peer}"
+    def address(self, channel: str) -> str:
+        """Returns where the orchestrator listens for the channel "trainer" or "steps"."""
+        return self.channels.get(channel) or f"ipc://{self.socket_dir}/{channel}"
 
-    @property
-    def meeting_file(self) -> Path:
-        """Where the ranks find each other."""
-        return self.folder.cluster / f"ranks-{self.attempt}" if self.channels else Path(self.socket_dir, "ranks")
-
-    def find_servers(self) -> Callable[[], list[str]]:
-        """A function that gives the replicas' addresses. Those on other machines may come and go."""
-        board = HeartbeatReader(self.folder.cluster, "inference-*", MachineStatus)
+    def server_finder(self) -> Callable[[], list[str]]:
+        """Returns a function that lists the replicas' addresses. Those on other machines may come and go."""
+        heartbeats = HeartbeatReader(self.folder.cluster, "inference-*", MachineStatus)
 
         def find() -> list[str]:
-            if self.servers or not self.channels:
+            if self.servers or not self.spans_machines:
                 return list(self.servers.values())
-            board.read()
-            return [url for report in board.alive().values() for url in report.servers]
+            heartbeats.read()
+            return [url for status in heartbeats.alive().values() for url in status.servers]
 
         return find

@@ -50,7 +50,7 @@ def main(config: Config, launch: Launch, reporter: Reporter) -> None:
 
 def train(config: Config, launch: Launch, reporter: Reporter) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler sends it to every process, and we must live to save
-    device = distributed.join(launch.trainer_device, str(launch.meeting_file), launch.first_rank, launch.world_size)
+    device = distributed.join(launch.trainer_device, str(launch.rendezvous_file), launch.first_rank, launch.world_size)
     reporter = reporter if dist.get_rank() == 0 else reporter.silenced()
     loss = Supervised() if config.is_sft else LossReloader(config, launch, reporter)
     sampling = Sampling() if config.is_sft else config.sampling

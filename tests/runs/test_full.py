@@ -118,7 +118,7 @@ async def test_new_weights_apply_to_a_cached_prompt_and_a_request_in_flight_goes
         assert (old - torch.tensor(turn.logprobs))[0].abs() < 1e-4
         assert len(turn.sampled_ids) == 200
 
-        client._life = "of an earlier process"
+        client._boot_id = "of an earlier process"
         with pytest.raises(ServerLost, match="has restarted"):
             await sample("new", 1)
 

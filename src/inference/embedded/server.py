@@ -181,7 +181,7 @@ async def _guard(request: web.Request, handler: Any) -> web.StreamResponse:
         response = await handler(request)
     except msgspec.DecodeError as error:
         response = _error(400, str(error))
-    response.headers[BOOT_ID] = guard.LIFE
+    response.headers[BOOT_ID] = guard.BOOT_ID
     return response
 
 

@@ -47,8 +47,8 @@ async def start_workers(
         place = next((at for at, (other, _) in enumerate(wanted) if other.source == env.source), len(wanted))
         if place == len(wanted):
             wanted.append((env, []))
-        if launch.split not in wanted[place][1]:
-            wanted[place][1].append(launch.split)
+        if launch.eval_task.split not in wanted[place][1]:
+            wanted[place][1].append(launch.eval_task.split)
         places.append(place)
 
     async with asyncio.TaskGroup() as tasks:
@@ -78,7 +78,7 @@ async def start_workers(
                 reporter.stage(f"{name} ready: {sizes}")
             trained = started[: len(training)]
             stated = zip(config.eval_envs, places, strict=True)
-            if launch.split == "train":
+            if launch.eval_task.split == "train":
                 yield EnvPool(trained, [Evaluated(env, started[at], False, split="train") for env, at in stated])
             elif config.eval:
                 yield EnvPool(trained, [_stated_eval(env, started[at], trained, reporter) for env, at in stated])

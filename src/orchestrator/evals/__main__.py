@@ -25,11 +25,11 @@ async def evaluate(config: Config, launch: Launch, reporter: Reporter) -> None:
     print_stacks_on_request()
     async with AsyncExitStack() as stack:
         workers = await stack.enter_async_context(start_workers(config, [], launch, reporter))
-        if launch.endpoint:
+        if launch.eval_task.endpoint:
             from orchestrator.generation.openai_endpoint import OpenAIEndpoint  # late: its client is slow to import
 
             player: GenerateTurn = OpenAIEndpoint(
-                launch.endpoint, launch.api_key_var, config.model, config.eval_sampling
+                launch.eval_task.endpoint, launch.eval_task.api_key_var, config.model, config.eval_sampling
             ).answer
         else:
             player = await _local_player(config, launch, reporter, stack)
@@ -43,10 +43,10 @@ async def _local_player(config: Config, launch: Launch, reporter: Reporter, stac
     import_transformers_without_torch()
     chat = ChatTemplate(launch.model_dir, config.trust_remote_code)
     replicas, weights = Router(Versions(launch.folder.weights), reporter), BASE
-    await stack.enter_async_context(replicas.connected(launch.find_servers()))
+    await stack.enter_async_context(replicas.connected(launch.server_finder()))
     await replicas.wait_until_up()
-    if launch.adapter:
-        replicas.versions.add(weights := Weights(launch.adapter, 0))
+    if launch.eval_task.adapter:
+        replicas.versions.add(weights := Weights(launch.eval_task.adapter, 0))
         prompt = chat.text_ids(weight_sync_check.PROMPT)
         plain, adapted = [
             await replicas.sample("proof", each, prompt, weight_sync_check.SAMPLING, 0) for each in (BASE, weights)

@@ -1,8 +1,6 @@
 """`rl orchestrator`, `rl trainer` and `rl inference`: one service alone."""
 
 import argparse
-import os
-from functools import partial
 
 from rl.cli.train import TrainRequest, read_request
 from rl.cluster.network import Address
@@ -39,27 +37,23 @@ def service_command(role: str, arguments: list[str]) -> None:
     if config.slurm:
         apply_secrets()
     apply_env_files(config.env_file)
-    from rl.cluster.duties import Serving, Training  # late: the Hub's client must see env_file
-    from rl.cluster.follower import Follower
+    from rl.cluster.machines import (  # late: the Hub's client must see env_file
+        run_inference_machine,
+        run_trainer_machine,
+    )
     from rl.launch.launcher import launch
-    from rl.supervision.supervisor import interrupt_on_signals
 
-    interrupt_on_signals()
     assert config.machines
     if role == "orchestrator":
         launch(config, request.dry_run, request.resume, request.if_any, address)
     elif role == "inference":
         if not config.machines[1]:
             raise InputError("this run starts no inference server: it is SFT, or has inference.url.")
-        Follower(config, f"inference-{address.host}-{os.getpid()}", "inference", options.wait).run(
-            partial(Serving, address=address)
-        )
+        run_inference_machine(config, address, options.wait)
     else:
         if (options.machine is None and config.machines[0] > 1) or (number := options.machine or 0) < 0:
             raise InputError(f"say which of the trainer's {config.machines[0]} machines this is, as in: --machine 0")
-        Follower(config, f"trainer-{number}", "trainer", options.wait).run(
-            partial(Training, address=address, number=number)
-        )
+        run_trainer_machine(config, address, number, options.wait)
 
 
 def _spread(request: TrainRequest) -> Config:

@@ -8,26 +8,23 @@ from typing import Any
 
 import msgspec
 
-from rl.cli.endpoints import Target, find_target
+from rl.cli.endpoints import find_target
 from rl.console import RunConsole
 from rl.doctor.findings import enforce
 from rl.doctor.machine import check_machine
-from rl.doctor.preflight import announce, check_inference, check_interpreters
-from rl.launch.launcher import run_services
+from rl.doctor.preflight import check_interpreters
+from rl.launch.evaluation import evaluate_model
 from rl.launch.summary import shown
-from rl.models.bases import base_name, check_base
-from rl.models.find_weights import StoredAdapter, as_adapter, find_weights, inherited_split_rule
-from rl.models.model_info import ModelInfo, fetch_model
+from rl.models.bases import base_name
+from rl.models.find_weights import as_adapter, find_weights, inherited_split_rule
 from rl.planning.devices import find_machine
-from rl.planning.placement import NOWHERE, place
 from rl_core.config import Config
 from rl_core.config.load import apply_env_files, load_config, with_secrets
 from rl_core.config.schema import Eval, EvalEnv
 from rl_core.errors import InputError, RunError
+from rl_core.launch import EvalTask
 from rl_core.run import history
-from rl_core.run.folder import RunFolder, SplitRule, claim, new_folder
-
-NO_MODEL = ModelInfo(Path(), 0, 0, 0, 1)
+from rl_core.run.folder import RunFolder, new_folder
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -65,7 +62,9 @@ def evaluate(arguments: list[str]) -> None:
         folder = root / str(at) if len(names) > 1 else root
         own = config.model_copy(update={"model": base_name(adapter) if adapter else whole, "output_dir": str(folder)})
         split_rule = inherited_split_rule([weights, *found])  # a model from no run is scored on the same rows
-        reports += [{"model": name} | row for row in _run(own, adapter, target, split_rule, options)]
+        task = EvalTask(options.split, endpoint=target.url, api_key_var=target.api_key_var)
+        rows = evaluate_model(own, adapter, task, split_rule, RunConsole(stderr=options.json))
+        reports += [{"model": name} | row for row in rows]
     if options.json:
         print(json.dumps(reports, indent=2))
     elif len(reports) > 1:
@@ -107,31 +106,6 @@ def _read(arguments: list[str]) -> tuple[argparse.Namespace, Config]:
     asked = Eval(num_examples=options.num_examples, rollouts_per_example=rollouts, sampling=sampling, env=envs)
     lora = config.lora.model_copy(update={"enabled": True})  # the server's weights stay as they are
     return options, config.model_copy(update={"eval": asked, "wandb": None, "lora": lora})
-
-
-def _run(
-    config: Config, adapter: StoredAdapter | None, target: Target, split_rule: SplitRule, options: argparse.Namespace
-) -> list[dict[str, Any]]:
-    view = RunConsole(stderr=options.json)
-    view.say(f"evaluating {adapter.folder if adapter else config.model}")
-    job: dict[str, Any]
-    model, placement, job = NO_MODEL, NOWHERE, {"endpoint": target.url, "api_key_var": target.api_key_var}
-    if not target.url:
-        model = fetch_model(config.model, config.max_seq_len, to_train=False, with_code=config.trust_remote_code)
-        placement, job = place(config, find_machine(), model, "inference"), {}
-        check_inference(config, placement, model)
-        announce(placement, view)
-    if adapter:
-        check_base(adapter, config.model, model.folder)
-        config = config.model_copy(update={"lora": config.lora.model_copy(update={"r": adapter.rank})})
-    with claim(config, split_rule) as folder:
-        if adapter:
-            job["adapter"] = adapter.copy_for_serving(folder.weights, model.multimodal)
-        run_services(config, folder, model, placement, view, module="orchestrator.evals", split=options.split, **job)
-        view.repeat_warnings()
-        view.say(f"rollouts: {shown(folder.eval_rollouts)}")
-        view.conclude()
-        return [row | {"file": str(folder.path / row["file"])} for row in history.eval_reports(folder)]
 
 
 def _table(reports: list[dict[str, Any]]) -> str:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from rl.cli.help import help_text
 from rl.cli.train import train_command
-from rl.cluster.orders import beating
 from rl.exit_status import exiting
 from rl_core.config.load import load_config
 from rl_core.errors import InputError
+from rl_core.network.heartbeat import beating
 from rl_core.secrets import by_name
 
 

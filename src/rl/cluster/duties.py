@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from rl.cluster.desired_state import DesiredState
 from rl.cluster.follower import Follower
 from rl.cluster.network import Address, guard_servers
-from rl.cluster.orders import DesiredState
 from rl.models.model_info import ModelInfo
 from rl.planning.placement import Placement
 from rl.services.commands import replica_names, services

@@ -11,8 +11,8 @@ import psutil
 from filelock import FileLock, Timeout
 from msgspec.structs import replace
 
+from rl.cluster.desired_state import DesiredState
 from rl.cluster.network import take_key
-from rl.cluster.orders import BEAT_SECONDS, DesiredState, beating
 from rl.console import RunConsole
 from rl.doctor.findings import enforce
 from rl.doctor.machine import check_machine
@@ -28,7 +28,15 @@ from rl_core.errors import InputError, Interrupted, RunError
 from rl_core.events import Reporter
 from rl_core.launch import Launch
 from rl_core.network.auth import RUN_KEY
-from rl_core.network.heartbeat import SILENT_SECONDS, Heartbeat, HeartbeatReader, MachineStatus, post
+from rl_core.network.heartbeat import (
+    BEAT_SECONDS,
+    SILENT_SECONDS,
+    Heartbeat,
+    HeartbeatReader,
+    MachineStatus,
+    beating,
+    post,
+)
 from rl_core.run.folder import RunFolder
 
 COUNT_BEATS = 4  # between counts of the bytes moved
@@ -52,6 +60,7 @@ class Follower:
         self._arrival = HeartbeatReader(self.folder.cluster, "arrival", Heartbeat)
 
     def run(self, take_up: Callable[["Follower", Launch, Placement, ModelInfo, Processes], Duty]) -> None:
+        interrupt_on_signals()
         while orders := self._wait_for_orders():
             if take_key(self.folder, make=False) != orders.key_digest:
                 raise InputError(f"{RUN_KEY} is not this run's key. Set it as on the orchestrator's machine.")

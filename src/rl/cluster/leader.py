@@ -14,8 +14,8 @@ from typing import Self
 
 import msgspec
 
+from rl.cluster.desired_state import DesiredState
 from rl.cluster.network import Address, guard_servers, take_key
-from rl.cluster.orders import DesiredState, beating
 from rl.services.commands import ServiceCommand
 from rl.services.processes import Processes
 from rl.services.reaper import GRACE_SECONDS
@@ -23,7 +23,7 @@ from rl.supervision.restarts import ServiceFailure
 from rl_core.config import Config
 from rl_core.events import Reporter
 from rl_core.launch import Launch
-from rl_core.network.heartbeat import SILENT_SECONDS, Heartbeat, HeartbeatReader, MachineStatus, post
+from rl_core.network.heartbeat import SILENT_SECONDS, Heartbeat, HeartbeatReader, MachineStatus, beating, post
 from rl_core.run.folder import RunFolder
 
 OBEY_SECONDS = 15  # for a machine to end its trainer

@@ -30,7 +30,7 @@ from rl_core import files
 from rl_core.config import Config
 from rl_core.config.load import with_secrets
 from rl_core.errors import InputError
-from rl_core.launch import Launch
+from rl_core.launch import EvalTask, Launch
 from rl_core.run import checkpoints, history
 from rl_core.run.checkpoints import BaseIdentity
 from rl_core.run.folder import RunFolder, SplitRule, claim
@@ -165,7 +165,7 @@ def run_services(
 ) -> None:
     """Returns when the orchestrator, which is `module`, has ended well. `job` holds further fields of the Launch."""
     interrupt_on_signals()
-    url = "" if config.is_sft or job.get("endpoint") else config.inference.url
+    url = "" if config.is_sft or job.get("eval_task", EvalTask()).endpoint else config.inference.url
     try:
         with Cluster(config, folder, address) if address else Processes(folder.reaper_lock) as processes, view:
             own = {name: os.path.join(processes.socket_dir, name) for name in replica_names(placement.replicas)}

@@ -20,7 +20,7 @@ from rl_core.network.auth import RUN_KEY, SERVER_KEY
 
 MAX_CONNECTIONS = 1024
 COHORT = "X-Tercet-Cohort"  # "NAME/SIZE": the embedded engine starts these requests together. vLLM ignores it
-BOOT_ID = "X-Tercet-Boot-Id"  # differs with each start of a server that Tercet has started
+BOOT_ID = "X-Tercet-Life"  # differs with each start of a server that Tercet has started
 ADMIN_TIMEOUT = aiohttp.ClientTimeout(total=600)
 
 
@@ -43,7 +43,7 @@ class KeyRefused(InferenceError):
 class InferenceClient:
     def __init__(self, address: str) -> None:
         """`address` is a URL, with or without /v1, or the path of a Unix socket."""
-        self.address, self._life = address, ""
+        self.address, self._boot_id = address, ""
         # vLLM closes a connection after 5 idle seconds, so we let go of it first.
         pool: dict[str, Any] = {"limit": MAX_CONNECTIONS, "keepalive_timeout": 2}
         local = address.startswith("/")
@@ -146,14 +146,14 @@ class InferenceClient:
         return Turn(prompt_ids, ids, logprobs, reason, weights.version)
 
     async def _request(self, method: str, route: str, body: Any = None, **options: Any) -> bytes:
-        data, life = None if body is None else msgspec.json.encode(body), self._life
+        data, boot_id = None if body is None else msgspec.json.encode(body), self._boot_id
         try:
             async with self._session.request(method, self._root + route, data=data, **options) as response:
                 answer = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ServerLost(f"no answer from the inference server at {self.address}: {error!r}") from error
-        self._life = response.headers.get(BOOT_ID, life)
-        if life and life != self._life:  # it would answer from the base model, without complaint
+        self._boot_id = response.headers.get(BOOT_ID, boot_id)
+        if boot_id and boot_id != self._boot_id:  # it would answer from the base model, without complaint
             raise ServerLost(f"the inference server at {self.address} has restarted")
         if response.status != 200:
             detail = answer.decode(errors="replace")[:1000]

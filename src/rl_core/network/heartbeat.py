@@ -4,13 +4,16 @@ The orchestrator's machine writes the orders, and every other a report. No clock
 while its beat changes.
 """
 
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
+BEAT_SECONDS = 0.5
 SILENT_SECONDS = 60  # after which a machine counts as lost
 
 
@@ -64,3 +67,22 @@ class HeartbeatReader(Generic[Kind]):
         """As of the last `read`."""
         since = time.monotonic() - within
         return {name: note for name, note in self._notes.items() if self._changed.get(name, since) > since}
+
+
+@contextmanager
+def beating(beat: Callable[[], None]) -> Iterator[None]:
+    """Also once more as the block ends."""
+    ended = threading.Event()
+
+    def repeat() -> None:
+        beat()
+        while not ended.wait(BEAT_SECONDS):
+            beat()
+
+    (thread := threading.Thread(target=repeat, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        beat()

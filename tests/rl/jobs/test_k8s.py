@@ -1,7 +1,5 @@
 """What needs no API server. `tests/system` has the rest."""
 
-from types import SimpleNamespace
-
 import pytest
 import yaml
 
@@ -44,12 +42,12 @@ def command_of(printed, pod, root):
 def test_a_pods_command_starts_its_service_with_the_config(role, printed, tmp_path, monkeypatch):
     started = []
 
-    def follower(config, name, role, wait):
-        return SimpleNamespace(run=lambda duty: started.append((role, config)))
+    def note(service):
+        return lambda config, *_: started.append((service, config))
 
-    monkeypatch.setattr("rl.launch.launcher.launch", lambda config, *_: started.append(("orchestrator", config)))
-    monkeypatch.setattr("rl.cluster.follower.Follower", follower)
-    monkeypatch.setattr("rl.supervision.supervisor.interrupt_on_signals", lambda: None)
+    monkeypatch.setattr("rl.launch.launcher.launch", note("orchestrator"))
+    monkeypatch.setattr("rl.cluster.machines.run_trainer_machine", note("trainer"))
+    monkeypatch.setattr("rl.cluster.machines.run_inference_machine", note("inference"))
     main.run(command_of(printed, named(printed, "Job", f"rl-n-x-{role}")["spec"]["template"]["spec"], tmp_path))
     ((service, config),) = started
     assert (service, config.output_dir, config.name, config.slurm) == (role, "/shared/outputs/rl-n-x", NAME, None)

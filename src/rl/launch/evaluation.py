@@ -1,0 +1,48 @@
+"""Runs one model's share of `rl eval`: it serves the model, and has the orchestrator evaluate it."""
+
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from rl.console import RunConsole
+from rl.doctor.preflight import announce, check_inference
+from rl.launch.launcher import run_services
+from rl.launch.summary import shown
+from rl.models.bases import check_base
+from rl.models.find_weights import StoredAdapter
+from rl.models.model_info import ModelInfo, fetch_model
+from rl.planning.devices import find_machine
+from rl.planning.placement import NOWHERE, place
+from rl_core.config import Config
+from rl_core.launch import EvalTask
+from rl_core.run import history
+from rl_core.run.folder import SplitRule, claim
+
+NO_MODEL = ModelInfo(Path(), 0, 0, 0, 1)  # an endpoint's model is not on this machine
+
+
+def evaluate_model(
+    config: Config, adapter: StoredAdapter | None, task: EvalTask, split_rule: SplitRule, console: RunConsole
+) -> list[dict[str, Any]]:
+    """Returns a report for each environment of the config's [eval]."""
+    console.say(f"evaluating {adapter.folder if adapter else config.model}")
+    if task.endpoint:
+        model, placement = NO_MODEL, NOWHERE
+    else:
+        model = fetch_model(config.model, config.max_seq_len, to_train=False, with_code=config.trust_remote_code)
+        placement = place(config, find_machine(), model, "inference")
+        check_inference(config, placement, model)
+        announce(placement, console)
+    if adapter:
+        check_base(adapter, config.model, model.folder)
+        config = config.model_copy(update={"lora": config.lora.model_copy(update={"r": adapter.rank})})
+
+    with claim(config, split_rule) as folder:
+        if adapter:
+            task = replace(task, adapter=adapter.copy_for_serving(folder.weights, model.multimodal))
+        run_services(config, folder, model, placement, console, module="orchestrator.evals", eval_task=task)
+        console.repeat_warnings()
+        console.say(f"rollouts: {shown(folder.eval_rollouts)}")
+        console.conclude()
+        return [report | {"file": str(folder.path / report["file"])} for report in history.eval_reports(folder)]

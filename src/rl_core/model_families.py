@@ -1,0 +1,45 @@
+"""What Tercet knows about particular model families. To support another family, start here.
+
+A family is a `model_type` of transformers. A function's `text_config` is the text model's part of config.json,
+so the launcher can ask without torch, and the services can pass `config.get_text_config().to_dict()`.
+Whatever is not listed here is found out at start-up, by comparing each fast path with the plain model.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+TextConfig = Mapping[str, Any]
+
+# These overflow in float16, and vLLM refuses them in it.
+NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
+# These have no norm on queries and keys. The plan takes every other family to have one.
+NO_QUERY_NORM = ("llama", "mistral", "qwen2", "phi3", "gemma2")
+# These mixtures of experts have been tested against both engines. Training any other is refused.
+TRAINABLE_MIXTURES = ("qwen3_moe", "glm4_moe")
+# Families give their number of experts under one of these keys.
+EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+# transformers stacks the experts, and joins two of their matrices. A checkpoint and vLLM have a tensor for each part.
+EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# Tensors whose names end so stay in fp32 when a model is exported in 16 bits: GLM's routing bias, Qwen3.5's decay.
+KEPT_IN_FP32 = ("e_score_correction_bias", "A_log")
+
+
+def needs_eager_attention(text_config: TextConfig) -> bool:
+    """Tells whether the model caps its attention logits, as Gemma 2 does. SDPA would drop the cap."""
+    return bool(text_config.get("attn_logit_softcapping"))
+
+
+def allows_prefix_tree(text_config: TextConfig) -> bool:
+    """Tells whether plain attention is the only way in which one position reaches another."""
+    layer_types = set(text_config.get("layer_types") or ())
+    return layer_types <= {"full_attention", "sliding_attention"} and not needs_eager_attention(text_config)
+
+
+def logit_scale(text_config: TextConfig) -> float:
+    """Returns the factor by which Cohere's and Granite's models multiply the output of their head."""
+    return (text_config.get("logit_scale") or 1) / (text_config.get("logits_scaling") or 1)
+
+
+def logit_cap(text_config: TextConfig) -> float | None:
+    """Returns the bound within which Gemma's models keep their logits, by cap * tanh(logits / cap)."""
+    return text_config.get("final_logit_softcapping")
