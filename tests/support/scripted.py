@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.envs.scores import GroupOutcome, RewardScale
-from orchestrator.worker.classic import Classic
+from orchestrator.worker.classic.runner import Classic
 from orchestrator.worker.protocol import Reply, TurnRequest
 
 

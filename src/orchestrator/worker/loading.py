@@ -42,12 +42,12 @@ def load_environment(env: Load, warn: Callable[[str], None], say: Callable[[str]
     limits = Limits(env.timeout, env.time_limit)
     is_bundled = module.__name__.startswith("rl_envs.")
     if "Taskset" in {base.__name__ for name in getattr(module, "__all__", ()) for base in _bases(module, name)}:
-        from orchestrator.worker.taskset import Taskset
+        from orchestrator.worker.taskset.runner import Taskset
 
         environment: Any = Taskset(module, env.args, env.model, limits)
         sources = fingerprints.own_sources(module, loaded_before)
     else:
-        from orchestrator.worker.classic import Classic
+        from orchestrator.worker.classic.runner import Classic
 
         classic = _build_classic(module, env.args, warn)
         sources = fingerprints.own_sources(module, loaded_before)

@@ -12,10 +12,10 @@ import verifiers as vf
 from verifiers.envs import tool_env
 
 from orchestrator.worker import blame, threads
-from orchestrator.worker.client import TokenClient, plain
+from orchestrator.worker.classic.client import TokenClient, plain
+from orchestrator.worker.classic.rewards import PARTS, signed_range, watch_reward_functions
 from orchestrator.worker.limits import Limits, NoFirstTurn
 from orchestrator.worker.protocol import Ask, Failure, Outcome, Part, Scored, Split
-from orchestrator.worker.rewards import PARTS, signed_range, watch_reward_functions
 
 READ_AT_ONCE = 1000  # examples
 

@@ -22,9 +22,10 @@ from verifiers.v1.dialects.chat import message_to_wire
 from verifiers.v1.utils import loaders
 from verifiers.v1.utils.generic import deep_merge
 
-from orchestrator.worker import blame, harness, task_rewards
+from orchestrator.worker import blame
 from orchestrator.worker.limits import Limits, NoFirstTurn
 from orchestrator.worker.protocol import Ask, Failure, Outcome, Part, Reply, Scored, Split
+from orchestrator.worker.taskset import harness, rewards
 from rl_core.errors import InputError, suggest
 
 HARNESS = "tercet_chat"
@@ -46,7 +47,7 @@ class Taskset:
 
     def __init__(self, module: ModuleType, args: dict[str, Any], model: str, limits: Limits) -> None:
         self._limits = limits
-        task_rewards.watch_task_rewards(limits)
+        rewards.watch_task_rewards(limits)
         name = module.__name__.lower()
         sys.modules.update({name: module, HARNESS: harness})  # verifiers finds plug-ins by importing their ids
         # It starts a tool server as `python -m MODULE`.
@@ -101,7 +102,7 @@ class Taskset:
         """Returns the outcome, and whether a failure in it has not been retried yet."""
         mine: dict[str, _Session] = {}
         valueless: list[Part] = []
-        task_rewards.valueless.set(valueless)
+        rewards.valueless.set(valueless)
         # An episode includes its scoring, whose functions must be the first to time out.
         limits = replace(self._limits, timeout=2 * self._limits.timeout)
         try:

@@ -10,7 +10,7 @@ import verifiers as vf
 
 from orchestrator.worker import threads
 from orchestrator.worker.blame import describe, retrying
-from orchestrator.worker.client import plain
+from orchestrator.worker.classic.client import plain
 from orchestrator.worker.limits import Limits
 from orchestrator.worker.protocol import Part, as_reward
 
