@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.envs.scores import GroupOutcome, RewardScale
-from orchestrator.worker.classic.runner import Classic
+from orchestrator.worker.classic.runner import ClassicRunner
 from orchestrator.worker.protocol import Reply, TurnRequest
 
 
@@ -37,7 +37,7 @@ def model(script, history=None):
 
 
 async def play(environment, *scripts, row=0, warn=pytest.fail):
-    classic = Classic(environment, "model")
+    classic = ClassicRunner(environment, "model")
     return await classic.run_group(classic.examples("train")[row], list(map(model, scripts)), warn)
 
 
@@ -47,7 +47,7 @@ async def rewards(environment, *scripts, row=0):
 
 async def evaluate(environment, groups, limits=None):
     """Plays row N with the Nth list of scripts, and scores all as the orchestrator does."""
-    classic, played = Classic(environment, "model", limits=limits), []
+    classic, played = ClassicRunner(environment, "model", limits=limits), []
     for row, scripts in enumerate(groups):
         histories = [[] for _ in scripts]
         outcomes = await classic.run_group(classic.examples("train")[row], list(map(model, scripts, histories)), print)

@@ -1,1 +1,1 @@
-"""The orchestrator's side of the environments: their worker processes, and the rewards that they give."""
+"""This package is the orchestrator's side of the environments: it starts their workers, and settles their rewards."""

@@ -1,12 +1,11 @@
-"""The orchestrator's end of an environment: it sends the worker groups, and answers its model calls.
+"""The orchestrator's client of an environment sends groups to its worker, and answers the worker's model calls.
 
 A worker that dies or hangs is replaced. The rollouts that it had are then replayed one at a time, to find any whose
-reply was the cause. Those fail, and the rest of each group is played again.
+reply was the cause. Those fail, and the rest of each group runs again.
 """
 
 import asyncio
 import signal
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -36,33 +35,51 @@ from rl_core.events import Reporter
 from rl_core.logs import describe_exit
 from rl_core.secrets import redact_variables
 
-AnswerTurn = Callable[[TurnRequest, Exchanges], Awaitable[Reply]]
+AnswerTurn = Callable[[TurnRequest, Exchanges], Awaitable[Reply]]  # takes a request and its rollout's turns so far
 PING_SECONDS = 10
 MAX_FATAL_REPLIES = 8  # in a row. After that, the fault is hardly the model's
 
 
 @dataclass
-class _Running:
+class _GroupAttempt:
+    """Holds a group that the worker is running. If the worker dies, the group's next attempt gets a new number."""
+
+    number: int
     transcript: Transcript
     answer_turn: AnswerTurn
-    done: asyncio.Future[GroupDone | None] = field(default_factory=asyncio.Future)  # None: the worker died
-    calls: set[asyncio.Task[None]] = field(default_factory=set)  # to the model, under way
+    result: asyncio.Future[GroupDone | None] = field(default_factory=asyncio.Future)  # None if the worker has died
+    model_calls: set[asyncio.Task[None]] = field(default_factory=set)  # that are under way
 
 
 class EnvClient:
-    def __init__(self, env: Env, load: Load, log: Path, scratch: str, max_restarts: int, reporter: Reporter) -> None:
-        self.label, self._env, self._load, self._log, self._reporter = env.label, env, load, log, reporter
+    """Runs groups in one environment's worker, and keeps that worker alive."""
+
+    def __init__(
+        self, env: Env, load: Load, log: Path, scratch_dir: str, max_restarts: int, reporter: Reporter
+    ) -> None:
+        self.label = env.label
         self.args = env.args
-        self._scratch, self._max_restarts = scratch, max_restarts
         self.loaded: asyncio.Future[Loaded] = asyncio.Future()
-        self._groups: dict[int, _Running] = {}
-        self._numbers = count()
-        self._ready, self._pong = asyncio.Event(), asyncio.Event()
+        self._env = env
+        self._load = load
+        self._log = log
+        self._scratch_dir = scratch_dir
+        self._max_restarts = max_restarts
+        self._reporter = reporter
+
+        self._attempts: dict[int, _GroupAttempt] = {}  # by number, oldest first
+        self._attempt_numbers = count()
         self._admission = asyncio.Lock()  # held to start a group, and for as long as a rollout is replayed alone
-        self._deaths: Counter[str] = Counter()  # since a group last finished
-        self._hung = self._is_replaying = False
-        self._last_death = ""  # how the worker ended
-        self._worker = WorkerProcess(env.python, log, scratch)
+        self._is_replaying = False
+
+        self._worker = WorkerProcess(env.python, log, scratch_dir)
+        self._worker_is_ready = asyncio.Event()
+        self._ping_returned = asyncio.Event()
+        self._worker_hung = False
+        self._last_death = ""  # how the last worker ended
+        # These count the workers that have died since a group last finished.
+        self._deaths_outside_replays = 0
+        self._deaths_in_replays = 0
 
     @cached_property
     def scale(self) -> RewardScale:
@@ -71,154 +88,199 @@ class EnvClient:
 
     @property
     def sampling(self) -> bool:
-        """Whether its oldest group waits for the model."""
-        return any(running.calls for running in list(self._groups.values())[:1])
+        """Returns whether the oldest group is waiting for the model, rather than for the environment."""
+        oldest = next(iter(self._attempts.values()), None)
+        return oldest is not None and bool(oldest.model_calls)
 
     async def serve(self) -> None:
-        """Runs until cancelled, or raises when workers keep ending."""
+        """Serves the worker, and each one that replaces it, until it is cancelled. It raises if they keep dying."""
         while True:
-            await self._worker.connect()
-            self._worker.send(self._load)
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._listen(tasks))
-                watching = tasks.create_task(self._kill_if_hung())
-                status = await self._worker.ended()
-                watching.cancel()
-                self._ready.clear()
-                self._deaths["replay" if self._is_replaying else "play"] += 1
-                hung = f"hung for {self._env.timeout:g} s. Its stacks are in {self._log}"
-                self._last_death = hung if self._hung else describe_exit(status, self._log)
-                for running in self._groups.values():
-                    running.done.set_result(None)
-                self._groups.clear()
-            self._hung = False
+            status = await self._serve_until_death()
             text = f'the worker of env "{self.label}" {self._last_death}'
-            keeps_dying = self._deaths["play"] > self._max_restarts or self._deaths["replay"] > MAX_FATAL_REPLIES
-            if keeps_dying or (status >= 0 and not self.loaded.done()):
+            # Unless a signal has killed it, a worker that fails while it first loads would fail again.
+            failed_to_load = status >= 0 and not self.loaded.done()
+            too_many_restarts = self._deaths_outside_replays > self._max_restarts
+            if failed_to_load or too_many_restarts or self._deaths_in_replays > MAX_FATAL_REPLIES:
                 raise RunError(text)
-            self._reporter.write("warning", f"{text}\nIt is restarted, and its groups are played again.")
-            self._worker = WorkerProcess(self._env.python, self._log, self._scratch)
-
-    async def run_group(self, split: Split, row: int, size: int, answer_turn: AnswerTurn) -> GroupOutcome:
-        transcript, outcomes, done = Transcript(), dict[int, Outcome](), None
-        while remaining := [rollout for rollout in range(size) if rollout not in outcomes]:
-            async with self._admission:
-                number, running = await self._start(split, row, remaining, transcript, answer_turn)
-            if done := await self._finish(number, running):
-                outcomes |= dict(zip(remaining, done.outcomes, strict=True))
-            else:
-                outcomes |= await self._find_fatal(split, row, remaining, transcript)
-        played = GroupOutcome(
-            self.label,
-            done.example_id if done else row,
-            done.answer if done else "",
-            [outcomes[rollout] for rollout in range(size)],
-            [transcript.histories[rollout] for rollout in range(size)],
-        )
-        for failure in played.failures:
-            if failure.blame == "credentials":
-                raise RunError(
-                    f'env "{self.label}": a service refused its credentials. Check its key.\n'
-                    f"{failure.error}\n{failure.details}".strip()
-                )
-        return played
+            self._reporter.write("warning", f"{text}\nIt is restarted, and its groups run again.")
+            self._worker = WorkerProcess(self._env.python, self._log, self._scratch_dir)
+            self._worker_hung = False
 
     def close(self) -> None:
-        self._worker.signal(signal.SIGTERM)  # verifiers runs the environment's teardown on that
+        self._worker.signal(signal.SIGTERM)  # verifiers runs the environment's teardown on this signal
 
-    async def _find_fatal(
-        self, split: Split, row: int, rollouts: list[int], transcript: Transcript
-    ) -> dict[int, Failure]:
-        """Replays each rollout alone, as far as it had come, and returns those that end the worker again."""
-
-        async def no_new_turn(ask: TurnRequest, history: Exchanges) -> Reply:
-            return Reply(ask.call, error="the replay ends here")
-
-        fatal = {}
-        for rollout in filter(transcript.has_turns, rollouts):
+    async def run_group(self, split: Split, row: int, size: int, answer_turn: AnswerTurn) -> GroupOutcome:
+        """Rolls out one example `size` times. `answer_turn` samples each turn."""
+        transcript = Transcript()
+        outcomes: dict[int, Outcome] = {}  # by rollout
+        done = None
+        while len(outcomes) < size:
+            remaining = [rollout for rollout in range(size) if rollout not in outcomes]
             async with self._admission:
-                if others := [running.done for running in self._groups.values()]:
-                    await asyncio.wait(others)
-                started = await self._start(split, row, [rollout], transcript, no_new_turn)
-                self._is_replaying = True
-                try:
-                    survived = await self._finish(*started)
-                finally:
-                    self._is_replaying = False
-            if not survived:
-                how = self._last_death.partition(". ")[0]
-                fatal[rollout] = Failure(f"on this reply, the environment's worker {how}", self._last_death)
-        return fatal
+                attempt = await self._start(split, row, remaining, transcript, answer_turn)
+            done = await self._wait_for(attempt)
+            if done:
+                outcomes.update(zip(remaining, done.outcomes, strict=True))
+            else:
+                outcomes.update(await self._find_fatal_rollouts(split, row, remaining, transcript))
+        group = GroupOutcome(
+            env=self.label,
+            example_id=done.example_id if done else row,
+            answer=done.answer if done else "",
+            outcomes=[outcomes[rollout] for rollout in range(size)],
+            histories=[transcript.histories[rollout] for rollout in range(size)],
+        )
+        for failure in group.failures:
+            if failure.blame == "credentials":
+                advice = f'env "{self.label}": a service refused its credentials. Check its key.'
+                raise RunError(f"{advice}\n{failure.error}\n{failure.details}".strip())
+        return group
 
     async def _start(
         self, split: Split, row: int, rollouts: list[int], transcript: Transcript, answer_turn: AnswerTurn
-    ) -> tuple[int, _Running]:
-        await self._ready.wait()
-        transcript.begin(rollouts)
-        number = next(self._numbers)
-        self._groups[number] = _Running(transcript, answer_turn)
-        self._worker.send(RunGroup(number, split, row, rollouts))
-        return number, self._groups[number]
+    ) -> _GroupAttempt:
+        await self._worker_is_ready.wait()
+        transcript.begin_attempt(rollouts)
+        attempt = _GroupAttempt(next(self._attempt_numbers), transcript, answer_turn)
+        self._attempts[attempt.number] = attempt
+        self._worker.send(RunGroup(attempt.number, split, row, rollouts))
+        return attempt
 
-    async def _finish(self, number: int, running: _Running) -> GroupDone | None:
+    async def _wait_for(self, attempt: _GroupAttempt) -> GroupDone | None:
+        """Returns the worker's answer, or None if it has died. If this is cancelled, so is the group in the worker."""
         try:
-            return await asyncio.shield(running.done)
+            return await asyncio.shield(attempt.result)
         finally:
-            for call in running.calls:
-                call.cancel()
-            if self._groups.pop(number, None):
-                running.done.cancel()
-                self._worker.send(Cancel(number))
+            for model_call in attempt.model_calls:
+                model_call.cancel()
+            if attempt.number in self._attempts:  # the worker is still running it
+                del self._attempts[attempt.number]
+                attempt.result.cancel()
+                self._worker.send(Cancel(attempt.number))
+
+    async def _find_fatal_rollouts(
+        self, split: Split, row: int, rollouts: list[int], transcript: Transcript
+    ) -> dict[int, Failure]:
+        """Replays each rollout alone, and returns a failure for each one that ends the worker again."""
+        failures = {}
+        for rollout in rollouts:
+            if not transcript.has_turns(rollout):
+                continue
+            survived = await self._replay_alone(split, row, rollout, transcript)
+            if not survived:
+                first_sentence = self._last_death.partition(". ")[0]
+                error = f"on this reply, the environment's worker {first_sentence}"
+                failures[rollout] = Failure(error, details=self._last_death)
+        return failures
+
+    async def _replay_alone(self, split: Split, row: int, rollout: int, transcript: Transcript) -> bool:
+        """Replays a rollout as far as it had come, with no other running. Returns whether the worker survived."""
+
+        async def refuse_new_turn(request: TurnRequest, history: Exchanges) -> Reply:
+            return Reply(request.call, error="the replay ends here")
+
+        async with self._admission:
+            other_results = [attempt.result for attempt in self._attempts.values()]
+            if other_results:
+                await asyncio.wait(other_results)
+            attempt = await self._start(split, row, [rollout], transcript, refuse_new_turn)
+            self._is_replaying = True
+            try:
+                return await self._wait_for(attempt) is not None
+            finally:
+                self._is_replaying = False
+
+    async def _serve_until_death(self) -> int:
+        """Serves the present worker, and returns its exit status."""
+        await self._worker.connect()
+        self._worker.send(self._load)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._listen(tasks))
+            hang_detector = tasks.create_task(self._kill_if_hung())
+            status = await self._worker.ended()
+            hang_detector.cancel()
+            self._record_death(status)
+        return status
+
+    def _record_death(self, status: int) -> None:
+        """Notes how the worker has ended, and wakes all who wait for its groups."""
+        self._worker_is_ready.clear()
+        if self._is_replaying:
+            self._deaths_in_replays += 1
+        else:
+            self._deaths_outside_replays += 1
+        if self._worker_hung:
+            self._last_death = f"hung for {self._env.timeout:g} s. Its stacks are in {self._log}"
+        else:
+            self._last_death = describe_exit(status, self._log)
+        for attempt in self._attempts.values():
+            attempt.result.set_result(None)
+        self._attempts.clear()
 
     async def _listen(self, tasks: asyncio.TaskGroup) -> None:
+        """Handles the worker's messages. It ignores those about a group that has been cancelled."""
         async for message in self._worker.messages():
             match message:
-                case TurnRequest() if running := self._groups.get(message.group):
-                    running.calls.add(call := tasks.create_task(self._answer(message, running)))
-                    call.add_done_callback(running.calls.discard)
-                case GroupDone() if message.group in self._groups:
-                    self._groups.pop(message.group).done.set_result(message)
-                    self._deaths.clear()
+                case TurnRequest() if message.group in self._attempts:
+                    attempt = self._attempts[message.group]
+                    model_call = tasks.create_task(self._answer(message, attempt))
+                    attempt.model_calls.add(model_call)
+                    model_call.add_done_callback(attempt.model_calls.discard)
+                case GroupDone() if message.group in self._attempts:
+                    self._attempts.pop(message.group).result.set_result(message)
+                    self._deaths_outside_replays = 0
+                    self._deaths_in_replays = 0
                 case Ping():
-                    self._pong.set()
+                    self._ping_returned.set()
                 case Loaded():
-                    if not self.loaded.done():
-                        self.loaded.set_result(message)
-                    elif message.fingerprints != self.loaded.result().fingerprints:
-                        raise RunError(
-                            f'env "{self.label}" has other examples or another source after its restart. '
-                            "Its data or its code was edited, or it draws examples without a seed."
-                        )
-                    self._ready.set()
-                case Notice("refusal", text) if not self.loaded.done():
-                    raise InputError(f'env "{self.label}": {text}', f"The traceback is in {self._log}")
-                case Notice("warning", text):
-                    self._reporter.write("warning", f'env "{self.label}": {text}')
-                case Notice("stage" | "caveat" as kind, text) if not self.loaded.done():
-                    self._reporter.write(kind, f'env "{self.label}": {text}')
+                    self._receive_loaded(message)
+                case Notice():
+                    self._receive_notice(message)
 
-    async def _answer(self, ask: TurnRequest, running: _Running) -> None:
+    def _receive_loaded(self, loaded: Loaded) -> None:
+        if not self.loaded.done():
+            self.loaded.set_result(loaded)
+        elif loaded.fingerprints != self.loaded.result().fingerprints:
+            raise RunError(
+                f'env "{self.label}" has other examples or another source after its restart. '
+                "Its data or its code was edited, or it draws examples without a seed."
+            )
+        self._worker_is_ready.set()
+
+    def _receive_notice(self, notice: Notice) -> None:
+        if self.loaded.done() and notice.kind != "warning":
+            return  # the other kinds are about loading, which a restarted worker repeats
+        text = f'env "{self.label}": {notice.text}'
+        if notice.kind == "refusal":
+            raise InputError(text, f"The traceback is in {self._log}")
+        self._reporter.write(notice.kind, text)
+
+    async def _answer(self, request: TurnRequest, attempt: _GroupAttempt) -> None:
         # A secret that the model has seen would be in the stored token ids, and could be learned.
-        ask = replace(ask, messages=redact_variables(ask.messages), tools=redact_variables(ask.tools))
-        transcript = running.transcript
-        if not (answer := transcript.recall(ask)):
-            answer = await running.answer_turn(ask, transcript.histories[ask.rollout])
-            if not answer.error:
-                transcript.add(ask, answer)
-        self._worker.send(answer)
+        request = replace(request, messages=redact_variables(request.messages), tools=redact_variables(request.tools))
+        transcript = attempt.transcript
+        reply = transcript.replay(request)
+        if reply is None:
+            reply = await attempt.answer_turn(request, transcript.histories[request.rollout])
+            if not reply.error:
+                transcript.add(request, reply)
+        self._worker.send(reply)
 
     async def _kill_if_hung(self) -> None:
-        """The worker times its rollouts itself. This is for a call that has stopped its whole event loop."""
-        await self._ready.wait()
-        while True:
-            self._pong.clear()
-            self._worker.send(Ping())
-            try:
-                await asyncio.wait_for(self._pong.wait(), self._env.timeout)
-            except TimeoutError:
-                self._hung = True
-                self._worker.signal(signal.SIGUSR1)  # it prints its stacks
-                await asyncio.sleep(1)
-                self._worker.signal(signal.SIGKILL)
-                return
+        """Kills a worker in which some call has stopped the whole event loop. Any other wait it times by itself."""
+        await self._worker_is_ready.wait()
+        while await self._answers_ping():
             await asyncio.sleep(min(PING_SECONDS, self._env.timeout / 4))
+        self._worker_hung = True
+        self._worker.signal(signal.SIGUSR1)  # it prints its stacks
+        await asyncio.sleep(1)
+        self._worker.signal(signal.SIGKILL)
+
+    async def _answers_ping(self) -> bool:
+        self._ping_returned.clear()
+        self._worker.send(Ping())
+        try:
+            await asyncio.wait_for(self._ping_returned.wait(), self._env.timeout)
+        except TimeoutError:
+            return False
+        return True

@@ -1,4 +1,4 @@
-"""Which environments a config needs, for training and for evals, and starting a worker for each."""
+"""Works out which environments a config needs, for training and for evals, and starts a worker for each."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -15,13 +15,17 @@ from rl_core.events import Reporter
 from rl_core.launch import Launch
 from rl_core.run import history
 
-MAX_OVERLAP = 0.05
+MAX_OVERLAP = 0.05  # the share of an eval set that may be trained on, if it is to count as held out
 # Without [eval], the evals before and after training each take this share of the run's rollouts, within these bounds.
-DEFAULT_EVAL_SHARE, DEFAULT_EVAL_EXAMPLES = 0.05, (32, 2000)
+DEFAULT_EVAL_SHARE = 0.05
+MIN_DEFAULT_EVAL_EXAMPLES = 32
+MAX_DEFAULT_EVAL_EXAMPLES = 2000
 
 
 @dataclass
 class Evaluated:
+    """Describes one environment's eval."""
+
     settings: EvalEnv
     environment: EnvClient
     held_out: bool  # whether training never sees its examples
@@ -31,104 +35,143 @@ class Evaluated:
 
 @dataclass
 class EnvPool:
+    """Holds a run's environments, once they have loaded. One client may be in both lists."""
+
     training: list[EnvClient]
     evaluated: list[Evaluated]
+
+
+@dataclass
+class _WorkerPlan:
+    """Names an environment that needs a worker, and the splits that the worker is to load."""
+
+    env: Env
+    splits: list[Split]
+
+
+@dataclass
+class _Overlap:
+    """Says which of an environment's eval examples are training examples too."""
+
+    rows: frozenset[int]
+    share: float
 
 
 @asynccontextmanager
 async def start_workers(
     config: Config, training: list[Env], launch: Launch, reporter: Reporter
 ) -> AsyncIterator[EnvPool]:
-    """An eval of a training environment shares its worker. Leaves when one keeps dying, by raising why."""
+    """Keeps the workers running within this block. If one keeps dying, the block ends with an error that says why."""
     reporter.status("loading the environments", subject="loading environments")
-    wanted: list[tuple[Env, list[Split]]] = [(env, ["train"]) for env in training]
-    places = []
-    for env in config.eval_envs:
-        place = next((at for at, (other, _) in enumerate(wanted) if other.source == env.source), len(wanted))
-        if place == len(wanted):
-            wanted.append((env, []))
-        if launch.eval_task.split not in wanted[place][1]:
-            wanted[place][1].append(launch.eval_task.split)
-        places.append(place)
+    plans = [_WorkerPlan(env, ["train"]) for env in training]
+    eval_indices = [_plan_eval(plans, env, launch.eval_task.split) for env in config.eval_envs]
 
     async with asyncio.TaskGroup() as tasks:
-        with ExitStack() as stack:
-            started = []
-            for index, (each, splits) in enumerate(wanted):
-                load = Load(
-                    each.id,
-                    each.args,
-                    each.version,
-                    splits,
-                    config.seed,
-                    config.model,
-                    each.threads,
-                    timeout=each.timeout,
-                    time_limit=each.time_limit,
-                    split_rule=launch.folder.split_rule(),
-                    eval_is_optional=not config.eval,
-                )
+        with ExitStack() as cleanup:
+            clients = []
+            for index, plan in enumerate(plans):
+                load = _load_request(plan, config, launch)
                 log = launch.folder.log(f"env-{index}")
-                started.append(EnvClient(each, load, log, launch.socket_dir, config.max_restarts, reporter))
-                stack.callback(started[-1].close)
-                stack.callback(tasks.create_task(started[-1].serve()).cancel)
-            for environment in started:
-                loaded, name = await environment.loaded, f'env "{environment.label}"'
+                client = EnvClient(plan.env, load, log, launch.socket_dir, config.max_restarts, reporter)
+                cleanup.callback(client.close)
+                serving = tasks.create_task(client.serve())
+                cleanup.callback(serving.cancel)
+                clients.append(client)
+            for client in clients:
+                loaded = await client.loaded
                 sizes = ", ".join(f"{size:,} {split} examples" for split, size in loaded.sizes.items())
-                reporter.stage(f"{name} ready: {sizes}")
-            trained = started[: len(training)]
-            stated = zip(config.eval_envs, places, strict=True)
-            if launch.eval_task.split == "train":
-                yield EnvPool(trained, [Evaluated(env, started[at], False, split="train") for env, at in stated])
-            elif config.eval:
-                yield EnvPool(trained, [_stated_eval(env, started[at], trained, reporter) for env, at in stated])
-            else:
-                yield EnvPool(trained, _default_evals(config, trained, launch, reporter))
+                reporter.stage(f'env "{client.label}" ready: {sizes}')
+
+            training_clients = clients[: len(training)]
+            eval_clients = [clients[index] for index in eval_indices]
+            yield EnvPool(training_clients, _choose_evals(config, training_clients, eval_clients, launch, reporter))
 
 
-def _stated_eval(env: EvalEnv, worker: EnvClient, trained: list[EnvClient], reporter: Reporter) -> Evaluated:
-    seen, share = _trained_on(worker, trained)
-    if share > MAX_OVERLAP:
+def _plan_eval(plans: list[_WorkerPlan], env: Env, split: Split) -> int:
+    """Adds an eval to the plans, and returns the index of its worker. It shares one that has the same environment."""
+    for index, plan in enumerate(plans):
+        if plan.env.source == env.source:
+            if split not in plan.splits:
+                plan.splits.append(split)
+            return index
+    plans.append(_WorkerPlan(env, [split]))
+    return len(plans) - 1
+
+
+def _load_request(plan: _WorkerPlan, config: Config, launch: Launch) -> Load:
+    return Load(
+        id=plan.env.id,
+        args=plan.env.args,
+        version=plan.env.version,
+        splits=plan.splits,
+        seed=config.seed,
+        model=config.model,
+        threads=plan.env.threads,
+        timeout=plan.env.timeout,
+        time_limit=plan.env.time_limit,
+        split_rule=launch.folder.split_rule(),
+        eval_is_optional=not config.eval,
+    )
+
+
+def _choose_evals(
+    config: Config, training: list[EnvClient], eval_clients: list[EnvClient], launch: Launch, reporter: Reporter
+) -> list[Evaluated]:
+    configured = zip(config.eval_envs, eval_clients, strict=True)
+    if launch.eval_task.split == "train":
+        return [Evaluated(env, client, held_out=False, split="train") for env, client in configured]
+    if config.eval:
+        return [_configured_eval(env, client, training, reporter) for env, client in configured]
+    return _default_evals(config, training, launch, reporter)
+
+
+def _configured_eval(env: EvalEnv, client: EnvClient, training: list[EnvClient], reporter: Reporter) -> Evaluated:
+    overlap = _overlap(client, training)
+    if overlap.share > MAX_OVERLAP:
         reporter.write(
             "caveat",
-            f'env "{env.label}": {share:.0%} of the eval set is the training set, so evals will flatter a model '
-            "trained on it. Give it an eval_dataset, or name a held-out [[eval.env]].",
+            f'env "{env.label}": {overlap.share:.0%} of the eval set is the training set, so evals will flatter a '
+            "model trained on it. Give it an eval_dataset, or name a held-out [[eval.env]].",
         )
-        return Evaluated(env, worker, held_out=False)
-    return Evaluated(env, worker, held_out=True, skipped_rows=seen)
+        return Evaluated(env, client, held_out=False)
+    return Evaluated(env, client, held_out=True, skipped_rows=overlap.rows)
 
 
-def _default_evals(config: Config, trained: list[EnvClient], launch: Launch, reporter: Reporter) -> list[Evaluated]:
-    """An eval before and after training, of each environment that has held-out examples."""
-    fewest, most = DEFAULT_EVAL_EXAMPLES
-    affordable = int(config.max_steps * config.batch_size * DEFAULT_EVAL_SHARE / len(trained))
+def _default_evals(config: Config, training: list[EnvClient], launch: Launch, reporter: Reporter) -> list[Evaluated]:
+    """Returns an eval before and after training for each environment that has held-out examples."""
+    affordable = int(config.max_steps * config.batch_size * DEFAULT_EVAL_SHARE / len(training))
+    default_count = min(max(affordable, MIN_DEFAULT_EVAL_EXAMPLES), MAX_DEFAULT_EVAL_EXAMPLES)
     # A resumed run keeps its examples, even if it now has more steps.
-    earlier = {record.env: record.examples for record in history.evals(launch.folder)}
-    found = []
-    for env, worker in zip(config.env, trained, strict=True):
-        if "eval" not in worker.loaded.result().sizes:
+    earlier_counts = {record.env: record.examples for record in history.evals(launch.folder)}
+    evals = []
+    for env, client in zip(config.env, training, strict=True):
+        if "eval" not in client.loaded.result().sizes:
             reporter.stage(f'env "{env.label}" has no eval examples, so it gets no held-out score')
             continue
-        seen, share = _trained_on(worker, trained)
-        if share > MAX_OVERLAP:
-            reporter.stage(f'env "{env.label}" gets no held-out score: {share:.0%} of its eval examples are trained on')
-        else:
-            count = earlier.get(env.label, min(max(affordable, fewest), most))
-            settings = EvalEnv(**env.model_dump(), interval=config.max_steps, num_examples=count)
-            found.append(Evaluated(settings, worker, held_out=True, skipped_rows=seen))
-    return found
+        overlap = _overlap(client, training)
+        if overlap.share > MAX_OVERLAP:
+            reason = f"{overlap.share:.0%} of its eval examples are trained on"
+            reporter.stage(f'env "{env.label}" gets no held-out score: {reason}')
+            continue
+        count = earlier_counts.get(env.label, default_count)
+        settings = EvalEnv(**env.model_dump(), interval=config.max_steps, num_examples=count)
+        evals.append(Evaluated(settings, client, held_out=True, skipped_rows=overlap.rows))
+    return evals
 
 
-def _trained_on(worker: EnvClient, trained: list[EnvClient]) -> tuple[frozenset[int], float]:
-    """Returns the rows of the worker's eval examples that are training examples too, and their share."""
+def _overlap(client: EnvClient, training: list[EnvClient]) -> _Overlap:
+    """Compares an environment's eval examples with the training examples of all environments."""
+    # If its training examples stand in for an eval split, they are held out only from a run that trains on others.
+    if client.loaded.result().lacks_eval and (client in training or not training):
+        return _Overlap(frozenset(), 1.0)
+    eval_hashes = _example_hashes(client, "eval")
+    is_trained_on = np.zeros(len(eval_hashes), bool)
+    for other in training:
+        is_trained_on |= np.isin(eval_hashes, _example_hashes(other, "train"))
+    rows = np.flatnonzero(is_trained_on).tolist()
+    return _Overlap(frozenset(rows), float(is_trained_on.mean()))
 
-    def hashes(environment: EnvClient, split: Split) -> np.ndarray:
-        return np.frombuffer(bytes.fromhex(environment.loaded.result().hashes[split]), np.uint64)
 
-    if worker.loaded.result().lacks_eval and (worker in trained or not trained):
-        return frozenset(), 1.0
-    own = hashes(worker, "eval")
-    seen = np.zeros(len(own), bool)
-    for other in trained:
-        seen |= np.isin(own, hashes(other, "train"))
-    return frozenset(np.flatnonzero(seen).tolist()), float(seen.mean())
+def _example_hashes(client: EnvClient, split: Split) -> np.ndarray:
+    hexadecimal = client.loaded.result().hashes[split]
+    return np.frombuffer(bytes.fromhex(hexadecimal), np.uint64)

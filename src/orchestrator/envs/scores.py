@@ -6,21 +6,24 @@ reward functions takes the lowest reward. Only a rollout that an outage has take
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from orchestrator.worker.protocol import Failure, Outcome, Part, Reply, Scored, TurnRequest
+from orchestrator.worker.protocol import Failure, Outcome, Reply, RewardPart, ScoredRollout, TurnRequest
 from rl_core.messages import Group, Rollout, Turn
 from rl_core.secrets import redact
 
 Exchanges = list[tuple[TurnRequest, Reply]]  # a rollout's turns so far
 Range = tuple[float, float]  # the lowest and the highest
-ANSWER_LENGTH = 1000  # that is recorded: an answer may be a whole test suite
-SLACK = 1e-9
+
+UNIT_RANGE = (0.0, 1.0)  # of a reward function's values, until it returns others
+MAX_ANSWER_LENGTH = 1000  # that is recorded: an answer may be a whole test suite
+TOLERANCE = 1e-9  # for rounding errors at the ends of a range
+BLAME_PRECEDENCE = ("credentials", "outage", "model")
 
 
 @dataclass
 class GroupOutcome:
-    """One group, as its worker has left it."""
+    """Holds one group as its worker has left it, before the failures in it are given their rewards."""
 
     env: str
     example_id: int
@@ -30,85 +33,106 @@ class GroupOutcome:
 
     @property
     def failures(self) -> list[Failure]:
-        """One for each rollout that failed, without secrets."""
-        found = filter(None, map(_failure_of, self.outcomes))
-        return [Failure(redact(each.error), redact(each.details), each.blame, each.in_reward) for each in found]
+        """Returns one failure for each rollout that failed, without secrets."""
+        failures = []
+        for outcome in self.outcomes:
+            failure = _deciding_failure(outcome)
+            if failure:
+                failures.append(replace(failure, error=redact(failure.error), details=redact(failure.details)))
+        return failures
+
+    @property
+    def scored_rollouts(self) -> list[ScoredRollout]:
+        return [outcome for outcome in self.outcomes if isinstance(outcome, ScoredRollout)]
 
 
 class RewardScale:
-    """What is known of one environment's rewards: their range, and each function's worst value."""
+    """Learns the range of one environment's rewards and each function's worst value, and scores failures by them."""
 
     def __init__(self, reward_range: Sequence[float], is_stated: bool) -> None:
-        self._default, self._is_stated = (reward_range[0], reward_range[1]), is_stated
-        self._values: dict[str, Range] = {}  # by function: 0 to 1, or as far beyond that as it has gone
-        self._lowest_stray, self._highest_stray = math.inf, -math.inf  # of the rewards outside their range
+        low, high = reward_range
+        self._environment_range = (low, high)
+        self._is_stated = is_stated  # by the environment. Otherwise the range follows from the functions' weights
+        self._function_ranges: dict[str, Range] = {}  # by name, of those that have gone beyond UNIT_RANGE
+        # These are the extremes of the rewards that have been outside their example's range.
+        self._lowest_outlier = math.inf
+        self._highest_outlier = -math.inf
         self.is_certain = True  # that the top of a range is the full reward, which pass@k needs
 
     def score(self, groups: Sequence[GroupOutcome]) -> list[Group]:
-        """It looks at all the groups first, so that their order does not change a failure's score."""
-        for played in groups:
-            self._observe(played)
-        return [self._score(played) for played in groups]
+        """Returns the groups with their rewards. It looks at all of them first, so that their order changes nothing."""
+        for group in groups:
+            self._widen_ranges(group)
+        return [self._score_group(group) for group in groups]
 
-    def _observe(self, played: GroupOutcome) -> None:
-        low, high = self._nominal_range(played)
-        for outcome in played.outcomes:
-            if not isinstance(outcome, Scored):
-                continue
-            for part in outcome.parts:
-                if part.value is not None and not -SLACK <= part.value <= 1 + SLACK:
-                    least, most = self._values.get(part.name, (0, 1))
-                    self._values[part.name] = min(least, part.value), max(most, part.value)
-                    self.is_certain &= self._is_stated
-            if not _failure_of(outcome) and not low - SLACK <= outcome.reward <= high + SLACK:
-                self._lowest_stray = min(self._lowest_stray, outcome.reward)
-                self._highest_stray = max(self._highest_stray, outcome.reward)
+    def _widen_ranges(self, group: GroupOutcome) -> None:
+        nominal_range = self._nominal_range(group)
+        for rollout in group.scored_rollouts:
+            for part in rollout.parts:
+                if part.value is not None and not _is_within(part.value, UNIT_RANGE):
+                    low, high = self._function_ranges.get(part.name, UNIT_RANGE)
+                    self._function_ranges[part.name] = (min(low, part.value), max(high, part.value))
+                    if not self._is_stated:
+                        self.is_certain = False
+            if not _deciding_failure(rollout) and not _is_within(rollout.reward, nominal_range):
+                self._lowest_outlier = min(self._lowest_outlier, rollout.reward)
+                self._highest_outlier = max(self._highest_outlier, rollout.reward)
                 self.is_certain = False
 
-    def _nominal_range(self, played: GroupOutcome) -> Range:
-        """The stated range, or else that of the signed weights of the functions that apply to this example."""
+    def _nominal_range(self, group: GroupOutcome) -> Range:
+        """Returns the stated range, or else the one that follows from the functions that apply to this example."""
         if self._is_stated:
-            return self._default
-        scored = [outcome.parts for outcome in played.outcomes if isinstance(outcome, Scored)]
-        applying = {part.name for parts in scored for part in parts if part.value is not None or part.failure}
-        weights = max(
-            ([part.weight for part in parts if part.name in applying] for parts in scored), key=len, default=[]
-        )
+            return self._environment_range
+        weights = _applicable_weights(group.scored_rollouts)
         if not weights:
-            return self._default
-        return math.fsum(min(weight, 0) for weight in weights), math.fsum(max(weight, 0) for weight in weights)
+            return self._environment_range
+        low = math.fsum(min(weight, 0) for weight in weights)
+        high = math.fsum(max(weight, 0) for weight in weights)
+        return low, high
 
-    def _score(self, played: GroupOutcome) -> Group:
-        low, high = self._nominal_range(played)
-        low, high = min(low, self._lowest_stray), max(high, self._highest_stray)
+    def _score_group(self, group: GroupOutcome) -> Group:
+        nominal_low, nominal_high = self._nominal_range(group)
+        lowest_reward = min(nominal_low, self._lowest_outlier)
+        highest_reward = max(nominal_high, self._highest_outlier)
         rollouts = []
-        for outcome, history in zip(played.outcomes, played.histories, strict=True):
-            failure = _failure_of(outcome)
+        for outcome, history in zip(group.outcomes, group.histories, strict=True):
+            failure = _deciding_failure(outcome)
             if failure and failure.blame != "model":
                 continue
-            rollout = self._scored(outcome, history, low) if isinstance(outcome, Scored) else _unscored(history, low)
-            rollout.error = redact(failure.error) if failure else ""
-            rollout.tools = redact(history[0][0].tools) if history else []
+            if isinstance(outcome, ScoredRollout):
+                rollout = self._finished_rollout(outcome, history, lowest_reward)
+            else:
+                rollout = _unfinished_rollout(history, lowest_reward)
+            if failure:
+                rollout.error = redact(failure.error)
+            if history:
+                first_request, _ = history[0]
+                rollout.tools = redact(first_request.tools)
             rollouts.append(rollout)
         return Group(
-            played.env,
-            played.example_id,
+            group.env,
+            group.example_id,
             rollouts,
-            answer=redact(played.answer)[:ANSWER_LENGTH],
-            missing=len(played.outcomes) - len(rollouts),
-            reward_range=(low, high),
+            answer=redact(group.answer)[:MAX_ANSWER_LENGTH],
+            missing=len(group.outcomes) - len(rollouts),
+            reward_range=(lowest_reward, highest_reward),
         )
 
-    def _scored(self, outcome: Scored, history: Exchanges, low: float) -> Rollout:
-        reward, values = outcome.reward, dict(outcome.metrics)
-        if failed := [part for part in outcome.parts if part.failure]:
-            reward += sum(part.weight * self._worst_value(part) for part in failed)
-            values |= {part.name: self._worst_value(part) for part in failed}
-            others_count = any(part.value is not None for part in outcome.parts)
-            reward = max(reward, low) if others_count else low
-        answers = {answer.call: answer for _, answer in history}
+    def _finished_rollout(self, outcome: ScoredRollout, history: Exchanges, lowest_reward: float) -> Rollout:
+        """Returns a rollout that was scored, in which each function that failed takes its worst value."""
+        reward = outcome.reward
+        values = dict(outcome.metrics)
+        failed_parts = [part for part in outcome.parts if part.failure]
+        if failed_parts:
+            values |= {part.name: self._worst_value(part) for part in failed_parts}
+            if any(part.value is not None for part in outcome.parts):
+                reward += sum(part.weight * self._worst_value(part) for part in failed_parts)
+                reward = max(reward, lowest_reward)
+            else:  # no function has given it a value
+                reward = lowest_reward
+        replies = {reply.call: reply for _, reply in history}
         return Rollout(
-            turns=[_turn(answers[call]) for call in outcome.calls],
+            turns=[_to_turn(replies[call]) for call in outcome.calls],
             reward=reward,
             reward_parts=values,
             truncated=outcome.truncated,
@@ -117,32 +141,54 @@ class RewardScale:
             completion=redact(outcome.completion),
         )
 
-    def _worst_value(self, part: Part) -> float:
-        least, most = self._values.get(part.name, (0.0, 1.0))
-        return least if part.weight > 0 else most
+    def _worst_value(self, part: RewardPart) -> float:
+        low, high = self._function_ranges.get(part.name, UNIT_RANGE)
+        return low if part.weight > 0 else high
 
 
-def _failure_of(outcome: Outcome) -> Failure | None:
-    """Of several, the one that decides what becomes of the rollout."""
+def _is_within(value: float, bounds: Range) -> bool:
+    low, high = bounds
+    return low - TOLERANCE <= value <= high + TOLERANCE
+
+
+def _applicable_weights(rollouts: list[ScoredRollout]) -> list[float]:
+    """Returns the weights of the functions that apply to an example: all but those that returned None throughout."""
+    applicable = set()
+    for rollout in rollouts:
+        applicable.update(part.name for part in rollout.parts if part.value is not None or part.failure)
+    # The rollouts may have met different functions. The one that has met the most stands for the example.
+    most_weights: list[float] = []
+    for rollout in rollouts:
+        weights = [part.weight for part in rollout.parts if part.name in applicable]
+        if len(weights) > len(most_weights):
+            most_weights = weights
+    return most_weights
+
+
+def _deciding_failure(outcome: Outcome) -> Failure | None:
+    """Returns a rollout's failure. If it has several, this is the one that decides what becomes of it."""
     if isinstance(outcome, Failure):
         return outcome
     failures = [part.failure for part in outcome.parts if part.failure]
-    return min(failures, key=lambda each: ("credentials", "outage", "model").index(each.blame), default=None)
+    return min(failures, key=lambda failure: BLAME_PRECEDENCE.index(failure.blame), default=None)
 
 
-def _unscored(history: Exchanges, low: float) -> Rollout:
-    """A rollout that its environment did not finish, from the turns that the model had taken."""
+def _unfinished_rollout(history: Exchanges, lowest_reward: float) -> Rollout:
+    """Returns a rollout that its environment did not score, made from the turns that the model had taken."""
     if not history:
-        return Rollout([], low)
-    prompt, (last_ask, last_answer) = history[0][0].messages, history[-1]
+        return Rollout([], lowest_reward)
+    first_request, _ = history[0]
+    last_request, last_reply = history[-1]
+    prompt = first_request.messages
+    completion = [*last_request.messages[len(prompt) :], last_reply.message]
     return Rollout(
-        turns=[_turn(answer) for _, answer in history],
-        reward=low,
-        truncated=any(answer.finish_reason == "length" for _, answer in history),
+        turns=[_to_turn(reply) for _, reply in history],
+        reward=lowest_reward,
+        truncated=any(reply.finish_reason == "length" for _, reply in history),
         prompt=redact(prompt),
-        completion=redact([*last_ask.messages[len(prompt) :], last_answer.message]),
+        completion=redact(completion),
     )
 
 
-def _turn(answer: Reply) -> Turn:
-    return Turn(answer.prompt_ids, answer.sampled_ids, answer.logprobs, answer.finish_reason, answer.version)
+def _to_turn(reply: Reply) -> Turn:
+    return Turn(reply.prompt_ids, reply.sampled_ids, reply.logprobs, reply.finish_reason, reply.version)

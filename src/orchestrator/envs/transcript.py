@@ -1,4 +1,4 @@
-"""The turns that a group's rollouts have taken. A group that is played again gets the same replies.
+"""Remembers the turns of a group's rollouts, so that a group which has to run again gets the same replies.
 
 If the model were asked anew, a reply that kills its worker or meets an outage would escape its score.
 """
@@ -11,29 +11,34 @@ from orchestrator.worker.protocol import Reply, TurnRequest
 
 
 class Transcript:
+    """Holds each rollout's requests and replies, over all the attempts at its group."""
+
     def __init__(self) -> None:
-        self._sampled: dict[int, Exchanges] = defaultdict(list)  # by rollout, over all plays
-        self.histories: dict[int, Exchanges] = defaultdict(list)  # by rollout, in its latest play
-        self._earlier_plays: dict[int, Exchanges] = {}
+        # Each of these is keyed by the rollout's number.
+        self.histories: dict[int, Exchanges] = defaultdict(list)  # the turns of its latest attempt
+        self._sampled: dict[int, Exchanges] = defaultdict(list)  # all that the model has sampled for it
+        self._replayable: dict[int, Exchanges] = {}  # the turns of earlier attempts that the latest has not used yet
 
     def has_turns(self, rollout: int) -> bool:
         return bool(self._sampled[rollout])
 
-    def begin(self, rollouts: list[int]) -> None:
+    def begin_attempt(self, rollouts: list[int]) -> None:
         for rollout in rollouts:
             self.histories[rollout] = []
-            self._earlier_plays[rollout] = list(self._sampled[rollout])
+            self._replayable[rollout] = list(self._sampled[rollout])
 
-    def recall(self, ask: TurnRequest) -> Reply | None:
-        """Returns the reply that the rollout gave to these very messages in an earlier play."""
-        earlier = self._earlier_plays[ask.rollout]
-        for at, (asked, answer) in enumerate(earlier):
-            if (asked.messages, asked.tools) == (ask.messages, ask.tools):
-                del earlier[at]
-                self.histories[ask.rollout].append((ask, answer := replace(answer, call=ask.call)))
-                return answer
+    def replay(self, request: TurnRequest) -> Reply | None:
+        """Returns the reply that the model gave to these very messages in an earlier attempt, if there is one."""
+        replayable = self._replayable[request.rollout]
+        for index, (earlier_request, earlier_reply) in enumerate(replayable):
+            if earlier_request.messages == request.messages and earlier_request.tools == request.tools:
+                del replayable[index]
+                reply = replace(earlier_reply, call=request.call)
+                self.histories[request.rollout].append((request, reply))
+                return reply
         return None
 
-    def add(self, ask: TurnRequest, answer: Reply) -> None:
-        self._sampled[ask.rollout].append((ask, answer))
-        self.histories[ask.rollout].append((ask, answer))
+    def add(self, request: TurnRequest, reply: Reply) -> None:
+        """Records a turn that the model has just sampled."""
+        self._sampled[request.rollout].append((request, reply))
+        self.histories[request.rollout].append((request, reply))

@@ -1,6 +1,6 @@
-"""Decides whose doing an error is, and tries again when it is a service's.
+"""Decides who is to blame for an error, and tries again when it is an outside service.
 
-Only an outage is not the model's doing: a lost connection, a service's time-out, a 429 or a 5xx.
+Only an outage is not the model's fault: a lost connection, a service's time-out, a 429 or a 5xx.
 A 401 or 403 means wrong credentials, which no rollout can cure. Every other error belongs to the rollout.
 """
 
@@ -14,8 +14,10 @@ from typing import TypeVar
 from orchestrator.worker.protocol import Blame, Failure
 
 RETRY_PAUSES = (1.0, 4.0, 16.0)  # seconds
-# By package and name, so that none has to be imported. Graders often define a TimeoutException of their own.
-LOST_CONNECTIONS = {
+MAX_ERROR_LENGTH = 500
+# These are listed by package and name, so that none has to be imported.
+# The name alone would not do, since graders often define a TimeoutException of their own.
+LOST_CONNECTION_ERRORS = {
     "builtins": {"ConnectionError"},
     "socket": {"gaierror"},
     "http": {"IncompleteRead"},
@@ -28,72 +30,94 @@ LOST_CONNECTIONS = {
 }
 LOST_CONNECTION_LINE = re.compile(r"^[ |]*[\w.]*(Connect\w*Error|(Connect|Read)Timeout|ReadError)\b", re.MULTILINE)
 NETWORK_CODE = {"aiohttp", "anthropic", "httpcore", "httpx", "openai", "urllib3", "socket.py", "ssl.py"}
+URL_HOST = re.compile(r"://([\w.:-]*\w)")
 
 Result = TypeVar("Result")
 
 
-def describe(culprit: str, error: BaseException, in_reward: bool = False, reply: str = "") -> Failure:
-    text = f"{culprit} raised {type(error).__name__}: {error}".splitlines()[0][:500]
-    return Failure(text, "".join(traceback.format_exception(error)), blame(error, reply), in_reward)
+def describe(culprit: str, error: BaseException, in_reward: bool = False, model_text: str = "") -> Failure:
+    """Returns the Failure for an exception that `culprit` has raised."""
+    text = first_line(f"{culprit} raised {type(error).__name__}: {error}")
+    details = "".join(traceback.format_exception(error))
+    return Failure(text, details, blame(error, model_text), in_reward)
 
 
-def blame(error: BaseException, reply: str = "") -> Blame:
-    """A host that the model's `reply` names was its own choice, so whatever that host does is the model's doing."""
-    hosts = re.findall(r"://([\w.:-]*\w)", reply)
-    if any(host.lower() in _address_text(each) for each in _with_causes(error) for host in hosts):
-        return "model"
-    for each in _with_causes(error):
-        if (status := _http_status(each)) is not None:
+def first_line(text: str) -> str:
+    return text.splitlines()[0][:MAX_ERROR_LENGTH]
+
+
+def blame(error: BaseException, model_text: str = "") -> Blame:
+    """Returns who is to blame for an exception. `model_text` is what the model has written in this rollout."""
+    causes = list(_with_causes(error))
+    # A host that the model has named was its own choice, so whatever that host does is the model's fault.
+    for host in URL_HOST.findall(model_text):
+        if any(host.lower() in _address_text(cause) for cause in causes):
+            return "model"
+    for cause in causes:
+        status = _http_status(cause)
+        if status is not None:
             return blame_status(status)
-        if _is_lost_connection(each):
+        if _is_lost_connection(cause):
             return "outage"
-    return "outage" if isinstance(error, TimeoutError) and _waited_for_network(error) else "model"
+    # A plain time-out may be a slow service, or the model's endless loop. The stack shows which.
+    if isinstance(error, TimeoutError) and any(_was_in_network_code(cause) for cause in causes):
+        return "outage"
+    return "model"
 
 
 def blame_status(status: int) -> Blame:
+    """Returns who is to blame for an HTTP error status."""
     if status in (401, 403):
         return "credentials"
-    return "outage" if status in (408, 429) or status >= 500 else "model"
+    if status in (408, 429) or status >= 500:
+        return "outage"
+    return "model"
 
 
-def blame_record(status: int | None, trace: str) -> Blame:
-    """For an error of which verifiers v1 has kept only a status and the traceback's text."""
+def blame_record(status: int | None, traceback_text: str) -> Blame:
+    """Returns who is to blame for an error of which verifiers v1 has kept only a status and the traceback's text."""
     if status:
         return blame_status(status)
-    return "outage" if LOST_CONNECTION_LINE.search(trace) else "model"
+    return "outage" if LOST_CONNECTION_LINE.search(traceback_text) else "model"
 
 
-async def retrying(call: Callable[[], Awaitable[Result]], reply: str = "") -> Result:
+async def retry_outages(call: Callable[[], Awaitable[Result]], model_text: str = "") -> Result:
     """Repeats a call while it meets an outage, and raises the last error."""
     for pause in RETRY_PAUSES:
         try:
             return await call()
         except Exception as error:
-            if blame(error, reply) != "outage":
+            if blame(error, model_text) != "outage":
                 raise
         await asyncio.sleep(pause)
     return await call()
 
 
 def _with_causes(error: BaseException) -> Iterator[BaseException]:
-    """Libraries wrap errors. verifiers' judge, for one, turns each into a RuntimeError."""
-    waiting, seen = [error], set()
-    while waiting:
-        each = waiting.pop()
-        if id(each) not in seen:
-            seen.add(id(each))
-            yield each
-            waiting += filter(None, [each.__cause__ or each.__context__, *getattr(each, "exceptions", ())])
+    """Yields an error and all that it wraps. verifiers' judge, for one, wraps each error in a RuntimeError."""
+    pending = [error]
+    seen = set()
+    while pending:
+        current = pending.pop()
+        if id(current) in seen:
+            continue
+        seen.add(id(current))
+        yield current
+        cause = current.__cause__ or current.__context__
+        grouped = getattr(current, "exceptions", ())  # of an ExceptionGroup
+        pending.extend(inner for inner in (cause, *grouped) if inner)
 
 
 def _address_text(error: BaseException) -> str:
+    """Returns the URL that an error is about, or else a text that may hold it."""
     try:
         return str(error.request.url).lower()  # type: ignore[attr-defined]
-    except (AttributeError, RuntimeError):
+    except (AttributeError, RuntimeError):  # httpx raises the second if the error has no request
         return f"{getattr(error, 'url', '')} {error}".lower()
 
 
 def _http_status(error: BaseException) -> int | None:
+    """Returns the HTTP error status, which each client library keeps in a place of its own."""
     response = getattr(error, "response", None)
     for holder, name in ((error, "status_code"), (error, "status"), (response, "status_code")):
         status = getattr(holder, name, None)
@@ -105,15 +129,17 @@ def _http_status(error: BaseException) -> int | None:
 def _is_lost_connection(error: BaseException) -> bool:
     if isinstance(error, BrokenPipeError):  # usually to a program that ran the model's code
         return False
-    return any(
-        kind.__name__ in LOST_CONNECTIONS.get(kind.__module__.partition(".")[0], ()) for kind in type(error).__mro__
-    )
+    for error_type in type(error).__mro__:
+        package = error_type.__module__.partition(".")[0]
+        if error_type.__name__ in LOST_CONNECTION_ERRORS.get(package, ()):
+            return True
+    return False
 
 
-def _waited_for_network(error: BaseException) -> bool:
-    """A plain time-out may be a slow service, or the model's endless loop. The stack shows which."""
-    for each in _with_causes(error):
-        frames = [*traceback.extract_tb(each.__traceback__), *getattr(each, "thread_stack", ())]
-        if any(NETWORK_CODE.intersection(Path(frame.filename).parts[-4:]) for frame in frames):
+def _was_in_network_code(error: BaseException) -> bool:
+    thread_stack = getattr(error, "thread_stack", ())  # see threads.py
+    for frame in [*traceback.extract_tb(error.__traceback__), *thread_stack]:
+        end_of_path = Path(frame.filename).parts[-4:]
+        if NETWORK_CODE.intersection(end_of_path):
             return True
     return False

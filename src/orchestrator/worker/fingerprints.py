@@ -1,4 +1,4 @@
-"""Fingerprints of an environment's source and examples. Scores are comparable only while these stay the same."""
+"""Takes fingerprints of an environment's source and examples. Scores are comparable only while these stay the same."""
 
 import ast
 import hashlib
@@ -7,21 +7,33 @@ import sysconfig
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
-LENGTH = 16  # hexadecimal digits
+FINGERPRINT_LENGTH = 16  # hexadecimal digits
 HASH_BYTES = 8  # of each example
-TERCETS_OWN = ("orchestrator", "rl", "rl_core", "__mp_main__")  # multiprocessing gives the worker that last name
+TERCET_PACKAGES = ("orchestrator", "rl", "rl_core", "__mp_main__")  # multiprocessing gives the worker that last name
 
 
-def own_sources(module: ModuleType, loaded_before: Collection[str]) -> list[str]:
+class ExampleText(NamedTuple):
+    """Holds one example as text."""
+
+    identity: str  # what makes it the same example as another, even in another environment
+    contents: str  # all that it holds
+
+
+def environment_sources(module: ModuleType, imported_before: Collection[str]) -> list[str]:
     """Returns the code, without comments, of the environment and of what it has imported, except libraries."""
-    package = module.__name__.partition(".")[0]
+    environment_package = module.__name__.partition(".")[0]
     files = {module.__file__ or ""}
-    for name, each in list(sys.modules.items()):
-        if name in loaded_before or not isinstance(each, ModuleType):
+    for name, imported in list(sys.modules.items()):
+        if name in imported_before or not isinstance(imported, ModuleType):
             continue
-        file, top = vars(each).get("__file__"), name.partition(".")[0]
-        if file and (top == package or not (top in TERCETS_OWN or _is_library(file))):
+        file = vars(imported).get("__file__")
+        if not file:
+            continue
+        package = name.partition(".")[0]
+        is_users_code = package not in TERCET_PACKAGES and not _is_library(file)
+        if package == environment_package or is_users_code:
             files.add(file)
     paths = [Path(file) for file in files if file.endswith(".py") and Path(file).is_file()]
     return sorted(ast.unparse(ast.parse(path.read_bytes())) for path in paths)
@@ -31,16 +43,17 @@ def of_texts(texts: Iterable[str]) -> str:
     digest = hashlib.sha256()
     for text in texts:
         digest.update(text.encode(errors="surrogatepass") + b"\0")
-    return digest.hexdigest()[:LENGTH]
+    return digest.hexdigest()[:FINGERPRINT_LENGTH]
 
 
-def of_examples(texts: Iterable[tuple[str, str]]) -> tuple[str, bytes]:
-    """Takes each example's identity and contents. Returns one fingerprint of all, and a hash of each identity."""
-    digest, hashes = hashlib.sha256(), bytearray()
-    for identity, contents in texts:
-        hashes += hashlib.blake2b(identity.encode(), digest_size=HASH_BYTES).digest()
-        digest.update(contents.encode())
-    return digest.hexdigest()[:LENGTH], bytes(hashes)
+def of_examples(examples: Iterable[ExampleText]) -> tuple[str, bytes]:
+    """Returns one fingerprint of all the examples' contents, and the hashes of their identities end to end."""
+    digest = hashlib.sha256()
+    hashes = bytearray()
+    for example in examples:
+        hashes += hashlib.blake2b(example.identity.encode(), digest_size=HASH_BYTES).digest()
+        digest.update(example.contents.encode())
+    return digest.hexdigest()[:FINGERPRINT_LENGTH], bytes(hashes)
 
 
 def _is_library(file: str) -> bool:

@@ -1,14 +1,13 @@
-"""What the orchestrator and an environment's worker say to each other, as lines of JSON.
+"""The orchestrator and an environment's worker send each other these messages, as lines of JSON.
 
-orchestrator:  Load,          RunGroup,          Answer, ...
-worker:              Loaded,            AskTurn,              GroupDone
+orchestrator:  Load,          RunGroup,               Reply, ...
+worker:              Loaded,            TurnRequest,             GroupDone
 
-Messages and tools are in the form of OpenAI's chat API.
+Chat messages and tools are in the form of OpenAI's chat API.
 """
 
 import asyncio
 import json
-import math
 import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -16,12 +15,16 @@ from typing import Any, Literal
 
 Json = dict[str, Any]
 Split = Literal["train", "eval"]
-Blame = Literal["model", "outage", "credentials"]  # whose doing a failure is: see blame.py
-KIND = "tercet_kind"
+Blame = Literal["model", "outage", "credentials"]  # who is to blame for a failure: see blame.py
+
+TYPE_KEY = "tercet_kind"  # of a JSON object that stands for one of the classes below
+MAX_LINE_BYTES = 2**31
 
 
 @dataclass
 class Load:
+    """Tells a new worker which environment to load. Most fields are keys of its [[env]] entry."""
+
     id: str
     args: Json = field(default_factory=dict)
     version: str | None = None
@@ -32,28 +35,34 @@ class Load:
     timeout: float = 600
     time_limit: float = 7200
     split_rule: str = "by-row"  # how a bundled environment holds out a share of one file
-    eval_is_optional: bool = False  # whether to go on without an eval split, if it has none of its own
+    eval_is_optional: bool = False  # whether to load an eval split if there is one, and else go on without
 
 
 @dataclass
 class Loaded:
-    sizes: dict[str, int]  # by split
-    reward_range: list[float]
+    """Describes the environment that a worker has loaded."""
+
+    sizes: dict[str, int]  # the number of examples, by split
+    reward_range: list[float]  # the lowest and the highest reward
     range_is_stated: bool  # by the environment. Otherwise it follows from the weights of all its functions
     fingerprints: dict[str, str]  # of "source", and of each split
     hashes: dict[str, str]  # by split: a hash of each example, end to end in hexadecimal
-    lacks_eval: bool  # so that its training examples stand in
+    lacks_eval: bool  # whether its training examples stand in for an eval split
 
 
 @dataclass
 class Notice:
+    """Carries a text for the user. A refusal says why the environment did not load."""
+
     kind: Literal["stage", "warning", "caveat", "refusal"]
     text: str
 
 
 @dataclass
 class RunGroup:
-    group: int
+    """Asks the worker to roll out and score one example."""
+
+    group: int  # a number that the orchestrator never uses again
     split: Split
     row: int
     rollouts: list[int]  # their numbers within the group
@@ -61,17 +70,21 @@ class RunGroup:
 
 @dataclass
 class Cancel:
+    """Tells the worker that nobody waits for this group any more."""
+
     group: int
 
 
 @dataclass
 class Ping:
-    """A worker whose event loop still turns sends it back."""
+    """A worker whose event loop still turns sends this back."""
 
 
 @dataclass
 class TurnRequest:
-    call: int
+    """Asks the model for one turn of a rollout."""
+
+    call: int  # a number that the Reply repeats
     group: int
     rollout: int
     messages: list[Json]
@@ -81,7 +94,7 @@ class TurnRequest:
 
 @dataclass
 class Reply:
-    """The model's message and its tokens; or why there is none."""
+    """Holds the model's message and its tokens, or else the reason why there is none."""
 
     call: int
     message: Json = field(default_factory=dict)
@@ -91,73 +104,84 @@ class Reply:
     logprobs: list[float] = field(default_factory=list)
     version: int = 0
     error: str = ""
-    blame: Blame = "model"
-    too_long: bool = False
+    blame: Blame = "model"  # for the error
+    too_long: bool = False  # whether the error is that the prompt leaves no room for a reply
 
 
-Ask = Callable[[list[Json], list[Json]], Awaitable[Reply]]  # one rollout's way to the model: messages and tools
+CallModel = Callable[[list[Json], list[Json]], Awaitable[Reply]]  # takes one rollout's messages and tools
 
 
 @dataclass
 class Failure:
+    """Says why a rollout, or one of its reward functions, has failed."""
+
     error: str  # one line
     details: str = ""  # a traceback
     blame: Blame = "model"
-    in_reward: bool = False
+    in_reward: bool = False  # whether it happened during scoring
 
 
 @dataclass
-class Part:
-    """One call of a reward function."""
+class RewardPart:
+    """Records one call of a reward function."""
 
     name: str
     weight: float
     value: float | None  # None if it failed, or if it does not apply to the example
     failure: Failure | None = None
+    error_type: str = ""  # the name of the class of the exception that made it fail
 
 
 @dataclass
-class Scored:
+class ScoredRollout:
+    """Describes a rollout that has reached its end and been scored."""
+
     reward: float  # to which a part without a value has added nothing
-    parts: list[Part]  # those that have a weight
+    parts: list[RewardPart]  # those that have a weight
     metrics: dict[str, float]  # every function's value, by name
     truncated: bool
     prompt: list[Json]
     completion: list[Json]
-    calls: list[int]  # the answers that the environment kept as this rollout's turns
-    parsed: bool = True
+    calls: list[int]  # the numbers of the model calls that the environment kept as this rollout's turns
+    parsed: bool = True  # whether the environment's parser found an answer
 
 
-Outcome = Scored | Failure  # of one rollout. After a Failure, no reward function has scored it
-
-
-def as_reward(value: Any) -> float | None:
-    if value is not None and not math.isfinite(float(value)):
-        raise ValueError(f"it returned {value}, not a finite number")
-    return None if value is None else float(value)
+Outcome = ScoredRollout | Failure  # of one rollout. After a Failure, no reward function has scored it
 
 
 @dataclass
 class GroupDone:
+    """Answers a RunGroup, with one outcome for each of its rollouts."""
+
     group: int
     example_id: int
     outcomes: list[Outcome]
-    answer: str = ""
+    answer: str = ""  # the example's reference answer
 
 
-KINDS = {
-    kind.__name__: kind
-    for kind in (Load, Loaded, Notice, RunGroup, Cancel, Ping, TurnRequest, Reply, Failure, Part, Scored, GroupDone)
-}
+MESSAGE_TYPES = (Load, Loaded, Notice, RunGroup, Cancel, Ping, TurnRequest, Reply, GroupDone)
+FIELD_TYPES = (Failure, RewardPart, ScoredRollout)
+TYPES_BY_NAME = {each.__name__: each for each in MESSAGE_TYPES + FIELD_TYPES}
 
 
 def encode(message: Any) -> bytes:
-    return json.dumps(message, default=lambda each: {KIND: type(each).__name__, **vars(each)}).encode() + b"\n"
+    return json.dumps(message, default=_to_table).encode() + b"\n"
 
 
 def decode(line: bytes) -> Any:
-    return json.loads(line, object_hook=lambda table: KINDS[table.pop(KIND)](**table) if KIND in table else table)
+    return json.loads(line, object_hook=_from_table)
 
 
-async def streams(end: socket.socket) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    return await asyncio.open_connection(sock=end, limit=2**31)
+def _to_table(record: Any) -> Json:
+    return {TYPE_KEY: type(record).__name__, **vars(record)}
+
+
+def _from_table(table: Json) -> Any:
+    if TYPE_KEY not in table:
+        return table
+    record_type = TYPES_BY_NAME[table.pop(TYPE_KEY)]
+    return record_type(**table)
+
+
+async def open_streams(connection: socket.socket) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    return await asyncio.open_connection(sock=connection, limit=MAX_LINE_BYTES)

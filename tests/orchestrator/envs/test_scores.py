@@ -46,8 +46,8 @@ async def group(environment, *scripts, limits=None):
 
 
 async def report(environment, replies):
-    found = await scripted.evaluate(environment, [[[reply]] for reply in replies])
-    return assess("task", found.groups, found.failures, found.scale.is_certain)
+    result = await scripted.evaluate(environment, [[[reply]] for reply in replies])
+    return assess("task", result.groups, result.failures, result.scale.is_certain)
 
 
 async def test_a_model_that_makes_the_reward_raise_does_not_outrank_a_better_one():
@@ -63,8 +63,8 @@ async def test_only_a_reward_that_always_raises_is_broken():
 
 
 async def test_a_prompt_that_is_too_long_stays_in_the_denominator():
-    found = await report(single_turn(right), ["1", "1", Reply(0, error="no room", too_long=True)])
-    assert (found.reward, found.rollouts, found.missing) == (pytest.approx(2 / 3), 3, 0)
+    result = await report(single_turn(right), ["1", "1", Reply(0, error="no room", too_long=True)])
+    assert (result.reward, result.rollouts, result.missing) == (pytest.approx(2 / 3), 3, 0)
 
 
 @pytest.mark.parametrize("reply", ["no", "nan", "inf"])
@@ -78,14 +78,14 @@ async def test_a_failed_function_takes_its_worst_value_and_the_others_count(repl
 
 
 async def test_a_failed_rollout_never_has_more_advantage_than_one_that_was_scored(tmp_path):
-    found = await group(single_turn(right, short), "no", "22222", "1")
-    assert found.rewards == [1, 0, 2]
+    result = await group(single_turn(right, short), "no", "22222", "1")
+    assert result.rewards == [1, 0, 2]
     launch = SimpleNamespace(
         saved_source=lambda kind: None, step=0, folder=SimpleNamespace(save_source=lambda *_: False)
     )
     for name in ("grpo", "mean", "length_penalty"):
-        load_advantage(name, {}, launch, None)([found])
-        failed, wrong, good = (rollout.advantage for rollout in found.rollouts)
+        load_advantage(name, {}, launch, None)([result])
+        failed, wrong, good = (rollout.advantage for rollout in result.rollouts)
         assert failed <= wrong < 0 < good
 
 
@@ -96,15 +96,15 @@ async def test_none_adds_nothing_and_the_range_is_that_of_the_functions_that_app
     def even(completion, info):
         return None if info["odd"] else right(completion, 1)
 
-    found = await report(single_turn(odd, even, weights=[1, 3]), ["1", "1", "1", "0"])
-    assert (found.reward, found.pass_at, found.errors, found.reward_parts["odd"]) == (1.75, {"1": 0.75}, 0, 0.5)
+    result = await report(single_turn(odd, even, weights=[1, 3]), ["1", "1", "1", "0"])
+    assert (result.reward, result.pass_at, result.errors, result.reward_parts["odd"]) == (1.75, {"1": 0.75}, 0, 0.5)
     assert (await report(single_turn(lambda completion: None), ["1"])).pass_at == {"1": 0}
 
 
 async def test_the_range_follows_from_the_signed_weights():
-    found = await report(single_turn(right, short, lambda completion: 1, weights=[2, 0.5, 0.5]), ["2"] * 4)
-    assert (found.reward_range, found.pass_at) == ((0, 3), {"1": 0})
-    assert "33% of the reward's range" in found.placing
+    result = await report(single_turn(right, short, lambda completion: 1, weights=[2, 0.5, 0.5]), ["2"] * 4)
+    assert (result.reward_range, result.pass_at) == ((0, 3), {"1": 0})
+    assert "33% of the reward's range" in result.placing
     assert (await report(single_turn(right, short, weights=[1, -0.5]), ["1"])).reward_range == (-0.5, 1)
 
 
@@ -112,8 +112,8 @@ async def test_rewards_beyond_the_range_widen_it_and_give_no_pass_at_k_until_it_
     def tenths(completion):
         return int(completion[-1]["content"])
 
-    found = await report(single_turn(tenths), ["-3", "1", "7", "no"])
-    assert (found.reward_range, found.pass_at, found.reward) == ((-3, 7), {}, 0.5)
+    result = await report(single_turn(tenths), ["-3", "1", "7", "no"])
+    assert (result.reward_range, result.pass_at, result.reward) == ((-3, 7), {}, 0.5)
     assert (await report(single_turn(tenths, reward_range=(-3, 7)), ["no", "7"])).pass_at == {"1": 0.5}
 
 
@@ -126,11 +126,11 @@ class Game(vf.MultiTurnEnv):
 
 async def test_an_environment_that_raises_or_hangs_on_a_reply_gives_that_rollout_alone_the_lowest_reward():
     game = Game(dataset=DATASET, rubric=vf.Rubric(funcs=[right, short], weights=[1, -0.5]), max_turns=2)
-    found = await group(game, ["2", "1"], ["oops"], ["hang"], limits=QUICK)
-    assert found.rewards == [0.5, -0.5, -0.5]
-    assert [len(rollout.turns) for rollout in found.rollouts] == [2, 1, 1]
-    assert "raised ValueError" in found.rollouts[1].error
-    assert "silent for 0.5 s" in found.rollouts[2].error
+    result = await group(game, ["2", "1"], ["oops"], ["hang"], limits=QUICK)
+    assert result.rewards == [0.5, -0.5, -0.5]
+    assert [len(rollout.turns) for rollout in result.rollouts] == [2, 1, 1]
+    assert "raised ValueError" in result.rollouts[1].error
+    assert "silent for 0.5 s" in result.rollouts[2].error
 
 
 async def test_a_reply_that_hangs_a_tool_fails_alone_and_its_endless_loop_is_ended():
@@ -142,7 +142,8 @@ async def test_a_reply_that_hangs_a_tool_fails_alone_and_its_endless_loop_is_end
             while endless:
                 pass
         finally:
-            ended.set() if endless else None
+            if endless:
+                ended.set()
         return 1
 
     tools = vf.ToolEnv(dataset=DATASET, rubric=vf.Rubric(funcs=[right]), tools=[count])
@@ -152,12 +153,12 @@ async def test_a_reply_that_hangs_a_tool_fails_alone_and_its_endless_loop_is_end
 
 
 async def test_a_rubric_whose_own_code_raises_on_one_reply_scores_the_others():
-    class Own(vf.Rubric):
+    class OwnScoring(vf.Rubric):
         async def score_group(self, states):
             for state in states:
                 state["reward"], state["metrics"] = right(state["completion"], 1), {}
 
-    assert (await group(vf.SingleTurnEnv(dataset=DATASET, rubric=Own()), "no", "1")).rewards == [0, 1]
+    assert (await group(vf.SingleTurnEnv(dataset=DATASET, rubric=OwnScoring()), "no", "1")).rewards == [0, 1]
 
 
 @pytest.fixture
@@ -166,10 +167,17 @@ async def judge():
     calls = []
 
     async def answer(request):
-        calls.append(said := (await request.json())["messages"][0]["content"])
-        if said == "slow":
+        body = await request.json()
+        reply = body["messages"][0]["content"]
+        calls.append(reply)
+        if reply == "slow":
             await asyncio.Event().wait()
-        status = (503 if calls.count(said) == 1 else 200) if said == "flaky" else int(said)
+        if reply != "flaky":
+            status = int(reply)
+        elif calls.count(reply) == 1:
+            status = 503
+        else:
+            status = 200
         return web.json_response({"choices": [{"message": {"role": "assistant", "content": "yes"}}]}, status=status)
 
     app = web.Application()
@@ -190,14 +198,14 @@ async def judge():
 
 
 async def test_an_outage_is_retried_and_then_leaves_the_rollout_missing(judge):
-    found = await scripted.evaluate(
+    result = await scripted.evaluate(
         judge.environment, [[["200"], ["flaky"], ["400"], ["429"], ["500"], ["slow"]]], Limits(timeout=1)
     )
-    assert (found.groups[0].rewards, found.groups[0].missing) == ([1, 1, 0], 3)
-    assert [judge.calls.count(said) for said in ("400", "429", "500")] == [1, 3, 3]
-    result = assess("task", found.groups, found.failures)
-    assert (result.reward, result.rollouts) == (pytest.approx(2 / 6), 6)
-    assert "INCOMPLETE: 3 missing" in result.figures()
+    assert (result.groups[0].rewards, result.groups[0].missing) == ([1, 1, 0], 3)
+    assert [judge.calls.count(reply) for reply in ("400", "429", "500")] == [1, 3, 3]
+    assessed = assess("task", result.groups, result.failures)
+    assert (assessed.reward, assessed.rollouts) == (pytest.approx(2 / 6), 6)
+    assert "INCOMPLETE: 3 missing" in assessed.figures()
 
 
 @pytest.mark.parametrize("status", ["401", "403"])
@@ -213,8 +221,8 @@ async def test_a_tools_outage_is_the_models_doing_only_if_the_model_chose_the_ho
 
     tools = vf.ToolEnv(dataset=DATASET, rubric=vf.Rubric(funcs=[right]), tools=[fetch])
     calls = [{"status": "flaky"}, {"status": "503"}, {"status": "403", "url": str(judge.url)}]
-    found = await group(tools, *([scripted.call("fetch", **arguments), "1"] for arguments in calls))
-    assert (found.rewards, found.missing) == ([1, 1], 1)
+    result = await group(tools, *([scripted.call("fetch", **arguments), "1"] for arguments in calls))
+    assert (result.rewards, result.missing) == ([1, 1], 1)
 
 
 async def test_a_host_that_the_reply_names_cannot_take_it_out_of_its_score(judge):
@@ -222,8 +230,8 @@ async def test_a_host_that_the_reply_names_cannot_take_it_out_of_its_score(judge
         url, status = completion[-1]["content"].split()
         return httpx.post(url, json={"messages": [{"content": status}]}, trust_env=False).raise_for_status().is_success
 
-    found = await group(single_turn(link_works), *(f"{judge.url} {status}" for status in (200, 403, 503)))
-    assert found.rewards == [1, 0, 0]
+    result = await group(single_turn(link_works), *(f"{judge.url} {status}" for status in (200, 403, 503)))
+    assert result.rewards == [1, 0, 0]
 
 
 def test_a_graders_own_time_out_is_the_models_doing():

@@ -31,7 +31,7 @@ def write(path, source=SOURCE):
 
 
 def first_question(env, warn=pytest.fail):
-    return load_environment(env, warn).environment.examples("train")[0]["prompt"][-1]["content"]
+    return load_environment(env, warn).runner.examples("train")[0]["prompt"][-1]["content"]
 
 
 @pytest.mark.parametrize(
@@ -106,8 +106,8 @@ def grade(completion):
 """
     write(tmp_path / "given.py", grader + SOURCE.replace("vf.Rubric()", "vf.Rubric(funcs=[grade])"))
     warnings = []
-    classic = load_environment(Load("given.py", threads=threads), warnings.append).environment
-    (outcome,) = await classic.run_group(classic.examples("train")[0], [scripted.model(["Hi"])], pytest.fail)
+    runner = load_environment(Load("given.py", threads=threads), warnings.append).runner
+    (outcome,) = await runner.run_group(runner.examples("train")[0], [scripted.model(["Hi"])], pytest.fail)
     assert (outcome.reward, bool(warnings)) == (reward, warned)
 
 

@@ -1,4 +1,4 @@
-"""Each replaced method of verifiers, on each version that has it. Version 0.4.0 has only tasksets."""
+"""These tests cover each replaced method of verifiers, on each version that has it. Version 0.4.0 has only tasksets."""
 
 import httpx
 import pytest

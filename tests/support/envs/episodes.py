@@ -1,4 +1,4 @@
-"""Classic environments of several turns, with a reward that varies with any text."""
+"""These classic environments take several turns, and their reward varies with any text."""
 
 import zlib
 
@@ -28,4 +28,5 @@ def load_environment(kind):
     common = {"dataset": Dataset.from_list([{"question": "Go"}] * 20), "rubric": vf.Rubric(funcs=[arbitrary])}
     if kind == "tool":
         return vf.ToolEnv(tools=[echo], max_turns=2, **common)
-    return {"talk": Talk, "forgetful": Forgetful}[kind](max_turns=3, **common)
+    environment_class = {"talk": Talk, "forgetful": Forgetful}[kind]
+    return environment_class(max_turns=3, **common)

@@ -1,4 +1,4 @@
-"""Rewards letters. It starts children of its own, and misbehaves once whenever a file in `orders` says how."""
+"""Rewards letters and the digits 5 to 9. It can start children, and misbehaves once for each file in `orders`."""
 
 import asyncio
 import os
@@ -18,22 +18,26 @@ def load_environment(orders, size=500, children=False, fatal_row=None, fatal_sta
         subprocess.Popen(SLEEPER, start_new_session=True)
         subprocess.Popen([*SLEEPER, os.environ["LIVE_TAG"]], env={})
 
-    def ordered(name):
+    def take_order(name):
+        """Returns whether a file asks for this misbehaviour, and deletes the file."""
         with suppress(FileNotFoundError):
             Path(orders, name).unlink()
             return True
+        return False
 
     async def letters(completion, info):
-        if info["row"] == fatal_row or completion[-1]["content"].startswith(fatal_start) or ordered("exit"):
+        reply = completion[-1]["content"]
+        if info["row"] == fatal_row or reply.startswith(fatal_start) or take_order("exit"):
             print("the environment's last words", flush=True)
             os._exit(3)
-        if ordered("await"):
+        if take_order("await"):
             await asyncio.Event().wait()
-        if ordered("thread"):
+        if take_order("thread"):
             await asyncio.to_thread(time.sleep, 10**6)
-        if ordered("block"):
+        if take_order("block"):
             time.sleep(10**6)
-        return sum(each.isascii() and each.isalnum() and each > "4" for each in completion[-1]["content"]) / 12
+        rewarded = [each for each in reply if each.isascii() and each.isalnum() and each > "4"]
+        return len(rewarded) / 12
 
     def examples(name, size):
         return Dataset.from_list([{"question": f"{name} {row}", "info": {"row": row}} for row in range(size)])

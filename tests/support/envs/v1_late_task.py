@@ -1,4 +1,4 @@
-"""A v1 taskset whose episode builds the task that is scored. It runs on verifiers 0.3.1 and 0.4.0."""
+"""In this v1 taskset, the episode builds the task that is scored. It runs on verifiers 0.3.1 and 0.4.0."""
 
 import asyncio
 

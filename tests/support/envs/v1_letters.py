@@ -1,4 +1,4 @@
-"""A v1 taskset, for verifiers 0.3.1 and 0.4.0 alike."""
+"""This v1 taskset runs on verifiers 0.3.1 and 0.4.0 alike."""
 
 import sys
 import zlib
@@ -32,9 +32,8 @@ class Task(vf.Task[Data]):
 
 class Letters(vf.Taskset[Task, Config]):
     def load(self):
-        return [
-            Task(
-                Data(idx=n, system_prompt="Be brief.", prompt=f"Task {n}", broken=self.config.broken), self.config.task
-            )
-            for n in range(self.config.size)
-        ]
+        tasks = []
+        for row in range(self.config.size):
+            data = Data(idx=row, system_prompt="Be brief.", prompt=f"Task {row}", broken=self.config.broken)
+            tasks.append(Task(data, self.config.task))
+        return tasks

@@ -1,4 +1,4 @@
-"""A v1 taskset with a tool server, and an Env of its own that asks a second time."""
+"""This v1 taskset has a tool server, and an Env of its own that asks a second time."""
 
 import verifiers.v1 as vf
 

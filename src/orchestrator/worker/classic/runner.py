@@ -3,185 +3,188 @@
 import asyncio
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from contextvars import ContextVar
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
-import verifiers as vf
-from verifiers.envs import tool_env
-
-from orchestrator.worker import blame, threads
-from orchestrator.worker.classic.client import TokenClient, plain
-from orchestrator.worker.classic.rewards import PARTS, signed_range, watch_reward_functions
+from orchestrator.worker import blame, patches
+from orchestrator.worker.classic import rubrics
+from orchestrator.worker.classic.client import TokenClient, to_openai_messages
+from orchestrator.worker.classic.rewards import PARTS, RewardRecorder
+from orchestrator.worker.classic.tools import ToolRecorder
+from orchestrator.worker.fingerprints import ExampleText
 from orchestrator.worker.limits import Limits, NoFirstTurn
-from orchestrator.worker.protocol import Ask, Failure, Outcome, Part, Scored, Split
+from orchestrator.worker.protocol import CallModel, Failure, Outcome, RewardPart, ScoredRollout, Split
+from orchestrator.worker.reward_parts import warn_of_failed_metrics
+from orchestrator.worker.runner import Warn
+from orchestrator.worker.threads import Caller, ThreadedCaller, is_being_cancelled
 
-READ_AT_ONCE = 1000  # examples
+EXAMPLES_PER_READ = 1000
+IDENTITY_COLUMNS = ("prompt", "answer", "info")  # two examples that agree in these are the same
 
-_service_failures: ContextVar[list[Failure]] = ContextVar("service_failures")  # that this rollout's tools have met
+
+@dataclass
+class _ClassicRollout:
+    """Holds what one attempt at a rollout has left."""
+
+    state: Any  # verifiers' record of it, or None if the environment raised
+    failure: Failure | None = None
+    may_start_over: bool = False  # whether an outage has ended it, and nothing has retried that yet
 
 
-class Classic:
-    serving = nullcontext
+class ClassicRunner:
+    """Rolls out and scores the groups of a classic environment. `Runner` describes its interface."""
 
-    def __init__(self, environment: Any, model: str, threaded: bool = True, limits: Limits | None = None) -> None:
-        self._environment, self._model, self._threaded = environment, model, threaded
+    def __init__(
+        self, environment: Any, model: str, caller: Caller | None = None, limits: Limits | None = None
+    ) -> None:
+        caller = caller or ThreadedCaller()
+        self._environment = environment
+        self._model = model
         self._limits = limits or Limits()
-        members = environment.envs if isinstance(environment, vf.EnvGroup) else [environment]
+        self._parsers = rubrics.Parsers(environment)
         self.stated_range = getattr(environment, "reward_range", None)
-        lows, highs = zip(*(signed_range(member.rubric) for member in members), strict=True)
-        self.weights_range = min(lows), max(highs)
-        self.eval_note = getattr(environment, "_eval_note", "")
-        self._parsers = [{member.parser, *_parsers(member.rubric)} for member in members]
-        self.parses_thinking = any(_parses_thinking(parser) for own in self._parsers for parser in own)
-        self._tool_errors: dict[tuple[str, type], str] = {}  # the first of each kind
-        watch_reward_functions(threaded, self._limits)
-        tool_env.maybe_await = self._call_tool  # how ToolEnv calls a tool
+        self.weights_range = rubrics.weights_range(environment)
+        self.eval_note = getattr(environment, "_eval_note", "")  # our own `dataset` environment sets it
+        self.parses_thinking = self._parsers.need_thinking()
+
+        rewards = RewardRecorder(caller, self._limits)
+        for rubric in rubrics.all_rubrics(environment):
+            rewards.wrap_functions(rubric)
+        patches.before_rubrics_score(rewards.wrap_functions)  # for rubrics and functions that we cannot see from here
+        self._tools = ToolRecorder(caller)
+        patches.call_tools_through(self._tools.call)
 
     def examples(self, split: Split) -> Any:
-        return self._environment.build_dataset() if split == "train" else self._environment.build_eval_dataset()
+        if split == "train":
+            return self._environment.build_dataset()
+        return self._environment.build_eval_dataset()
 
-    def texts(self, examples: Any) -> Iterator[tuple[str, str]]:
-        """Yields for each example what makes it the same as another, and all that it holds."""
-        for batch in examples.iter(READ_AT_ONCE):
-            for cells in zip(*batch.values(), strict=True):
-                row = dict(zip(batch, cells, strict=True))
-                identity = json.dumps([row.pop(key, None) for key in ("prompt", "answer", "info")], default=str)
-                yield identity, identity + json.dumps(row, default=str)
+    def texts(self, examples: Any) -> Iterator[ExampleText]:
+        for columns in examples.iter(EXAMPLES_PER_READ):
+            for cells in zip(*columns.values(), strict=True):
+                row = dict(zip(columns, cells, strict=True))
+                identity = json.dumps([row.pop(name, None) for name in IDENTITY_COLUMNS], default=str)
+                other_columns = json.dumps(row, default=str)
+                yield ExampleText(identity, identity + other_columns)
 
     def example_id(self, example: Any, row: int) -> int:
-        given = example.get("example_id")
-        return given if isinstance(given, int) else row
+        stated_id = example.get("example_id")
+        return stated_id if isinstance(stated_id, int) else row
 
     def answer(self, example: Any) -> Any:
         return example.get("answer")
 
-    async def run_group(self, example: Any, asks: Sequence[Ask], warn: Callable[[str], None]) -> list[Outcome]:
-        rubric = self._environment.rubric
-        played = await asyncio.gather(*(self._play(example, ask) for ask in asks))
-        for text in self._tool_errors.values():
-            warn(text)
-        if finished := [state for state, failure in played if not failure]:
-            unscored = await self._score(finished)
-            played = [(state, failure or unscored.get(id(state))) for state, failure in played]
-        for state, _ in played:
+    def serving(self) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
+
+    async def run_group(self, example: Any, model_calls: Sequence[CallModel], warn: Warn) -> list[Outcome]:
+        rollouts = await asyncio.gather(*(self._roll_out(example, call_model) for call_model in model_calls))
+        for warning in self._tools.warnings:
+            warn(warning)
+        finished = [rollout for rollout in rollouts if not rollout.failure]
+        if finished:
+            await self._score(finished)
+        for rollout in rollouts:
             try:
-                if state is not None:
-                    await rubric.cleanup(state)
+                await self._clean_up(rollout)
             except Exception as error:
                 warn(blame.describe("the rubric's cleanup", error).error)
-        return [failure or self._outcome(state, warn) for state, failure in played]
+        return [rollout.failure or self._outcome(rollout.state, warn) for rollout in rollouts]
 
-    async def _score(self, states: list[Any]) -> dict[int, Failure]:
-        """Returns the failures of a rubric's own code, by the state's id. It finds their rollouts one at a time."""
-
-        async def score() -> None:
-            for state in states:
-                state[PARTS] = []
-            await self._environment.rubric.score_group(states)
-
-        try:
-            await blame.retrying(score)
-        except Exception as error:
-            failure = blame.describe("scoring", error, in_reward=True)
-            if len(states) == 1 or failure.blame != "model" or self._environment.rubric.has_group_rewards:
-                return {id(state): failure for state in states}
-            return {key: each for state in states for key, each in (await self._score([state])).items()}
-        return {}
-
-    async def _call_tool(self, tool: Callable[..., Any], /, **arguments: Any) -> Any:
-        name = getattr(tool, "__name__", "")
-        model_chose_the_host = any("://" in value for value in arguments.values() if isinstance(value, str))
-
-        async def call() -> Any:
-            return await threads.call(self._threaded, tool, **arguments)
-
-        try:
-            return await (call() if model_chose_the_host else blame.retrying(call))
-        except Exception as error:
-            failure = blame.describe(f'the tool "{name}"', error)
-            if failure.blame != "model" and not model_chose_the_host:
-                _service_failures.get().append(failure)
-            else:
-                text = f"{failure.error}. The model gets such errors as the result."
-                self._tool_errors.setdefault((name, type(error)), text)
-            raise
-
-    async def _play(self, example: Any, ask: Ask) -> tuple[Any, Failure | None]:
-        """An environment that meets an outage outside a tool has lost its place, so the rollout starts over."""
+    async def _roll_out(self, example: Any, call_model: CallModel) -> _ClassicRollout:
+        """Runs one rollout. An environment that meets an outage outside a tool has lost its place, and starts over."""
         for pause in blame.RETRY_PAUSES:
-            state, failure, may_repeat = await self._play_once(example, ask)
-            if not (failure and failure.blame == "outage" and may_repeat):
-                return state, failure
-            if state is not None:
-                await self._environment.rubric.cleanup(state)
+            rollout = await self._roll_out_once(example, call_model)
+            if not rollout.may_start_over:
+                return rollout
+            await self._clean_up(rollout)
             await asyncio.sleep(pause)
-        state, failure, _ = await self._play_once(example, ask)
-        return state, failure
+        return await self._roll_out_once(example, call_model)
 
-    async def _play_once(self, example: Any, ask: Ask) -> tuple[Any, Failure | None, bool]:
-        """Returns the state, any failure, and whether that has not been retried yet."""
-        met: list[Failure] = []
-        _service_failures.set(met)
-        state, problem = None, None
+    async def _roll_out_once(self, example: Any, call_model: CallModel) -> _ClassicRollout:
+        service_failures = self._tools.begin_rollout()
+        state = None
+        problem = None
         try:
-            async with self._limits.on_rollout(ask) as timed_ask:
-                client = TokenClient(timed_ask)
+            async with self._limits.on_rollout(call_model) as timed_call_model:
+                client = TokenClient(timed_call_model)
                 state = await self._environment.rollout(example, client, self._model, {})
                 problem = state.get("error")
         except Exception as error:
             problem = error
         except asyncio.CancelledError as error:
-            if (task := asyncio.current_task()) and task.cancelling():
+            if is_being_cancelled():
                 raise
-            problem = error  # it awaited a task that it had cancelled
-        if met:
-            return state, met[0], False
-        # Running out of room after some turns is a truncated rollout, not a failed one.
-        if client.refusal and not (client.refusal.too_long and client.turns):
-            return state, Failure(client.refusal.error, blame=client.refusal.blame), False
-        if isinstance(problem, BaseException):
-            return state, blame.describe("the environment", problem), not isinstance(problem, NoFirstTurn)
-        assert state is not None
-        if problem or state.get("timed_out"):
-            return state, Failure(str(problem or "the environment's own time limit ended the rollout")), False
-        if not state["trajectory"]:
-            return state, Failure("the rollout ended before the model's first turn"), False
-        return state, None, False
+            problem = error  # the environment awaited a task that it had cancelled
 
-    def _outcome(self, state: Any, warn: Callable[[str], None]) -> Outcome:
-        if state["reward"] is None or not math.isfinite(state["reward"]):
-            return Failure(f"the rubric gave the reward {state['reward']}", in_reward=True)
-        parts: list[Part] = state[PARTS]
-        for part in parts:
-            if part.failure and not part.weight:
-                warn(f"{part.failure.error.partition(': ')[0]}. It has no weight, so the reward stands.")
-        valueless = {part.name for part in parts} - {part.name for part in parts if part.value is not None}
-        metrics = {name: value for name, value in (state["metrics"] or {}).items() if name not in valueless}
-        return Scored(
-            reward=float(state["reward"]),
+        if service_failures:
+            return _ClassicRollout(state, service_failures[0])
+        if client.refusal:
+            # Running out of room after some turns makes a truncated rollout, not a failed one.
+            is_truncated = client.refusal.too_long and client.turns > 0
+            if not is_truncated:
+                return _ClassicRollout(state, Failure(client.refusal.error, blame=client.refusal.blame))
+        if isinstance(problem, BaseException):
+            failure = blame.describe("the environment", problem)
+            may_start_over = failure.blame == "outage" and not isinstance(problem, NoFirstTurn)
+            return _ClassicRollout(state, failure, may_start_over)
+        assert state is not None
+        if problem:
+            return _ClassicRollout(state, Failure(str(problem)))
+        if state.get("timed_out"):
+            return _ClassicRollout(state, Failure("the environment's own time limit ended the rollout"))
+        if not state["trajectory"]:
+            return _ClassicRollout(state, Failure("the rollout ended before the model's first turn"))
+        return _ClassicRollout(state)
+
+    async def _score(self, rollouts: list[_ClassicRollout]) -> None:
+        """Has the rubric score the rollouts. If its own code raises, the rollouts that cause that get a failure."""
+        rubric = self._environment.rubric
+        states = [rollout.state for rollout in rollouts]
+
+        async def score_once() -> None:
+            for state in states:
+                state[PARTS] = []
+            await rubric.score_group(states)
+
+        try:
+            await blame.retry_outages(score_once)
+        except Exception as error:
+            failure = blame.describe("scoring", error, in_reward=True)
+            if len(rollouts) > 1 and failure.blame == "model" and not rubric.has_group_rewards:
+                for rollout in rollouts:  # scoring each alone shows which of them are the cause
+                    await self._score([rollout])
+            else:
+                for rollout in rollouts:
+                    rollout.failure = failure
+
+    async def _clean_up(self, rollout: _ClassicRollout) -> None:
+        if rollout.state is not None:
+            await self._environment.rubric.cleanup(rollout.state)
+
+    def _outcome(self, state: Any, warn: Warn) -> Outcome:
+        reward = state["reward"]
+        if reward is None or not math.isfinite(reward):
+            return Failure(f"the rubric gave the reward {reward}", in_reward=True)
+        parts: list[RewardPart] = state[PARTS]
+        warn_of_failed_metrics(parts, warn)
+        return ScoredRollout(
+            reward=float(reward),
             parts=[part for part in parts if part.weight],
-            metrics={name: float(value) for name, value in metrics.items()},
+            metrics=_metrics(state, parts),
             truncated=bool(state.get("is_truncated")),
-            prompt=plain(state["prompt"]),
-            completion=plain(state["completion"]),
+            prompt=to_openai_messages(state["prompt"]),
+            completion=to_openai_messages(state["completion"]),
             calls=[int(step["response"].id) for step in state["trajectory"]],
-            parsed=any(all(_finds_answer(parser, state["completion"]) for parser in own) for own in self._parsers),
+            parsed=self._parsers.find_answer(state["completion"]),
         )
 
 
-def _parsers(rubric: Any) -> list[Any]:
-    inner = rubric.rubrics if isinstance(rubric, vf.RubricGroup) else []
-    return [parser for each in inner for parser in _parsers(each)] or [rubric.parser]
-
-
-def _parses_thinking(parser: Any) -> bool:
-    return isinstance(parser, vf.ThinkParser) or (isinstance(parser, vf.XMLParser) and "think" in parser.get_fields())
-
-
-def _finds_answer(parser: Any, completion: Any) -> bool:
-    try:
-        return parser.parse_answer(completion) not in (None, "")
-    except Exception:  # this only informs the diagnosis
-        return False
+def _metrics(state: Any, parts: list[RewardPart]) -> dict[str, float]:
+    """Returns the rubric's metrics, without the 0 that stands in for a function that failed or returned None."""
+    names_with_value = {part.name for part in parts if part.value is not None}
+    names_without_value = {part.name for part in parts} - names_with_value
+    metrics = state["metrics"] or {}
+    return {name: float(value) for name, value in metrics.items() if name not in names_without_value}

@@ -1,50 +1,60 @@
-"""Records the reward functions of a v1 task. In verifiers, one that fails takes the whole episode's score with it."""
+"""Wraps a v1 task's reward functions. In verifiers, one that fails takes the whole episode's score with it."""
 
 import functools
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from verifiers.v1.task import Task
-
-from orchestrator.worker import threads
-from orchestrator.worker.blame import describe, retrying
+from orchestrator.worker.blame import retry_outages
 from orchestrator.worker.limits import Limits
-from orchestrator.worker.protocol import Part, as_reward
+from orchestrator.worker.protocol import RewardPart
+from orchestrator.worker.reward_parts import as_reward, failed_part
+from orchestrator.worker.threads import Caller
 
-valueless: ContextVar[list[Part]] = ContextVar("valueless")  # this rollout's functions that failed or returned None
-_HOOKS = Task.hooks
 
+class TaskRewardRecorder:
+    """Calls a task's reward functions within their time limit, and retries them after an outage.
 
-def watch_task_rewards(limits: Limits) -> None:
-    """Wraps the method through which a task lists its reward functions and its metrics."""
+    verifiers gets the values that they return. A function that fails or returns None is recorded here instead.
+    """
 
-    def recorded(function: Callable[..., Any], weight: float) -> Callable[..., Any]:
-        name = function.__name__
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._caller = Caller()
+        # Each rollout is an asyncio task of its own, and so has its own value of this variable.
+        self._parts_without_value: ContextVar[list[RewardPart]] = ContextVar("parts_without_value")
 
-        async def call(arguments: dict[str, Any]) -> Any:
-            async with limits.on_call():
-                return await threads.call(False, function, **arguments)
+    def begin_rollout(self) -> list[RewardPart]:
+        """Returns a list that will collect the current rollout's functions that fail or return None."""
+        parts: list[RewardPart] = []
+        self._parts_without_value.set(parts)
+        return parts
 
+    def wrap(self, function: Callable[..., Any], weight: float) -> Callable[..., Any]:
         @functools.wraps(function)  # verifiers chooses the arguments from the signature
         async def wrapper(**arguments: Any) -> dict[str, float]:
-            try:
-                result = await retrying(lambda: call(arguments))
-                named = result if isinstance(result, Mapping) else {name: result}
-                values = {key: as_reward(value) for key, value in named.items()}
-            except Exception as error:
-                failure = describe(f'the reward function "{name}"', error, in_reward=True)
-                valueless.get().append(Part(name, weight, None, failure))
-                return {}
-            valueless.get().extend(Part(key, weight, None) for key, value in values.items() if value is None)
-            return {key: value for key, value in values.items() if value is not None}
+            return await self._call(function, weight, arguments)
 
         return wrapper
 
-    def hooks(task: Any, kind: str) -> list[Callable[..., Any]]:
-        functions = _HOOKS(task, kind)
-        if kind == "reward":
-            return [recorded(function, getattr(function, "_vf_weight", 1.0)) for function in functions]
-        return [recorded(function, 0.0) for function in functions] if kind == "metric" else functions
+    async def _call(self, function: Callable[..., Any], weight: float, arguments: dict[str, Any]) -> dict[str, float]:
+        parts_without_value = self._parts_without_value.get()
+        try:
+            result = await retry_outages(lambda: self._call_once(function, arguments))
+            if not isinstance(result, Mapping):  # a function may return several values, by name
+                result = {function.__name__: result}
+            values = {name: as_reward(value) for name, value in result.items()}
+        except Exception as error:
+            parts_without_value.append(failed_part(function.__name__, weight, error))
+            return {}
+        rewards = {}
+        for name, value in values.items():
+            if value is None:
+                parts_without_value.append(RewardPart(name, weight, None))
+            else:
+                rewards[name] = value
+        return rewards
 
-    Task.hooks = hooks
+    async def _call_once(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        async with self._limits.on_call():
+            return await self._caller.call(function, arguments)
