@@ -1,7 +1,7 @@
 """What Tercet knows about particular model families. To support another family, start here.
 
 A family is a `model_type` of transformers. A function's `text_config` is the text model's part of config.json,
-so the launcher can ask without torch, and the services can pass `config.get_text_config().to_dict()`.
+so the launcher can ask without torch, and the services can pass `rl_torch.layers.text_config_of(model)`.
 Whatever is not listed here is found out at start-up, by comparing each fast path with the plain model.
 """
 
@@ -20,6 +20,8 @@ TRAINABLE_MIXTURES = ("qwen3_moe", "glm4_moe")
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 # transformers stacks the experts, and joins two of their matrices. A checkpoint and vLLM have a tensor for each part.
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# In a mixture of experts vLLM is told to adapt only these layers. The names are those of its fused layers.
+VLLM_LORA_TARGETS_BESIDE_EXPERTS = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj")
 # Tensors whose names end so stay in fp32 when a model is exported in 16 bits: GLM's routing bias, Qwen3.5's decay.
 KEPT_IN_FP32 = ("e_score_correction_bias", "A_log")
 
@@ -43,3 +45,21 @@ def logit_scale(text_config: TextConfig) -> float:
 def logit_cap(text_config: TextConfig) -> float | None:
     """Returns the bound within which Gemma's models keep their logits, by cap * tanh(logits / cap)."""
     return text_config.get("final_logit_softcapping")
+
+
+def longrope_threshold(text_config: TextConfig) -> int | None:
+    """Returns the length beyond which a LongRoPE model, such as Phi-3, encodes all positions of a pass differently."""
+    rope = text_config.get("rope_parameters") or text_config.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) not in ("longrope", "su"):
+        return None
+    return rope.get("original_max_position_embeddings") or text_config.get("original_max_position_embeddings")
+
+
+def recurrent_state_bytes(text_config: TextConfig) -> int:
+    """Returns what one of Qwen3.5's recurrent layers keeps for a sequence, counted in fp32. Other families have 0."""
+    key_head_size = text_config.get("linear_key_head_dim", 0)
+    keys = text_config.get("linear_num_key_heads", 0) * key_head_size
+    values = text_config.get("linear_num_value_heads", 0) * text_config.get("linear_value_head_dim", 0)
+    matrices = values * key_head_size  # one for each head
+    convolution_inputs = (2 * keys + values) * text_config.get("linear_conv_kernel_dim", 4)
+    return 4 * (matrices + convolution_inputs)

@@ -25,6 +25,11 @@ def with_text_prefix(adapter_name: str) -> str:
     return adapter_name.replace(_DECODER, _DECODER + TEXT_MODEL_PREFIX)
 
 
+def lacks_text_prefix(adapter_name: str) -> bool:
+    """Tells whether an adapter's tensor belongs to a block of a text model that was loaded alone."""
+    return adapter_name.startswith(f"{_DECODER}layers.")
+
+
 def name_in_adapter_file(parameter_name: str) -> str:
     """Returns the name under which PEFT stores a LoRA parameter of a loaded model."""
     return PEFT_PREFIX + parameter_name.replace(".default.", ".")
@@ -50,3 +55,8 @@ def names_in_checkpoint(name: str, base_model_prefix: str) -> list[str]:
     """Returns the names under which a model's files may hold a tensor of the loaded model, the likeliest first."""
     inner = name.removeprefix(f"{base_model_prefix}.")
     return [name, f"model.{TEXT_MODEL_PREFIX}{inner}", inner]
+
+
+def expert_weight_name(experts_module: str, expert: int, part: str) -> str:
+    """Returns the name under which a model's files hold one matrix of one expert."""
+    return f"{experts_module}.{expert}.{part}.weight"

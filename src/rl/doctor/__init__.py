@@ -1,1 +1,1 @@
-"""`rl doctor`, and the same checks of the machine at the start of every run."""
+"""These checks of the machine run under `rl doctor`, and at the start of every run."""

@@ -8,31 +8,33 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
 
 from rl.doctor.findings import Finding
 from rl.planning.devices import Gpu
 
-# By the major version of CUDA that torch was built for.
+# The keys are the major version of CUDA that torch was built for.
 OLDEST_DRIVER = {12: 525, 13: 580}
 OLDEST_CAPABILITY = {12: (5, 0), 13: (7, 5)}
-PRINT_INCLUDE = "import sysconfig; print(sysconfig.get_config_var('INCLUDEPY'))"
+PRINT_INCLUDE_FOLDER = "import sysconfig; print(sysconfig.get_config_var('INCLUDEPY'))"
 ON_THE_CPU = "To train on the CPU, add: --device cpu"
 
 
 def torch_cuda_version() -> str | None:
-    """Such as "13.0", or None for a build without CUDA."""
+    """Returns the version of CUDA that torch was built for, such as "13.0", or None for a build without CUDA."""
     spec = find_spec("torch")
     assert spec and spec.origin
-    return runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"]
+    version_file = Path(spec.origin).with_name("version.py")
+    return runpy.run_path(str(version_file))["cuda"]
 
 
 def check_driver(gpus: list[Gpu]) -> Finding:
-    if not (cuda := torch_cuda_version()):
+    cuda = torch_cuda_version()
+    if not cuda:
         return Finding("driver", "error", "the installed torch has no CUDA.", f"Install a CUDA build. {ON_THE_CPU}")
-    major, driver = int(cuda.split(".")[0]), gpus[0].driver
+    major = _major_version(cuda)
+    driver = gpus[0].driver
     oldest = OLDEST_DRIVER.get(major, 0)
-    if int(driver.split(".")[0]) < oldest and _library_cuda_version() < major:
+    if _major_version(driver) < oldest and _library_cuda_version() < major:
         return Finding(
             "driver",
             "error",
@@ -47,8 +49,13 @@ def check_driver(gpus: list[Gpu]) -> Finding:
     return Finding("driver", "ok", f"the NVIDIA driver {driver} runs torch's CUDA {cuda}.")
 
 
+def _major_version(version: str) -> int:
+    major, _, _ = version.partition(".")
+    return int(major)
+
+
 def _library_cuda_version() -> int:
-    """The major version that libcuda offers. With NVIDIA's compatibility package, it is newer than the driver's."""
+    """Returns libcuda's major version of CUDA. NVIDIA's compatibility package makes it newer than the driver's."""
     version = ctypes.c_int(0)
     try:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
@@ -58,25 +65,41 @@ def _library_cuda_version() -> int:
 
 
 def check_compiler(python: str | None, for_vllm: bool) -> Finding:
-    """Triton compiles a small Python extension for its kernels. vLLM needs that, and the trainer is faster with it."""
-    level: Literal["error", "warning"] = "error" if for_vllm else "warning"
-    effect = "vLLM cannot run on a GPU without it." if for_vllm else "Training is slower without it."
-    otherwise = " Or do without vLLM, more slowly: --inference.backend embedded" if for_vllm else ""
-    named = os.environ.get("CC")
-    compiler = shutil.which(named) if named else shutil.which("gcc") or shutil.which("clang")
-    if not compiler:
-        text = f'CC = "{named}" is no C compiler.' if named else "there is no C compiler."
-        cure = "Correct or unset CC." if named else "Install one, as with: apt-get install build-essential."
-        return Finding("compiler", level, f"{text} {effect}", cure + otherwise)
+    """Checks that Triton can compile the small Python extension of its kernels, under `python` or this interpreter.
 
-    asked = [shutil.which(python or "") or sys.executable, "-P", "-c", PRINT_INCLUDE]
-    include = subprocess.run(asked, capture_output=True, text=True, timeout=60).stdout.strip()
+    vLLM needs that, and the trainer is faster with it.
+    """
+
+    def failure(problem: str, cure: str, details: str = "") -> Finding:
+        if not for_vllm:
+            return Finding("compiler", "warning", f"{problem} Training is slower without it.{details}", cure)
+        cure += " Or do without vLLM, more slowly: --inference.backend embedded"
+        return Finding("compiler", "error", f"{problem} vLLM cannot run on a GPU without it.{details}", cure)
+
+    stated = os.environ.get("CC")
+    if stated:
+        compiler = shutil.which(stated)
+        if not compiler:
+            return failure(f'CC = "{stated}" is no C compiler.', "Correct or unset CC.")
+    else:
+        compiler = shutil.which("gcc") or shutil.which("clang")
+        if not compiler:
+            return failure("there is no C compiler.", "Install one, as with: apt-get install build-essential.")
+
+    include = _include_folder(python)
     if not Path(include, "Python.h").exists():
         cure = "Install it, as with: apt-get install python3-dev. A Python from `uv python install` has it."
-        return Finding("compiler", level, f"there is no Python.h in {include}. {effect}", cure + otherwise)
-    trial = [compiler, "-fsyntax-only", "-I", include, "-x", "c", "-"]
-    done = subprocess.run(trial, input="#include <Python.h>\n", capture_output=True, text=True, timeout=60)
-    if done.returncode:
-        text = f"{compiler} cannot compile Python.h. {effect}\n{done.stderr.strip()[-500:]}\n"
-        return Finding("compiler", level, text, "Try: apt-get install build-essential python3-dev." + otherwise)
+        return failure(f"there is no Python.h in {include}.", cure)
+
+    command = [compiler, "-fsyntax-only", "-I", include, "-x", "c", "-"]
+    compiled = subprocess.run(command, input="#include <Python.h>\n", capture_output=True, text=True, timeout=60)
+    if compiled.returncode:
+        cure = "Try: apt-get install build-essential python3-dev."
+        return failure(f"{compiler} cannot compile Python.h.", cure, details=f"\n{compiled.stderr.strip()[-500:]}\n")
     return Finding("compiler", "ok", f"{compiler} compiles Python.h.")
+
+
+def _include_folder(python: str | None) -> str:
+    interpreter = shutil.which(python or "") or sys.executable
+    command = [interpreter, "-P", "-c", PRINT_INCLUDE_FOLDER]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60).stdout.strip()

@@ -1,4 +1,4 @@
-"""The result of one check of the machine."""
+"""A finding is the result of one check of the machine, with what to do about it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -6,11 +6,13 @@ from typing import Literal
 
 from rl_core.errors import InputError
 
+Level = Literal["ok", "warning", "error"]  # an error is about something that the run cannot do without
+
 
 @dataclass(frozen=True)
 class Finding:
     check: str
-    level: Literal["ok", "warning", "error"]  # an error is something that the run cannot do without
+    level: Level
     text: str
     cure: str = ""
 

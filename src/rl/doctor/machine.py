@@ -1,4 +1,4 @@
-"""Which checks a run needs on this machine."""
+"""Chooses the checks that a run needs on this machine."""
 
 from collections.abc import Iterator
 
@@ -6,19 +6,21 @@ from rl.doctor.cuda import check_compiler, check_driver
 from rl.doctor.findings import Finding
 from rl.doctor.nccl import check_all_reduce
 from rl.doctor.room import check_disks, check_shared_memory
+from rl.planning.backend import choose_backend, choose_dtype
 from rl.planning.devices import Gpu, Machine
 from rl.planning.layouts import Role
-from rl.planning.placement import Placement, choose_engine
+from rl.planning.placement import Placement
 from rl_core.config import Config
 
 
 def check_machine(config: Config, machine: Machine, role: Role = "both") -> Iterator[Finding]:
-    """The quick checks, which need no file of the model. Whether it fits the GPUs' free memory is for the plan."""
+    """Runs the quick checks, which need no file of the model. Whether the model fits in memory is for the plan."""
     gpus = [] if config.device == "cpu" else machine.gpus
-    if machine.trouble and config.device != "cpu":
-        yield Finding("driver", "warning", machine.trouble, "If the driver was just updated, restart the machine.")
+    if machine.nvidia_smi_error and config.device != "cpu":
+        cure = "If the driver was just updated, restart the machine."
+        yield Finding("driver", "warning", machine.nvidia_smi_error, cure)
     if gpus:
-        starts_vllm = role != "trainer" and not config.is_sft and choose_engine(config, gpus)[0] == "vllm"
+        starts_vllm = _starts_vllm(config, gpus, role)
         yield check_driver(gpus)
         yield check_compiler(config.inference.python if starts_vllm else None, starts_vllm)
     yield from check_disks(config, trains=role != "inference")
@@ -26,7 +28,7 @@ def check_machine(config: Config, machine: Machine, role: Role = "both") -> Iter
 
 
 def check_collectives(placement: Placement) -> Iterator[Finding]:
-    """An all-reduce between the GPUs that will need one: the trainer's, and those of tensor-parallel replicas."""
+    """Tries an all-reduce between the GPUs that will need one: the trainer's, and tensor-parallel replicas'."""
     gpus: set[Gpu] = set()
     if placement.ranks > 1:
         gpus.update(placement.trainer_gpus)
@@ -34,3 +36,9 @@ def check_collectives(placement: Placement) -> Iterator[Finding]:
         gpus.update(placement.inference_gpus)
     if gpus:
         yield check_all_reduce(sorted(gpus, key=lambda gpu: gpu.index))
+
+
+def _starts_vllm(config: Config, gpus: list[Gpu], role: Role) -> bool:
+    if role == "trainer" or config.is_sft:
+        return False
+    return choose_backend(config, gpus, choose_dtype(config, gpus)) == "vllm"

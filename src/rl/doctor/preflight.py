@@ -1,4 +1,4 @@
-"""Checks of the set-up that can fail before anything is started."""
+"""Refuses a set-up that cannot work, before any service is started."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ from rl_core.config import Config
 from rl_core.errors import InputError
 from rl_core.network.client import InferenceClient, InferenceError
 
-FIND_VLLM = "import importlib.metadata as m; print(*m.packages_distributions().get('vllm', []))"
+PRINT_VLLM_DISTRIBUTIONS = "import importlib.metadata as m; print(*m.packages_distributions().get('vllm', []))"
 
 
 def check_interpreters(config: Config) -> None:
@@ -28,8 +28,11 @@ def check_interpreters(config: Config) -> None:
 
 
 def freezes_experts(model: ModelInfo, placement: Placement) -> bool:
-    """vLLM's CPU build packs the experts' weights as it starts, and fails to do so when it reloads them."""
-    return model.experts > 1 and placement.backend == "vllm" and placement.replicas > 0 and not placement.inference_gpus
+    """Tells whether the routed experts must stay as they are.
+
+    vLLM's CPU build packs the experts' weights as it starts, and fails to do so when it reloads them.
+    """
+    return model.experts > 1 and placement.starts_vllm and not placement.inference_gpus
 
 
 def check_inference(config: Config, placement: Placement, model: ModelInfo) -> None:
@@ -39,19 +42,21 @@ def check_inference(config: Config, placement: Placement, model: ModelInfo) -> N
         )
     if config.inference.url and not config.is_sft:
         asyncio.run(_check_attached(config.inference.url, config.max_seq_len))
-    elif placement.backend == "vllm" and placement.replicas:
+    elif placement.starts_vllm:
         _check_vllm(config.inference.python, on_gpu=bool(placement.inference_gpus))
 
 
 async def _check_attached(url: str, max_seq_len: int) -> None:
     async with InferenceClient(url) as client:
         try:
-            base = (await client.models())[0]
+            served_models = await client.models()
+            base_model = served_models[0]
         except (InferenceError, ValueError, LookupError) as error:
             raise InputError(
                 f"inference.url: {error}\nStart the server first. If it needs a key, set VLLM_API_KEY."
             ) from None
-    if (limit := base.get("max_model_len") or max_seq_len) < max_seq_len:
+    limit = base_model.get("max_model_len")
+    if limit and limit < max_seq_len:
         raise InputError(f"the server at {url} takes {limit} tokens, but max_seq_len = {max_seq_len}. Change either.")
 
 
@@ -61,23 +66,33 @@ def _check_vllm(python: str | None, on_gpu: bool) -> None:
             f'inference.python = "{python}" is not a program. Name an interpreter, such as VENV/bin/python.'
         )
     python = python or sys.executable
-    found = subprocess.run([python, "-P", "-c", FIND_VLLM], capture_output=True, text=True, timeout=120).stdout.split()
-    if not found:
+    command = [python, "-P", "-c", PRINT_VLLM_DISTRIBUTIONS]
+    distributions = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout.split()
+    if not distributions:
         raise InputError(
             f"{python} has no vLLM. Name one that has in inference.python, or use --inference.backend embedded."
         )
-    if not on_gpu and python == sys.executable and set(found) == {"vllm"} and "cpu" not in version("vllm"):
+    if not on_gpu and python == sys.executable and _is_gpu_build(distributions):
         raise InputError(
             "the installed vLLM needs a GPU, and this run has none. Use --inference.backend embedded, "
             "or set inference.python to an interpreter with a CPU build of vLLM."
         )
 
 
+def _is_gpu_build(distributions: list[str]) -> bool:
+    """Judges this interpreter's vLLM. A CPU build has another distribution's name, or "cpu" in its version."""
+    return set(distributions) == {"vllm"} and "cpu" not in version("vllm")
+
+
 def announce(placement: Placement, view: RunConsole) -> None:
-    """Without a GPU a shortage is a warning: the estimates assume the longest rollouts, and memory may be swapped."""
+    """Shows the placement, and refuses one that does not fit on its GPUs or whose GPUs cannot talk to each other.
+
+    Without a GPU a shortage is a warning: the estimates assume the longest rollouts, and memory may be swapped.
+    """
     if placement.shortage and (placement.trainer_gpus or placement.inference_gpus):
         raise InputError(placement.shortage)
     view.say(placement.describe())
-    if text := placement.shortage or placement.caution:
-        view.warn(text)
+    warning = placement.shortage or placement.caution
+    if warning:
+        view.warn(warning)
     enforce(check_collectives(placement), view.warn)

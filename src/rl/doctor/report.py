@@ -1,4 +1,4 @@
-"""`rl doctor --full`: runs the checks of `rl_checks`, and writes all that was found to one file."""
+"""For `rl doctor --full`, runs the checks of `rl_checks` and writes all results to one file."""
 
 import platform
 import subprocess
@@ -15,7 +15,10 @@ PACKAGES = ("tercet-rl", "torch", "triton", "transformers", "peft", "vllm", "ver
 
 
 def write_report(machine: Machine, findings: str, only: str, run_checks: bool) -> tuple[Path, bool]:
-    """Returns the file, and whether every check passed. It is written as they run, so an interrupted one is of use."""
+    """Runs the checks whose names contain `only`. Returns the report's file, and whether every check passed.
+
+    The file is written as the checks run, so that an interrupted report is still of use.
+    """
     path = Path(f"tercet-doctor-{time.strftime('%Y%m%d-%H%M%S')}.md")
     with path.open("x", encoding="utf-8", buffering=1) as file:
 
@@ -26,7 +29,8 @@ def write_report(machine: Machine, findings: str, only: str, run_checks: bool) -
         if not run_checks:
             write("Nothing more was tried, because of the errors above.\n")
             return path, False
-        command = [*PYTHON, "rl_checks", *([] if machine.gpus else ["--cpu"]), "--", only]
+        device_options = [] if machine.gpus else ["--cpu"]
+        command = [*PYTHON, "rl_checks", *device_options, "--", only]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, errors="replace") as checks:
             assert checks.stdout
             for line in checks.stdout:
@@ -38,11 +42,15 @@ def write_report(machine: Machine, findings: str, only: str, run_checks: bool) -
 
 
 def _describe(machine: Machine) -> str:
-    versions = [f"{name} {found.version}" for name in PACKAGES for found in distributions(name=name)]
     lines = [
         f"{platform.platform()}, Python {platform.python_version()}",
         f"{machine.cores} cores, {machine.free_bytes / GIB:.0f} GiB of memory free",
-        *(f"{gpu.name}, compute capability {gpu.capability[0]}.{gpu.capability[1]}" for gpu in machine.gpus),
-        ", ".join(versions),
     ]
+    for gpu in machine.gpus:
+        major, minor = gpu.capability
+        lines.append(f"{gpu.name}, compute capability {major}.{minor}")
+    versions = []
+    for package in PACKAGES:
+        versions += [f"{package} {installed.version}" for installed in distributions(name=package)]
+    lines.append(", ".join(versions))
     return "\n".join(f"- {line}" for line in lines)

@@ -1,4 +1,7 @@
-"""Checks the room on the GPUs, on the disks and in shared memory. Nothing is downloaded, so the needs are rough."""
+"""Checks the free space on the GPUs, on the disks and in shared memory.
+
+Nothing is downloaded, so the needs are rough.
+"""
 
 import shutil
 from collections import defaultdict
@@ -14,7 +17,12 @@ from rl_core.config import Config
 
 BUSY_SHARE = 0.1  # of a GPU's memory, above which another program is using it
 LEAST_RUN_BYTES = 100 * MIB
-SHARED_MEMORY, LEAST_SHARED_MEMORY = Path("/dev/shm"), GIB  # Docker gives 64 MiB unless it is told otherwise
+DOWNLOAD_BYTES_PER_PARAMETER = 2
+CHECKPOINT_BYTES_PER_PARAMETER = 12  # the weights and two moments, in fp32
+EXTRA_CHECKPOINTS = 2  # that exist for a time beside those that the config keeps
+ADAPTER_SHARE = 1 / 40  # an adapter has about this share of its model's parameters
+SHARED_MEMORY = Path("/dev/shm")
+LEAST_SHARED_MEMORY = GIB  # Docker gives 64 MiB unless it is told otherwise
 
 
 def check_gpu_memory(gpu: Gpu) -> Finding:
@@ -26,27 +34,48 @@ def check_gpu_memory(gpu: Gpu) -> Finding:
 
 
 def check_disks(config: Config, trains: bool) -> list[Finding]:
-    """The model's download and the run folder may lie on one disk, or on two."""
+    """Returns a finding for each disk that is written to. The run folder and the model's download may share one."""
     parameters = billions_in_name(config.model) * 1e9
-    cache = Path(constants.HF_HUB_CACHE)
-    blobs = cache / f"models--{config.model.replace('/', '--')}" / "blobs"
-    download = max(0, 2 * parameters - sum(path.stat().st_size for path in blobs.glob("*"))) if parameters else 0
-    # A checkpoint has weights and two moments in fp32. An adapter is about a fortieth of its model.
-    checkpoints = max(config.checkpoints.keep_last, 1) + 2 if trains else 0
-    written = 12 * checkpoints * parameters / (40 if config.lora.enabled else 1) + LEAST_RUN_BYTES
+    run_folder = Path(config.output_dir or "outputs").expanduser().absolute()
+    hub_cache = Path(constants.HF_HUB_CACHE)
+    needs = [
+        (run_folder, _run_folder_bytes(config, parameters, trains)),
+        (hub_cache, _download_bytes(config.model, parameters, hub_cache)),
+    ]
 
-    by_disk = defaultdict(list)
-    for path, size in ((Path(config.output_dir or "outputs").expanduser().absolute(), written), (cache, download)):
-        existing = next(each for each in (path, *path.parents) if each.exists())
-        by_disk[existing.stat().st_dev].append((existing, size))
-    findings = []
-    for places in by_disk.values():
-        folder, needed = places[0][0], sum(size for _, size in places)
-        free = shutil.disk_usage(folder).free
-        text = f"the disk of {folder} has {free / GIB:.1f} GiB free, and the run needs about {needed / GIB:.1f}."
+    folder_on_disk: dict[int, Path] = {}
+    needed_on_disk: dict[int, float] = defaultdict(float)
+    for path, size in needs:
+        existing = next(folder for folder in (path, *path.parents) if folder.exists())
+        disk = existing.stat().st_dev
+        folder_on_disk.setdefault(disk, existing)
+        needed_on_disk[disk] += size
+    return [_check_disk(folder, needed_on_disk[disk]) for disk, folder in folder_on_disk.items()]
+
+
+def _run_folder_bytes(config: Config, parameters: float, trains: bool) -> float:
+    if not trains:
+        return LEAST_RUN_BYTES
+    trained = parameters * ADAPTER_SHARE if config.lora.enabled else parameters
+    checkpoints = max(config.checkpoints.keep_last, 1) + EXTRA_CHECKPOINTS
+    return checkpoints * trained * CHECKPOINT_BYTES_PER_PARAMETER + LEAST_RUN_BYTES
+
+
+def _download_bytes(model: str, parameters: float, hub_cache: Path) -> float:
+    if not parameters:
+        return 0
+    blobs = hub_cache / f"models--{model.replace('/', '--')}" / "blobs"
+    downloaded = sum(path.stat().st_size for path in blobs.glob("*"))
+    return max(0, parameters * DOWNLOAD_BYTES_PER_PARAMETER - downloaded)
+
+
+def _check_disk(folder: Path, needed: float) -> Finding:
+    free = shutil.disk_usage(folder).free
+    text = f"the disk of {folder} has {free / GIB:.1f} GiB free, and the run needs about {needed / GIB:.1f}."
+    if free < needed:
         cure = "Make room, or choose another disk: HF_HOME for the model, and --output-dir for the run."
-        findings.append(Finding("disk", "ok", text) if free >= needed else Finding("disk", "warning", text, cure))
-    return findings
+        return Finding("disk", "warning", text, cure)
+    return Finding("disk", "ok", text)
 
 
 def check_shared_memory(gpus: int) -> Finding:

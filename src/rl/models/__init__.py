@@ -1,1 +1,1 @@
-"""Finds and describes the models and adapters that the user names."""
+"""This package finds, downloads and describes the models and adapters that the user names."""

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from rl.models.find_weights import StoredAdapter, run_of
-from rl.models.model_info import fetch_folder, fingerprint, local_folder
+from rl.models.hub import fetch_folder, local_folder
+from rl.models.model_info import fingerprint
 from rl_core import files
 from rl_core.errors import InputError
 from rl_core.run import checkpoints
@@ -11,36 +12,44 @@ from rl_core.run.checkpoints import BaseIdentity
 
 
 def recorded_base(weights: Path) -> BaseIdentity | None:
-    """What Tercet noted beside the weights, or elsewhere in their run. None for an adapter from another tool."""
+    """Returns the base that Tercet noted beside the weights or elsewhere in their run. Other tools note none."""
+    folders = [weights]
     run = run_of(weights)
-    for folder in [*files.by_step(run.checkpoints).values(), run.final, weights] if run else [weights]:
-        if base := checkpoints.read_base(folder):
+    if run:
+        folders = [*files.by_step(run.checkpoints).values(), run.final, weights]
+    for folder in folders:
+        base = checkpoints.read_base(folder)
+        if base:
             return base
     return None
 
 
 def base_name(adapter: StoredAdapter) -> str:
-    """The base that the adapter names. If that has changed since training, the files that it was trained on."""
-    base, named = recorded_base(adapter.folder), local_folder(adapter.base)
-    if not (base and base.folder and Path(base.folder).is_dir()) or (named and fingerprint(named) == base.fingerprint):
+    """Returns the base that the adapter names. If that has changed, it returns the folder that it was trained on."""
+    recorded = recorded_base(adapter.folder)
+    if recorded is None or not recorded.folder or not Path(recorded.folder).is_dir():
         return adapter.base
-    return base.folder
+    if _local_fingerprint(adapter.base) == recorded.fingerprint:
+        return adapter.base
+    return recorded.folder
 
 
 def base_folder(adapter: StoredAdapter, with_code: bool) -> Path:
-    check_base(adapter, adapter.base, folder := fetch_folder(base_name(adapter), with_code=with_code))
+    """Fetches the adapter's base model, checks that it is the right one, and returns its folder."""
+    folder = fetch_folder(base_name(adapter), with_code=with_code)
+    check_base(adapter, adapter.base, folder)
     return folder
 
 
 def check_base(adapter: StoredAdapter, model: str, folder: Path) -> None:
-    """`folder` holds the files of `model`. Models of one shape would take each other's adapters without complaint."""
-    if base := recorded_base(adapter.folder):
-        expected: str | None = base.fingerprint
-    elif adapter.base == model:
+    """Raises unless the adapter was trained on `model`, whose files are in `folder`.
+
+    Models of one shape would otherwise take each other's adapters without complaint.
+    """
+    recorded = recorded_base(adapter.folder)
+    if recorded is None and adapter.base == model:
         return
-    else:
-        named = local_folder(adapter.base)
-        expected = fingerprint(named) if named else None
+    expected = recorded.fingerprint if recorded else _local_fingerprint(adapter.base)
     if expected is None:
         raise InputError(
             f'{adapter.folder} is an adapter for "{adapter.base}", not for "{model}". Use that model. If the two are '
@@ -51,3 +60,8 @@ def check_base(adapter: StoredAdapter, model: str, folder: Path) -> None:
             f"the base model in {folder} is not the one that {adapter.folder} was trained on, "
             f'which was "{adapter.base}" as it was then.'
         )
+
+
+def _local_fingerprint(model: str) -> str | None:
+    folder = local_folder(model)
+    return fingerprint(folder) if folder else None

@@ -11,120 +11,158 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from rl.models.model_info import fetch_folder
+from rl.models.hub import MODEL_CONFIG, fetch_folder, holds_adapter
+from rl.models.safetensors_header import read_header, write_header
 from rl_core import files
-from rl_core.config import Config
+from rl_core.config import Config, Lora
 from rl_core.errors import InputError
 from rl_core.run import checkpoints, history
-from rl_core.run.checkpoints import ADAPTER_CONFIG as CONFIG
-from rl_core.run.checkpoints import ADAPTER_WEIGHTS as WEIGHTS
+from rl_core.run.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rl_core.run.folder import RunFolder, SplitRule
+from rl_core.weight_names import lacks_text_prefix, with_text_prefix
+
+LORA_VARIANTS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern")  # of PEFT, which the trainer lacks
 
 
 @dataclass
 class StoredAdapter:
+    """Describes a folder that holds a LoRA adapter in PEFT's format."""
+
     folder: Path
-    base: str
+    base: str  # the name of its base model
     rank: int
 
     def copy_for_serving(self, weights_dir: Path, multimodal: bool) -> str:
-        """Returns the copy's name, which is new to any server."""
+        """Copies the adapter into `weights_dir`. Returns the copy's name, which is new to any server."""
         target = weights_dir / f"adapter-{uuid.uuid4().hex[:12]}"
         target.mkdir()
-        shutil.copyfile(self.folder / CONFIG, target / CONFIG)
-        data = (self.folder / WEIGHTS).read_bytes()
-        (target / WEIGHTS).write_bytes(_with_text_prefix(data) if multimodal else data)
+        shutil.copyfile(self.folder / ADAPTER_CONFIG, target / ADAPTER_CONFIG)
+        if multimodal:
+            _copy_with_text_prefix(self.folder / ADAPTER_WEIGHTS, target / ADAPTER_WEIGHTS)
+        else:
+            shutil.copyfile(self.folder / ADAPTER_WEIGHTS, target / ADAPTER_WEIGHTS)
         return target.name
 
 
-def weights_of_run(run: RunFolder) -> Path:
-    """Its final weights, or else its newest checkpoint."""
-    if run.final.exists():
-        twin = run.checkpoint(history.last_step(run))
-        with suppress(OSError, ValueError):  # then there is nothing to check it by
-            if not checkpoints.is_copy(run.final, twin):
-                raise InputError(f"{run.final} is not as it was written. Name the checkpoint that it copies: {twin}")
-        return run.final
-    if not (checkpoint := checkpoints.newest(run, lambda text: print(f"warning: {text}", file=sys.stderr))):
-        raise InputError(f"{run.path} is a run with neither final/ nor a checkpoint.")
-    print(f"warning: {run.path} is not complete, so its checkpoint of step {checkpoint.step} is used.", file=sys.stderr)
-    return checkpoint.path
-
-
 def find_weights(name: str) -> Path:
-    """The folder of a model or an adapter. A run stands for its weights."""
+    """Returns the folder of the model or the adapter that `name` means. A run's folder stands for its weights."""
     folder = fetch_folder(name)
-    if (run := RunFolder(folder)).is_run:
+    run = RunFolder(folder)
+    if run.is_run:
         return weights_of_run(run)
     if (folder / checkpoints.MANIFEST).exists():
-        checkpoints.Checkpoint(folder)  # which checks its files
+        checkpoints.Checkpoint(folder)  # raises if its files are damaged
     return folder
 
 
+def weights_of_run(run: RunFolder) -> Path:
+    """Returns the run's final weights, or else its newest checkpoint."""
+    if run.final.exists():
+        original = run.checkpoint(history.last_step(run))
+        with suppress(OSError, ValueError):  # without that checkpoint there is nothing to compare with
+            if not checkpoints.is_copy(run.final, original):
+                raise InputError(
+                    f"{run.final} is not as it was written. Name the checkpoint that it copies: {original}"
+                )
+        return run.final
+    checkpoint = checkpoints.newest(run, _warn)
+    if not checkpoint:
+        raise InputError(f"{run.path} is a run with neither final/ nor a checkpoint.")
+    _warn(f"{run.path} is not complete, so its checkpoint of step {checkpoint.step} is used.")
+    return checkpoint.path
+
+
 def run_of(weights: Path) -> RunFolder | None:
-    """The run whose final/, checkpoint or snapshot this is."""
+    """Returns the run whose final/, checkpoint or snapshot the folder is, if any."""
     folder = weights.resolve()
-    if folder.name != "final" and folder.parent.name not in ("checkpoints", "adapters"):
+    if folder.name == "final":
+        run = RunFolder(folder.parent)
+    elif folder.parent.name in ("checkpoints", "adapters"):
+        run = RunFolder(folder.parent.parent)
+    else:
         return None
-    run = RunFolder(folder.parent if folder.name == "final" else folder.parents[1])
     return run if run.is_run else None
 
 
 def inherited_split_rule(folders: Iterable[Path | None]) -> SplitRule:
-    """Weights and rollouts keep the split of their run, so that no row which they have seen is called held out."""
-    rules = (_split_rule(folder) for folder in folders if folder and folder.is_dir())
-    return next(filter(None, rules), "by-row")
+    """Returns the rule that split off the held-out rows in the first run that one of the folders came from.
+
+    Weights and rollouts keep the split of their run, so that no row which they have seen is called held out.
+    """
+    for folder in folders:
+        if folder and folder.is_dir():
+            rule = _split_rule(folder)
+            if rule:
+                return rule
+    return "by-row"
 
 
 def _split_rule(folder: Path) -> SplitRule | None:
-    if run := RunFolder(folder) if RunFolder(folder).is_run else run_of(folder):
+    run = RunFolder(folder) if RunFolder(folder).is_run else run_of(folder)
+    if run:
         return run.split_rule()
-    if origin := files.read_object(folder / checkpoints.ORIGIN):
+    origin = files.read_object(folder / checkpoints.ORIGIN)
+    if origin:
         return origin["split"]
-    card = folder / "README.md"  # an export of a run in folder format 1 has only its model card to tell it by
-    return "drawn" if card.is_file() and b"trained with Tercet for" in card.read_bytes() else None
+    # An export of a run in folder format 1 has only its model card to tell it by.
+    model_card = folder / "README.md"
+    if model_card.is_file() and b"trained with Tercet for" in model_card.read_bytes():
+        return "drawn"
+    return None
 
 
 def as_adapter(folder: Path) -> StoredAdapter | None:
-    """None for a whole model."""
-    if not (folder / CONFIG).exists() or (folder / "config.json").exists():
+    """Returns the adapter in the folder, or None if it holds a full model."""
+    if not holds_adapter(folder):
         return None
     try:
-        stored = json.loads((folder / CONFIG).read_bytes())
-        safe_open(folder / WEIGHTS, "numpy")
-        return StoredAdapter(folder, str(stored["base_model_name_or_path"]), int(stored["r"]))
+        adapter_config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+        safe_open(folder / ADAPTER_WEIGHTS, "numpy")  # raises if the file is missing or damaged
+        return StoredAdapter(folder, str(adapter_config["base_model_name_or_path"]), int(adapter_config["r"]))
     except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
         raise InputError(f"{folder} is not a whole LoRA adapter in safetensors: {error!r}") from None
 
 
 def starting_weights(config: Config) -> str:
-    """The folder that `start_from` names, or "" if it is unset."""
-    if not (name := config.start_from):
+    """Returns the folder that `start_from` names, or "" if it is unset. Raises if the run cannot start from it."""
+    name = config.start_from
+    if not name:
         return ""
     folder = find_weights(name) if Path(name).expanduser().is_dir() else None
-    if not folder or not ((adapter := as_adapter(folder)) or (folder / "config.json").exists()):
+    if folder is None or not (holds_adapter(folder) or (folder / MODEL_CONFIG).exists()):
         raise InputError(f'start_from = "{name}" is not the folder of a run, a checkpoint or a PEFT adapter.')
-    if not adapter:
-        if config.lora.enabled:
+
+    adapter = as_adapter(folder)
+    if config.lora.enabled:
+        if adapter is None:
             raise InputError(
                 f'start_from = "{name}" is a whole model. To put an adapter on it, set model = "{folder}".'
             )
-        return str(folder)
-    if not config.lora.enabled:
+        _check_lora_settings(name, adapter, config.lora)
+    elif adapter is not None:
         raise InputError(f'start_from = "{name}" is an adapter. Merge it with `rl export --merge`, and name that.')
-    stored = json.loads((adapter.folder / CONFIG).read_bytes())
-    if any(stored.get(key) for key in ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern")):
-        raise InputError(f'start_from = "{name}": only plain LoRA with one rank and one alpha is supported.')
-    if (adapter.rank, stored.get("lora_alpha")) != (config.lora.r, config.lora.alpha):
-        raise InputError(
-            f'start_from = "{name}" needs lora.r = {adapter.rank} and lora.alpha = {stored.get("lora_alpha")}.'
-        )
     return str(folder)
 
 
-def _with_text_prefix(data: bytes) -> bytes:
-    """vLLM would silently ignore keys without it. They are all in the file's header: a length, then JSON."""
-    end = 8 + int.from_bytes(data[:8], "little")
-    header = data[8:end].replace(b'"base_model.model.model.layers.', b'"base_model.model.model.language_model.layers.')
-    header += b" " * (-len(header) % 8)
-    return len(header).to_bytes(8, "little") + header + data[end:]
+def _check_lora_settings(name: str, adapter: StoredAdapter, lora: Lora) -> None:
+    adapter_config = json.loads((adapter.folder / ADAPTER_CONFIG).read_bytes())
+    if any(adapter_config.get(key) for key in LORA_VARIANTS):
+        raise InputError(f'start_from = "{name}": only plain LoRA with one rank and one alpha is supported.')
+    alpha = adapter_config.get("lora_alpha")
+    if adapter.rank != lora.r or alpha != lora.alpha:
+        raise InputError(f'start_from = "{name}" needs lora.r = {adapter.rank} and lora.alpha = {alpha}.')
+
+
+def _copy_with_text_prefix(source: Path, target: Path) -> None:
+    """Copies an adapter's file under the names that vLLM looks for. It loads no tensor, and so needs no torch."""
+    with source.open("rb") as reader, target.open("wb") as writer:
+        header = {}
+        for name, entry in read_header(reader).items():
+            served_name = with_text_prefix(name) if lacks_text_prefix(name) else name
+            header[served_name] = entry
+        write_header(writer, header)
+        shutil.copyfileobj(reader, writer)
+
+
+def _warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)

@@ -1,31 +1,30 @@
-"""Gets the model's files once, for all services, and reads what placement needs from them."""
+"""Reads the shape of a model from its files, and refuses a model that Tercet cannot run as the config asks."""
 
 import hashlib
 import json
 import math
 import re
-import sys
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError
-from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
+from rl.models.hub import MODEL_CONFIG, fetch_folder, holds_adapter
+from rl.models.safetensors_header import METADATA, read_header
+from rl_core import model_families
 from rl_core.errors import InputError
+from rl_core.model_families import TextConfig
 from rl_core.run.checkpoints import tensor_files
 
-FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
-OTHER_FORMATS = ["*/*", "consolidated*"]
-EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
-TRAINABLE_MIXTURES = ("qwen3_moe", "glm4_moe")
+TOKENIZER_FILES = ("tokenizer.*", "vocab.*", "tekken.json")
+FINGERPRINT_BYTES = 1024  # of each tensor
 
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """Holds what the plan and the launcher need to know of a model."""
+
     folder: Path
     parameters: int
     layers: int
@@ -34,13 +33,13 @@ class ModelInfo:
     multimodal: bool = False
     key_value_heads: int = 1
     head_size: int = 128
-    intermediate_size: int = 0
+    intermediate_size: int = 0  # of the MLP that every token goes through, on average over the blocks
     vocabulary: int = 0
-    takes_trees: bool = True
+    allows_prefix_tree: bool = True
     experts: int = 0
-    routed_size: int = 0  # the inner sizes of the experts that one token goes through, together
-    experts_a_token: int = 0
-    tied: bool = True
+    routed_size: int = 0  # the intermediate sizes of the experts that one token goes through, together
+    experts_per_token: int = 0
+    tied: bool = True  # whether the head is the embedding matrix
     model_type: str = ""
     idle_parameters: int = 0  # of the experts that a token does not go through
     recurrent_state_bytes: int = 0  # that each of Qwen3.5's recurrent layers keeps for one sequence
@@ -49,148 +48,197 @@ class ModelInfo:
     def active_parameters(self) -> int:
         return self.parameters - self.idle_parameters
 
+    @property
+    def embedding_parameters(self) -> int:
+        """The parameters of the embeddings and the head."""
+        matrices = 1 if self.tied else 2
+        return matrices * self.vocabulary * self.hidden_size
+
+    @property
+    def block_parameters(self) -> int:
+        return (self.parameters - self.embedding_parameters) // self.layers
+
+    @property
+    def query_size(self) -> int:
+        return self.heads * self.head_size
+
+    @property
+    def key_size(self) -> int:
+        return self.key_value_heads * self.head_size
+
 
 def billions_in_name(name: str) -> float:
-    """The size that a Hub name states, as in Qwen2.5-1.5B-Instruct, known before any download. 0 if none."""
-    stated = re.search(r"(?<![\w.])(\d+(?:\.\d+)?)B(?![a-z])", name.rpartition("/")[2], re.IGNORECASE)
-    return float(stated[1]) if stated and not Path(name).expanduser().is_dir() else 0.0
+    """Returns the size that a name on the Hub states, as Qwen2.5-1.5B-Instruct does, or 0. It needs no download."""
+    _, _, repository = name.rpartition("/")
+    stated = re.search(r"(?<![\w.])(\d+(?:\.\d+)?)B(?![a-z])", repository, re.IGNORECASE)
+    if not stated or Path(name).expanduser().is_dir():
+        return 0.0
+    return float(stated[1])
 
 
 def describe_model(name: str, max_seq_len: int, to_train: bool = True) -> ModelInfo:
-    """From config.json alone, so no weights are downloaded."""
+    """Describes a model from its config.json alone, so it downloads no weights."""
     folder = fetch_folder(name, with_weights=False)
-    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+    if holds_adapter(folder):
         raise InputError(f'model "{name}" is an adapter. Name its base model, and this as start_from.')
     if (folder / "run.json").exists():
         raise InputError(f'model "{name}" is a run. Name its base model, and this as start_from.')
-    if not (folder / "config.json").exists():
-        raise InputError(f'model "{name}": {folder} must hold config.json and weights in .safetensors files.')
+    if not (folder / MODEL_CONFIG).exists():
+        raise _incomplete_folder(name, folder)
     try:
-        stored = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        text = stored.get("text_config", stored)
-        if "model_type" not in stored:
+        config = json.loads((folder / MODEL_CONFIG).read_text(encoding="utf-8"))
+        text_config = config.get("text_config", config)
+        if "model_type" not in config:
             raise ValueError("it has no model_type")
-        model = _shape(folder, stored, text)
+        model = _read_shape(folder, config, text_config)
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f'model "{name}": config.json in {folder} is damaged: {error}') from None
-    if to_train and model.experts > 1 and stored["model_type"] not in TRAINABLE_MIXTURES:
-        raise InputError(
-            f'model "{name}" is a mixture of experts of type {stored["model_type"]}. '
-            f"Only these types can be trained: {', '.join(TRAINABLE_MIXTURES)}."
-        )
-    if to_train and "quantization_config" in stored:
-        raise InputError(f'model "{name}" is quantised. Use the unquantised model.')
-    if max_seq_len > (limit := text.get("max_position_embeddings") or text.get("n_positions") or math.inf):
-        raise InputError(f'max_seq_len = {max_seq_len}, but "{name}" takes {limit} tokens. Set max_seq_len = {limit}.')
-    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
-    short = rope.get("original_max_position_embeddings") or text.get("original_max_position_embeddings") or math.inf
-    if to_train and rope.get("rope_type", rope.get("type")) in ("longrope", "su") and max_seq_len > short:
-        raise InputError(
-            f'"{name}" encodes positions differently once any sequence of a pass exceeds {short} tokens, so sampler '
-            f"and trainer would disagree. Set max_seq_len = {short}."
-        )
+
+    if to_train:
+        _check_trainable(name, model, config)
+    _check_context_length(name, text_config, max_seq_len)
+    if to_train:
+        _check_position_encoding(name, text_config, max_seq_len)
     return model
 
 
 def fetch_model(name: str, max_seq_len: int, to_train: bool = True, with_code: bool = False) -> ModelInfo:
-    model, folder = describe_model(name, max_seq_len, to_train), fetch_folder(name, with_code=with_code)
-    if not (weights := tensor_files(folder)):
-        raise InputError(f'model "{name}": {folder} must hold config.json and weights in .safetensors files.')
+    """Gets the model's files once, for all services, and checks that they are complete."""
+    model = describe_model(name, max_seq_len, to_train)
+    folder = fetch_folder(name, with_code=with_code)
+    weight_files = tensor_files(folder)
+    if not weight_files:
+        raise _incomplete_folder(name, folder)
     try:
-        parameters = sum(map(_count_parameters, weights))
+        stored_parameters = sum(_count_parameters(path) for path in weight_files)
     except SafetensorError as error:
         raise InputError(f'model "{name}": a file in {folder} is damaged: {error}') from None
-    if not [path for pattern in ("tokenizer.*", "vocab.*", "tekken.json") for path in folder.glob(pattern)]:
+    if not any(list(folder.glob(pattern)) for pattern in TOKENIZER_FILES):
         raise InputError(f'model "{name}": {folder} has no tokenizer. Save it there: tokenizer.save_pretrained(...)')
     # A model that trains keeps the count that its plan was made with. One that is evaluated may be of any shape.
-    return replace(model, folder=folder, parameters=model.parameters if to_train else parameters)
+    return replace(model, folder=folder, parameters=model.parameters if to_train else stored_parameters)
 
 
 def fingerprint(folder: Path) -> str:
-    """Tells models apart by the start of every tensor, wherever they lie and however they are split into files."""
+    """Hashes the start of every tensor, to tell models apart wherever they lie and however their files are split."""
     starts = {}
     for path in tensor_files(folder):
         with path.open("rb") as file:
-            size = int.from_bytes(file.read(8), "little")
-            for name, entry in json.loads(file.read(size)).items():
-                if name != "__metadata__":
-                    begin, end = entry["data_offsets"]
-                    file.seek(8 + size + begin)
-                    starts[name] = f"{name}{entry['shape']}".encode() + file.read(min(end - begin, 1024))
+            header = read_header(file)
+            header.pop(METADATA, None)
+            data_start = file.tell()
+            for name, entry in header.items():
+                begin, end = entry["data_offsets"]
+                file.seek(data_start + begin)
+                first_bytes = file.read(min(end - begin, FINGERPRINT_BYTES))
+                starts[name] = f"{name}{entry['shape']}".encode() + first_bytes
     return hashlib.sha256(b"".join(starts[name] for name in sorted(starts))).hexdigest()
 
 
-def fetch_folder(name: str, with_weights: bool = True, with_code: bool = False) -> Path:
-    if (path := Path(name).expanduser()).is_dir():
-        return path.resolve()
-    if name.startswith((".", "/", "~")):
-        raise InputError(f'model "{name}": there is no such folder.')
-    try:
-        if not sys.stderr.isatty() or try_to_load_from_cache(name, "config.json"):
-            disable_progress_bars()
-        try:
-            folder = Path(hf_hub_download(name, "config.json")).parent
-        except EntryNotFoundError:
-            folder = Path(hf_hub_download(name, "adapter_config.json")).parent
-        if with_weights:  # of the same commit, which is the folder's name
-            wanted = FILES + ["*.py"] * with_code
-            snapshot_download(name, revision=folder.name, allow_patterns=wanted, ignore_patterns=OTHER_FORMATS)
-        return folder
-    except (OSError, ValueError, EntryNotFoundError) as error:
+def _incomplete_folder(name: str, folder: Path) -> InputError:
+    return InputError(f'model "{name}": {folder} must hold config.json and weights in .safetensors files.')
+
+
+def _check_trainable(name: str, model: ModelInfo, config: dict[str, Any]) -> None:
+    if model.experts > 1 and model.model_type not in model_families.TRAINABLE_MIXTURES:
         raise InputError(
-            f'model "{name}" is no folder, and the Hugging Face Hub did not provide it. Check the name and the '
-            f"connection; a gated model needs HF_TOKEN.\n{type(error).__name__}: {error}"
-        ) from None
-
-
-def local_folder(name: str) -> Path | None:
-    """The folder of a model whose weights are on this machine already."""
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        with suppress(ValueError):  # it is no name on the Hub
-            cached = try_to_load_from_cache(name, "config.json")
-            folder = Path(cached).parent if isinstance(cached, str) else folder
-    return folder if tensor_files(folder) else None
-
-
-def _shape(folder: Path, stored: dict[str, Any], text: dict[str, Any]) -> ModelInfo:
-    def first(*keys: str, default: int) -> int:
-        return int(next((text[key] for key in keys if text.get(key)), default))
-
-    layers = first("num_hidden_layers", "n_layer", default=32)
-    hidden, heads = first("hidden_size", "n_embd", default=4096), first("num_attention_heads", "n_head", default=1)
-    shared, head_size = first("num_key_value_heads", default=heads), first("head_dim", default=hidden // heads)
-    inner = first("intermediate_size", "n_inner", default=8 * hidden // 3)  # as many weights as two layers of 4 x
-    vocabulary = first("vocab_size", default=2**18)
-    tied = text.get("tie_word_embeddings", stored.get("tie_word_embeddings", True))
-    experts, active, sparse, size = first(*EXPERT_KEYS, default=0), first("num_experts_per_tok", default=0), 0, 0
-    beside = inner  # the inner size of a block's plain MLP, on average
-    if experts > 1:
-        dense, step = text.get("mlp_only_layers") or (), first("decoder_sparse_step", default=1)
-        sparse = sum(
-            at not in dense and not (at + 1) % step for at in range(first("first_k_dense_replace", default=0), layers)
+            f'model "{name}" is a mixture of experts of type {model.model_type}. '
+            f"Only these types can be trained: {', '.join(model_families.TRAINABLE_MIXTURES)}."
         )
-        size = first("moe_intermediate_size", default=inner)
-        beside = ((layers - sparse) * inner + sparse * size * first("n_shared_experts", default=0)) // layers
-    block = hidden * (2 * (heads + shared) * head_size + 3 * beside)
-    parameters = layers * block + sparse * experts * hidden * (3 * size + 1) + (1 if tied else 2) * vocabulary * hidden
-    plain = set(text.get("layer_types") or ()) <= {"full_attention", "sliding_attention"}
-    trees = plain and not text.get("attn_logit_softcapping")
-    multimodal = "vision_config" in stored
-    sizes = shared, head_size, beside, vocabulary, trees, experts, active * size, active
-    return replace(
-        ModelInfo(folder, parameters, layers, hidden, heads, multimodal, *sizes, tied=bool(tied)),
-        model_type=stored["model_type"],
-        idle_parameters=sparse * (experts - active) * 3 * hidden * size,
-        recurrent_state_bytes=_recurrent_state_bytes(text),
+    if "quantization_config" in config:
+        raise InputError(f'model "{name}" is quantised. Use the unquantised model.')
+
+
+def _check_context_length(name: str, text_config: TextConfig, max_seq_len: int) -> None:
+    limit = text_config.get("max_position_embeddings") or text_config.get("n_positions")
+    if limit and max_seq_len > limit:
+        raise InputError(f'max_seq_len = {max_seq_len}, but "{name}" takes {limit} tokens. Set max_seq_len = {limit}.')
+
+
+def _check_position_encoding(name: str, text_config: TextConfig, max_seq_len: int) -> None:
+    threshold = model_families.longrope_threshold(text_config)
+    if threshold and max_seq_len > threshold:
+        raise InputError(
+            f'"{name}" encodes positions differently once any sequence of a pass exceeds {threshold} tokens, so '
+            f"sampler and trainer would disagree. Set max_seq_len = {threshold}."
+        )
+
+
+class _MlpShape(NamedTuple):
+    dense_size: int  # the intermediate size that every token goes through, on average over the blocks
+    sparse_layers: int = 0  # the blocks that have experts
+    expert_size: int = 0  # the intermediate size of one expert
+
+
+def _read_shape(folder: Path, config: dict[str, Any], text_config: TextConfig) -> ModelInfo:
+    layers = _size(text_config, "num_hidden_layers", "n_layer", default=32)
+    hidden_size = _size(text_config, "hidden_size", "n_embd", default=4096)
+    heads = _size(text_config, "num_attention_heads", "n_head", default=1)
+    key_value_heads = _size(text_config, "num_key_value_heads", default=heads)
+    head_size = _size(text_config, "head_dim", default=hidden_size // heads)
+    vocabulary = _size(text_config, "vocab_size", default=2**18)
+    experts = _size(text_config, *model_families.EXPERT_COUNT_KEYS, default=0)
+    experts_per_token = _size(text_config, "num_experts_per_tok", default=0)
+    tied = bool(text_config.get("tie_word_embeddings", config.get("tie_word_embeddings", True)))
+    mlp = _read_mlp_shape(text_config, layers, hidden_size, experts)
+
+    # Each of these counts parameters. An MLP has three matrices.
+    attention = 2 * hidden_size * (heads + key_value_heads) * head_size
+    dense_mlp = 3 * hidden_size * mlp.dense_size
+    expert = 3 * hidden_size * mlp.expert_size
+    router = hidden_size * experts
+    embeddings = vocabulary * hidden_size
+    head = 0 if tied else embeddings
+    parameters = layers * (attention + dense_mlp) + mlp.sparse_layers * (experts * expert + router) + embeddings + head
+
+    return ModelInfo(
+        folder=folder,
+        parameters=parameters,
+        layers=layers,
+        hidden_size=hidden_size,
+        heads=heads,
+        multimodal="vision_config" in config,
+        key_value_heads=key_value_heads,
+        head_size=head_size,
+        intermediate_size=mlp.dense_size,
+        vocabulary=vocabulary,
+        allows_prefix_tree=model_families.allows_prefix_tree(text_config),
+        experts=experts,
+        routed_size=experts_per_token * mlp.expert_size,
+        experts_per_token=experts_per_token,
+        tied=tied,
+        model_type=config["model_type"],
+        idle_parameters=mlp.sparse_layers * (experts - experts_per_token) * expert,
+        recurrent_state_bytes=model_families.recurrent_state_bytes(text_config),
     )
 
 
-def _recurrent_state_bytes(text: dict[str, Any]) -> int:
-    """A matrix for each head, and the last inputs of a convolution, counted in fp32."""
-    key_size, value_size = text.get("linear_key_head_dim", 0), text.get("linear_value_head_dim", 0)
-    keys, values = text.get("linear_num_key_heads", 0) * key_size, text.get("linear_num_value_heads", 0) * value_size
-    return 4 * (values * key_size + (2 * keys + values) * text.get("linear_conv_kernel_dim", 4))
+def _read_mlp_shape(text_config: TextConfig, layers: int, hidden_size: int, experts: int) -> _MlpShape:
+    # With this default, three matrices have as many weights as GPT-2's two of 4 * hidden_size.
+    intermediate_size = _size(text_config, "intermediate_size", "n_inner", default=8 * hidden_size // 3)
+    if experts <= 1:
+        return _MlpShape(intermediate_size)
+
+    dense_layers = text_config.get("mlp_only_layers") or ()
+    first_sparse_layer = _size(text_config, "first_k_dense_replace", default=0)
+    sparse_step = _size(text_config, "decoder_sparse_step", default=1)
+    sparse_layers = 0
+    for layer in range(first_sparse_layer, layers):
+        if layer not in dense_layers and (layer + 1) % sparse_step == 0:
+            sparse_layers += 1
+
+    expert_size = _size(text_config, "moe_intermediate_size", default=intermediate_size)
+    shared_experts = _size(text_config, "n_shared_experts", default=0)
+    all_dense_sizes = (layers - sparse_layers) * intermediate_size + sparse_layers * shared_experts * expert_size
+    return _MlpShape(all_dense_sizes // layers, sparse_layers, expert_size)
+
+
+def _size(text_config: TextConfig, *keys: str, default: int) -> int:
+    """Returns the value of the first of the keys that is set. Families name the same size differently."""
+    for key in keys:
+        if text_config.get(key):
+            return int(text_config[key])
+    return default
 
 
 def _count_parameters(path: Path) -> int:

@@ -10,6 +10,11 @@ import psutil
 from rl_core.errors import InputError
 
 MIB = 2**20
+NVIDIA_SMI = [
+    "nvidia-smi",
+    "--query-gpu=index,uuid,name,memory.total,memory.free,compute_cap,driver_version",
+    "--format=csv,noheader,nounits",
+]
 
 
 @dataclass(frozen=True)
@@ -33,58 +38,76 @@ class Machine:
     cores: int
     free_bytes: int
     apple_gpu: bool = False
-    trouble: str = ""  # why nvidia-smi failed
+    nvidia_smi_error: str = ""
 
 
 def find_machine() -> Machine:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(cores, psutil.cpu_count(logical=False) or cores)
-    if (limit := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
-        cores = max(1, int(limit))
-    gpus, trouble = _all_gpus()
+    gpus, nvidia_smi_error = _query_gpus()
     return Machine(
-        trouble=trouble,
-        gpus=visible(gpus, os.environ.get("CUDA_VISIBLE_DEVICES")),
-        cores=cores,
+        gpus=visible_gpus(gpus, os.environ.get("CUDA_VISIBLE_DEVICES")),
+        cores=_usable_cores(),
         free_bytes=psutil.virtual_memory().available,
-        apple_gpu=(platform.system(), platform.machine()) == ("Darwin", "arm64"),
+        apple_gpu=platform.system() == "Darwin" and platform.machine() == "arm64",
+        nvidia_smi_error=nvidia_smi_error,
     )
 
 
-def visible(gpus: list[Gpu], setting: str | None) -> list[Gpu]:
-    """Applies CUDA_VISIBLE_DEVICES: indices, or UUIDs that may be shortened. A negative index ends the list."""
+def visible_gpus(gpus: list[Gpu], setting: str | None) -> list[Gpu]:
+    """Applies CUDA_VISIBLE_DEVICES, which lists indices, or UUIDs that may be shortened. A negative index ends it."""
     if setting is None or not gpus:
         return gpus
     chosen: list[Gpu] = []
-    for entry in (entry.strip() for entry in setting.split(",")):
+    for entry in map(str.strip, setting.split(",")):
         if not entry or entry.startswith("-"):
             break
         if entry.startswith("MIG-"):
             raise InputError("CUDA_VISIBLE_DEVICES names a MIG slice. Only whole GPUs are supported.")
-        matches = [
-            gpu for gpu in gpus if entry == str(gpu.index) or (entry[:4] == "GPU-" and gpu.uuid.startswith(entry))
-        ]
+        matches = [gpu for gpu in gpus if _is_named_by(gpu, entry)]
         if len(matches) != 1 or matches[0] in chosen:
             known = ", ".join(f"{gpu.index} ({gpu.uuid})" for gpu in gpus)
             raise InputError(f'CUDA_VISIBLE_DEVICES: "{entry}" must name one GPU, once. This machine has: {known}.')
-        chosen += matches
+        chosen.append(matches[0])
     return chosen
 
 
-def _all_gpus() -> tuple[list[Gpu], str]:
-    fields = "index,uuid,name,memory.total,memory.free,compute_cap,driver_version"
-    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+def _is_named_by(gpu: Gpu, entry: str) -> bool:
+    if entry.startswith("GPU-"):
+        return gpu.uuid.startswith(entry)
+    return entry == str(gpu.index)
+
+
+def _usable_cores() -> int:
+    """Returns OMP_NUM_THREADS if it is set, or else the physical cores that this process may run on."""
+    stated = os.environ.get("OMP_NUM_THREADS", "")
+    if stated.isdecimal():
+        return max(1, int(stated))
+    logical = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):  # macOS lacks it
+        logical = len(os.sched_getaffinity(0))
+    physical = psutil.cpu_count(logical=False) or logical
+    return min(logical, physical)
+
+
+def _query_gpus() -> tuple[list[Gpu], str]:
+    """Returns all of the machine's GPUs, and a message if nvidia-smi is installed but fails."""
     try:
-        listing = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout
+        listing = subprocess.run(NVIDIA_SMI, capture_output=True, text=True, check=True, timeout=60).stdout
     except OSError:
         return [], ""
     except subprocess.SubprocessError as error:
-        return [], f"nvidia-smi failed, so no GPU is used: {str(getattr(error, 'stdout', '') or error).strip()}"
-    gpus = []
-    for line in listing.splitlines():
-        index, uuid, name, total, free, capability, driver = (cell.strip() for cell in line.split(","))
-        memory = psutil.virtual_memory()  # a GPU that shares the machine's memory reports none of its own
-        sizes = (int(total) * MIB, int(free) * MIB) if total.isdecimal() else (memory.total, memory.available)
-        major, minor = capability.split(".")
-        gpus.append(Gpu(int(index), uuid, name, *sizes, (int(major), int(minor)), driver))
-    return gpus, ""
+        reason = getattr(error, "stdout", "") or error
+        return [], f"nvidia-smi failed, so no GPU is used: {str(reason).strip()}"
+    return [_parse_gpu(line) for line in listing.splitlines()], ""
+
+
+def _parse_gpu(line: str) -> Gpu:
+    index, uuid, name, total_mib, free_mib, capability, driver = map(str.strip, line.split(","))
+    if total_mib.isdecimal():
+        total_bytes = int(total_mib) * MIB
+        free_bytes = int(free_mib) * MIB
+    else:  # a GPU that shares the machine's memory reports none
+        memory = psutil.virtual_memory()
+        total_bytes = memory.total
+        free_bytes = memory.available
+    major, minor = capability.split(".")
+    return Gpu(int(index), uuid, name, total_bytes, free_bytes, (int(major), int(minor)), driver)

@@ -1,13 +1,13 @@
-"""The ways to share out a machine's GPUs, best first. Whether one fits is for `placement.py` to say."""
+"""Lists the ways to split a machine's GPUs between the services, best first. `fit.py` says whether one fits."""
 
-from itertools import filterfalse
+from itertools import product
 from typing import Literal, NamedTuple
 
 from rl.models.model_info import ModelInfo
 from rl_core.config import Config
 from rl_core.errors import InputError
 
-Role = Literal["both", "trainer", "inference"]
+Role = Literal["both", "trainer", "inference"]  # the services that a machine runs
 
 
 class GpuSplit(NamedTuple):
@@ -18,53 +18,85 @@ class GpuSplit(NamedTuple):
     tensor_parallel: int
 
     @property
-    def serving(self) -> int:
+    def inference_gpus(self) -> int:
         return self.replicas * self.tensor_parallel
 
-
-def widths(model: ModelInfo, backend: str) -> list[int]:
-    """Tensor parallelism must share out the attention heads evenly."""
-    heads = model.key_value_heads
-    even = [n for n in (1, 2, 4, 8, 16, 32, 64) if not model.heads % n and not max(n, heads) % min(n, heads)]
-    return even if backend == "vllm" else [1]
+    def spare_gpus(self, gpus: int) -> int:
+        """Returns how many of the GPUs stay unused. It is negative if the services overlap."""
+        return gpus - self.ranks - self.inference_gpus
 
 
-def layouts(config: Config, gpus: int, model: ModelInfo, backend: str, role: Role) -> list[GpuSplit]:
-    """Half for each service, in as many replicas as can be; then less even splits; then both on the same GPUs."""
-    stated, possible = config.inference, widths(model, backend)
-    if stated.tensor_parallel not in (None, *possible) and role != "trainer":
-        raise InputError(
-            f"inference.tensor_parallel = {stated.tensor_parallel} does not divide this model's {model.heads} heads "
-            f"and {model.key_value_heads} key-value heads. Choose from: {', '.join(map(str, possible))}."
-        )
-    servers = [
-        (replicas, width)
-        for width in ([stated.tensor_parallel] if stated.tensor_parallel else possible)
-        for replicas in ([stated.replicas] if stated.replicas else range(1, gpus + 1))
-        if replicas * width <= gpus
-    ]
-    machines = (config.machines or (1, 0))[0]
-    trainers = [config.trainer.ranks] if config.trainer.ranks else range(1, gpus + 1)
-    trainers = [ranks for ranks in trainers if ranks <= gpus and not ranks * machines % config.trainer.copies]
-    every = [
-        GpuSplit(ranks, *server)
-        for ranks in ([0] if role == "inference" else trainers)
-        for server in ([(0, 1)] if role == "trainer" else servers)
-    ]
+class _Replicas(NamedTuple):
+    number: int
+    tensor_parallel: int
 
-    def cost(layout: GpuSplit) -> tuple[float, ...]:
-        spare = gpus - layout.ranks - layout.serving
-        if spare < 0:
-            return 1, -layout.ranks, -layout.serving, layout.tensor_parallel
-        return 0, spare, abs(layout.serving - gpus / 2 + 0.1), layout.tensor_parallel
 
-    def could_grow(layout: GpuSplit) -> bool:
-        """Whether it leaves GPUs unused for no reason."""
-        spare = gpus - layout.ranks - layout.serving
-        for_ranks, for_replicas = (gpus, gpus) if spare < 0 else (layout.ranks + spare, layout.serving + spare)
-        more = layout.replicas + 1, layout.tensor_parallel
-        return (role != "inference" and any(layout.ranks < ranks <= for_ranks for ranks in trainers)) or (
-            role != "trainer" and more in servers and more[0] * more[1] <= for_replicas
-        )
+def trainer_machines(config: Config) -> int:
+    trainers, _ = config.machines or (1, 0)
+    return trainers
 
-    return sorted(filterfalse(could_grow, every), key=cost)
+
+def tensor_parallel_sizes(model: ModelInfo, backend: str) -> list[int]:
+    """Returns the numbers of GPUs among which a replica can share out the model's attention heads evenly."""
+    if backend != "vllm":
+        return [1]
+    sizes = []
+    for size in (1, 2, 4, 8, 16, 32, 64):
+        # Where the GPUs outnumber the key-value heads, vLLM copies each of those heads to several.
+        key_value_heads_fit = model.key_value_heads % size == 0 or size % model.key_value_heads == 0
+        if model.heads % size == 0 and key_value_heads_fit:
+            sizes.append(size)
+    return sizes
+
+
+def gpu_splits(config: Config, gpus: int, model: ModelInfo, backend: str, role: Role) -> list[GpuSplit]:
+    """Returns the splits that the config allows, best first.
+
+    The best gives each service half of the GPUs, in as many replicas as can be. Less even splits follow, and then
+    those in which both services use the same GPUs.
+    """
+    rank_choices = [0] if role == "inference" else _rank_choices(config, gpus)
+    replica_choices = [_Replicas(0, 1)] if role == "trainer" else _replica_choices(config, gpus, model, backend)
+
+    def could_grow(split: GpuSplit) -> bool:
+        """Tells whether either service could take more GPUs at no cost to the other."""
+        spare = split.spare_gpus(gpus)
+        overlap = spare < 0
+        most_ranks = gpus if overlap else split.ranks + spare
+        if any(split.ranks < ranks <= most_ranks for ranks in rank_choices):
+            return True
+        most_inference_gpus = gpus if overlap else split.inference_gpus + spare
+        one_more = _Replicas(split.replicas + 1, split.tensor_parallel)
+        return one_more in replica_choices and one_more.number * one_more.tensor_parallel <= most_inference_gpus
+
+    def cost(split: GpuSplit) -> tuple[float, ...]:
+        spare = split.spare_gpus(gpus)
+        overlap = spare < 0
+        if overlap:
+            return overlap, -split.ranks, -split.inference_gpus, split.tensor_parallel
+        imbalance = abs(split.inference_gpus - gpus / 2 + 0.1)  # the 0.1 gives an odd GPU to the trainer
+        return overlap, spare, imbalance, split.tensor_parallel
+
+    splits = [GpuSplit(ranks, *replicas) for ranks, replicas in product(rank_choices, replica_choices)]
+    return sorted((split for split in splits if not could_grow(split)), key=cost)
+
+
+def _rank_choices(config: Config, gpus: int) -> list[int]:
+    """Returns the possible numbers of ranks on this machine. `trainer.copies` must divide all machines' ranks."""
+    candidates = [config.trainer.ranks] if config.trainer.ranks else range(1, gpus + 1)
+    machines = trainer_machines(config)
+    return [ranks for ranks in candidates if ranks <= gpus and (ranks * machines) % config.trainer.copies == 0]
+
+
+def _replica_choices(config: Config, gpus: int, model: ModelInfo, backend: str) -> list[_Replicas]:
+    stated = config.inference
+    sizes = tensor_parallel_sizes(model, backend)
+    if stated.tensor_parallel is not None:
+        if stated.tensor_parallel not in sizes:
+            raise InputError(
+                f"inference.tensor_parallel = {stated.tensor_parallel} does not divide this model's {model.heads} "
+                f"heads and {model.key_value_heads} key-value heads. Choose from: {', '.join(map(str, sizes))}."
+            )
+        sizes = [stated.tensor_parallel]
+    numbers = [stated.replicas] if stated.replicas else range(1, gpus + 1)
+    return [_Replicas(number, size) for size, number in product(sizes, numbers) if number * size <= gpus]

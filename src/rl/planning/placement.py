@@ -1,33 +1,32 @@
 """Decides which service runs on which device, and with how much memory and how many threads."""
 
-import dataclasses
-from bisect import bisect_left
 from dataclasses import dataclass, field
-from typing import Literal
 
 from msgspec.structs import replace
 
-from inference.vllm import NO_FLOAT16
 from rl.models.model_info import ModelInfo
+from rl.planning.advice import advise_on_gpus
+from rl.planning.backend import Backend, choose_backend, choose_dtype
 from rl.planning.devices import Gpu, Machine
-from rl.planning.layouts import GpuSplit, Role, layouts, widths
-from rl.planning.memory import GIB, MemoryModel, Parts
-from rl.planning.sizing import HEADROOM, size_inference, size_trainer
+from rl.planning.fit import MemoryPool, fit_memory
+from rl.planning.layouts import GpuSplit, Role, gpu_splits, trainer_machines
+from rl.planning.memory import MemoryModel
+from rl.planning.tuning import MemoryParts
 from rl_core.config import Config
 from rl_core.errors import InputError
 from rl_core.sizes import Dtype, Sizes
 
-Backend = Literal["vllm", "embedded", "attached"]
-
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_CPU_BILLIONS = 1.0
-MACHINE_GPUS, MOST_RANKS = 8, 1024  # within which a layout that fits is looked for
-USEFUL_CACHE = 32  # rollouts of max_seq_len. With less, a replica is better spread over more GPUs
-TRAINER_SHARE = 0.5  # of the memory that is left on a shared device once both services have the least they need
+# These count the rollouts of max_seq_len that a replica's KV cache holds.
+USEFUL_CACHE = 32  # with fewer, the replica is better spread over more GPUs
+CRAMPED_CACHE = 8  # with fewer, the user is warned
 
 
 @dataclass
 class Placement:
+    """Says where the services of one machine run, with which sizes, and whether they fit."""
+
     backend: Backend
     dtype: Dtype
     ranks: int
@@ -35,9 +34,9 @@ class Placement:
     trainer_threads: int  # for each rank
     inference_device: str
     inference_gpus: list[Gpu]
-    inference_threads: int
+    inference_threads: int  # for each replica
     sizes: Sizes = field(default_factory=Sizes)
-    needs: dict[str, Parts] = field(default_factory=dict)  # of the trainer and of inference, on each of their devices
+    needs: dict[str, MemoryParts] = field(default_factory=dict)  # of "trainer" and "inference", on each device
     shortage: str = ""  # why it does not fit
     gpus_needed: int | None = None  # of this size, if it does not fit and some number would do
     replicas: int = 1
@@ -46,11 +45,17 @@ class Placement:
 
     @property
     def tensor_parallel(self) -> int:
-        return max(1, len(self.inference_gpus) // max(self.replicas, 1))
+        if not self.inference_gpus:
+            return 1
+        return len(self.inference_gpus) // self.replicas
 
     @property
     def inference_bytes(self) -> int:
         return sum(self.needs.get("inference", {}).values())
+
+    @property
+    def starts_vllm(self) -> bool:
+        return self.backend == "vllm" and self.replicas > 0
 
     @property
     def shares_a_gpu(self) -> bool:
@@ -58,39 +63,77 @@ class Placement:
 
     @property
     def caution(self) -> str:
-        cramped = self.backend == "vllm" and self.inference_gpus and self.cached_rollouts < USEFUL_CACHE // 4
-        text = f"a replica's KV cache holds only {self.cached_rollouts} rollouts of max_seq_len, so sampling is slow."
-        return text if cramped and not self.shortage else ""
+        """A warning about a placement that fits but is slow, or an empty string."""
+        vllm_on_gpus = self.starts_vllm and self.inference_gpus
+        if self.shortage or not vllm_on_gpus or self.cached_rollouts >= CRAMPED_CACHE:
+            return ""
+        return f"a replica's KV cache holds only {self.cached_rollouts} rollouts of max_seq_len, so sampling is slow."
 
     def describe(self) -> str:
-        def where(gpus: list[Gpu], threads: int) -> str:
-            if gpus:
-                return f"GPU {', '.join(str(gpu.index) for gpu in gpus)} ({gpus[0].name})"
-            return f"{threads} CPU thread{'s' * (threads > 1)}"
+        """Returns a line such as "trainer: 1 rank on GPU 1 (H100); inference: vllm on GPU 0 (H100); bfloat16"."""
+        clauses = []
+        if self.ranks:
+            devices = _describe_devices(self.trainer_gpus, self.trainer_threads * self.ranks)
+            clauses.append(f"trainer: {_counted(self.ranks, 'rank')} on {devices}")
+        if self.replicas or self.backend == "attached":
+            clauses.append(f"inference: {self._describe_inference()}")
+        if self.sizes.shared_cores:
+            clauses.append("either borrows the other's while it is idle")
+        clauses.append(self.dtype)
+        return "; ".join(clauses)
 
-        several = f", {self.replicas} replicas" * (self.replicas > 1)
-        width = f", {self.tensor_parallel} GPUs each" if several else ", tensor-parallel"
-        inference = f"{self.backend}{several}{width * (self.tensor_parallel > 1)}"
-        inference += f" on {where(self.inference_gpus, self.inference_threads * self.replicas)}"
+    def _describe_inference(self) -> str:
         if self.backend == "attached":
-            inference = "attached"
-        elif self.inference_device == "mps":
-            inference = "embedded on the Apple GPU"
-        if not self.ranks:
-            return f"inference: {inference}; {self.dtype}"
-        trainer = where(self.trainer_gpus, self.trainer_threads * self.ranks)
-        trainer = f"{self.ranks} rank{'s' * (self.ranks > 1)} on {trainer}"
-        if not self.replicas and self.backend != "attached":
-            return f"trainer: {trainer}; {self.dtype}"
-        lending = "; either borrows the other's while it is idle" * bool(self.sizes.shared_cores)
-        return f"trainer: {trainer}; inference: {inference}{lending}; {self.dtype}"
+            return "attached"
+        if self.inference_device == "mps":
+            return "embedded on the Apple GPU"
+        words: list[str] = [self.backend]
+        if self.replicas > 1:
+            words.append(f"{self.replicas} replicas")
+        if self.tensor_parallel > 1:
+            words.append(f"{self.tensor_parallel} GPUs each" if self.replicas > 1 else "tensor-parallel")
+        devices = _describe_devices(self.inference_gpus, self.inference_threads * self.replicas)
+        return f"{', '.join(words)} on {devices}"
 
 
-NOWHERE = Placement("attached", "float32", 0, [], 0, "cpu", [], 0, replicas=0)
+# This is the placement of a machine that runs neither service.
+NOWHERE = Placement(
+    backend="attached",
+    dtype="float32",
+    ranks=0,
+    trainer_gpus=[],
+    trainer_threads=0,
+    inference_device="cpu",
+    inference_gpus=[],
+    inference_threads=0,
+    replicas=0,
+)
+
+
+def place(config: Config, machine: Machine, model: ModelInfo, role: Role = "both") -> Placement:
+    """Returns the best placement of the services that `role` names. If none fits, its `shortage` says what to do.
+
+    An eval has only inference. SFT, and a run with an attached server, have only the trainer.
+    """
+    billions_to_train = 0 if role == "inference" else model.parameters / 1e9
+    gpus = usable_gpus(config, machine, billions_to_train)
+    if role == "both" and (config.is_sft or config.inference.url):
+        role = "trainer"
+    if not gpus:
+        return _with_memory(_on_cpus(config, machine, role), config, machine, model)
+
+    placement = _best_on_gpus(config, machine, model, role)
+    if placement is None:
+        raise InputError(
+            f"{_stated_split(config)}: there is no such split of {_counted(len(gpus), 'GPU')}. Leave it to the plan."
+        )
+    if placement.shortage:
+        _add_advice(placement, config, machine, model, role)
+    return placement
 
 
 def usable_gpus(config: Config, machine: Machine, billions: float) -> list[Gpu]:
-    """The GPUs to train on. Refuses to crawl through a large model on the CPU, unless the user chose that."""
+    """Returns the GPUs to train on. It refuses to crawl through a large model on a CPU, unless the user chose that."""
     if config.device == "cuda" and not machine.gpus:
         raise InputError('device = "cuda", but nvidia-smi and CUDA_VISIBLE_DEVICES leave no GPU.')
     if config.device == "auto" and not machine.gpus and billions >= MAX_CPU_BILLIONS:
@@ -102,186 +145,156 @@ def usable_gpus(config: Config, machine: Machine, billions: float) -> list[Gpu]:
     return [] if config.device == "cpu" else machine.gpus
 
 
-def place(config: Config, machine: Machine, model: ModelInfo, role: Role = "both") -> Placement:
-    """`role` is what this machine runs. An eval has only inference, and SFT only the trainer."""
-    gpus = usable_gpus(config, machine, 0 if role == "inference" else model.parameters / 1e9)
-    role = "trainer" if role == "both" and (config.is_sft or config.inference.url) else role
-    if not gpus:
-        return _fit(_on_cpus(config, machine, role), config, machine, model)
-    if not (placement := _best(config, machine, model, role)):
-        stated = {
-            "trainer.distributed": config.trainer.ranks,
-            "trainer.copies": config.trainer.copies > 1 and config.trainer.copies,
-        }
-        stated |= {f"inference.{key}": getattr(config.inference, key) for key in ("replicas", "tensor_parallel")}
-        settings = ", ".join(f"{key} = {value}" for key, value in stated.items() if value)
-        raise InputError(
-            f"{settings}: there is no such split of {len(gpus)} GPU{'s' * (len(gpus) > 1)}. Leave it to the plan."
-        )
-    if placement.shortage:
-        placement.gpus_needed, advice = _gpus_needed(config, machine, model, role)
-        others = "Or lower max_seq_len, use a smaller model" + ", or set trainer.cpu_offload" * (role != "inference")
-        # With several GPUs too few, what one of them lacks says little.
-        placement.shortage = advice + (f"{others}." if placement.gpus_needed and len(gpus) > 1 else placement.shortage)
-    return placement
+def _best_on_gpus(config: Config, machine: Machine, model: ModelInfo, role: Role) -> Placement | None:
+    """Returns the best placement that fits well, or else the best that fits at all, or else the best that does not.
+
+    It returns None if the config's settings allow no split of the GPUs.
+    """
+    dtype = choose_dtype(config, machine.gpus, model.model_type)
+    backend = choose_backend(config, machine.gpus, dtype)
+    tried = []
+    for split in gpu_splits(config, len(machine.gpus), model, backend, role):
+        placement = _with_memory(_on_gpus(split, machine, backend, dtype), config, machine, model)
+        if _fits_well(placement):
+            return placement
+        tried.append(placement)
+    fitting = [placement for placement in tried if not placement.shortage]
+    if fitting:
+        return fitting[0]
+    return tried[0] if tried else None
 
 
-def _best(config: Config, machine: Machine, model: ModelInfo, role: Role) -> Placement | None:
-    """If none fits, the one that would be best."""
-    gpus, (backend, dtype), tried = machine.gpus, choose_engine(config, machine.gpus, model.model_type), []
-    for layout in layouts(config, len(gpus), model, backend, role):
-        tried.append(found := _fit(_on_gpus(layout, machine, backend, dtype), config, machine, model))
-        useful = backend != "vllm" or not layout.replicas or found.cached_rollouts >= USEFUL_CACHE
-        if not found.shortage and useful and not found.shares_a_gpu:
-            return found
-    return min(tried, key=lambda each: bool(each.shortage), default=None)
+def _fits_well(placement: Placement) -> bool:
+    if placement.shortage or placement.shares_a_gpu:
+        return False
+    return not placement.starts_vllm or placement.cached_rollouts >= USEFUL_CACHE
 
 
-def _gpus_needed(config: Config, machine: Machine, model: ModelInfo, role: Role) -> tuple[int | None, str]:
-    """Of this size, and empty."""
-    size = min(gpu.total_bytes for gpu in machine.gpus)
-    card = dataclasses.replace(machine.gpus[0], total_bytes=size, free_bytes=size)
-    needs = f"It needs at least {{}} GPUs of {size / GIB:.0f} GiB"
-    unstated = {"trainer": {"ranks": None, "machines": 0}, "inference": {"replicas": None, "tensor_parallel": None}}
-    free = config.model_copy(update={key: getattr(config, key).model_copy(update=it) for key, it in unstated.items()})
-
-    def fits(count: int, role: Role) -> bool:
-        other = dataclasses.replace(machine, gpus=[dataclasses.replace(card, index=at) for at in range(count)])
-        return bool((found := _best(free, other, model, role)) and not found.shortage)
-
-    if count := next((count for count in range(1, MACHINE_GPUS + 1) if fits(count, role)), 0):
-        if count > len(machine.gpus):
-            return count, f"{needs.format(count)}. "
-        return None, "The GPUs would do if they were empty, and the split were left to the plan. "
-    backend, dtype = choose_engine(config, machine.gpus, model.model_type)
-    memory = MemoryModel.of(config, model, True, dtype)
-
-    def trains(ranks: int) -> bool:
-        return sum(memory.trainer(size_trainer(memory, ranks, 0), ranks).values()) <= size
-
-    def serves(width: int) -> bool:
-        return (
-            sum(memory.inference(backend, size_inference(memory, backend, Sizes(), 0, width), width).values()) <= size
-        )
-
-    ranks = 0 if role == "inference" else bisect_left(range(1, MOST_RANKS + 1), True, key=trains) + 1
-    width = 0 if role == "trainer" else next(filter(serves, widths(model, backend)), None)
-    if ranks > MOST_RANKS or width is None:
-        return None, f"No number of GPUs of {size / GIB:.0f} GiB is enough: it needs larger ones. "
-    ranks *= config.trainer.copies
-    if role == "trainer" and config.machines:
-        machines = -(-ranks // len(machine.gpus))
-        return ranks, f"{needs.format(ranks)} for the trainer: set trainer.machines = {machines}. "
-    parts = [f"{count} for {name}" for name, count in (("the trainer", ranks), ("inference", width)) if count]
-    advice = f"{needs.format(ranks + width)}: {' and '.join(parts)}, on several machines"
-    beyond = ", and a replica over several is one that you start yourself, for inference.url" * (width > MACHINE_GPUS)
-    return ranks + width, f"{advice} (trainer.machines, inference.machines){beyond}. "
-
-
-def _without_cuda(config: Config, machine: Machine, backend: Backend) -> str:
-    return "mps" if machine.apple_gpu and config.device == "auto" and backend == "embedded" else "cpu"
-
-
-def choose_engine(config: Config, gpus: list[Gpu], model_type: str = "") -> tuple[Backend, Dtype]:
-    inference, dtype = config.inference, _choose_dtype(config, gpus, model_type)
-    if inference.url:
-        return "attached", dtype
-    fits_vllm = bool(gpus) and (dtype == "float16" or (dtype == "bfloat16" and all(gpu.has_bf16 for gpu in gpus)))
-    if inference.backend == "vllm" or inference.python or inference.args:
-        if gpus and not fits_vllm:
-            raise InputError(
-                f"on a GPU, vLLM runs only in 16 bits that the GPU has, and this run is in {dtype}. "
-                'Set dtype = "auto", or use inference.backend = "embedded".'
-            )
-        return "vllm", dtype
-    return "vllm" if fits_vllm and inference.backend == "auto" else "embedded", dtype
-
-
-def _choose_dtype(config: Config, gpus: list[Gpu], model_type: str) -> Dtype:
-    without_bf16 = [gpu for gpu in gpus if not gpu.has_bf16]
-    if config.dtype == "float16" and model_type in NO_FLOAT16:
-        raise InputError(f'a {model_type} model overflows in float16. Set dtype = "auto".')
-    if config.dtype != "auto":
-        return config.dtype
-    if not gpus or (without_bf16 and model_type in NO_FLOAT16):
-        return "float32"
-    return "float16" if without_bf16 else "bfloat16"
+def _on_gpus(split: GpuSplit, machine: Machine, backend: Backend, dtype: Dtype) -> Placement:
+    attached = backend == "attached"
+    processes = split.ranks + split.inference_gpus + 1  # the last is the orchestrator
+    threads = max(1, machine.cores // processes)
+    return Placement(
+        backend=backend,
+        dtype=dtype,
+        ranks=split.ranks,
+        trainer_gpus=machine.gpus[len(machine.gpus) - split.ranks :],
+        trainer_threads=threads,
+        inference_device="cuda",
+        inference_gpus=[] if attached else machine.gpus[: split.inference_gpus],
+        inference_threads=threads,
+        replicas=0 if attached else split.replicas,
+    )
 
 
 def _on_cpus(config: Config, machine: Machine, role: Role) -> Placement:
-    (backend, dtype), cores = choose_engine(config, []), machine.cores
-    ranks = 0 if role == "inference" else config.trainer.ranks or 1
-    replicas = 0 if role == "trainer" or backend == "attached" else config.inference.replicas or 1
-    if (world := ranks * (config.machines or (1, 0))[0]) % config.trainer.copies:
-        raise InputError(f"trainer.copies = {config.trainer.copies} must divide the ranks, which are {world}.")
+    dtype = choose_dtype(config, [])
+    backend = choose_backend(config, [], dtype)
+    ranks = 0
+    if role != "inference":
+        ranks = config.trainer.ranks or 1
+    replicas = 0
+    if role != "trainer" and backend != "attached":
+        replicas = config.inference.replicas or 1
+
+    world_size = ranks * trainer_machines(config)
+    if world_size % config.trainer.copies:
+        raise InputError(f"trainer.copies = {config.trainer.copies} must divide the ranks, which are {world_size}.")
     if replicas and (config.inference.tensor_parallel or 1) > 1:
         raise InputError("inference.tensor_parallel needs GPUs, and this run has none.")
-    device = _without_cuda(config, machine, backend)
+    on_apple_gpu = machine.apple_gpu and config.device == "auto" and backend == "embedded"
+
     # More busy threads than cores is many times slower. Without staleness the services take turns, so each gets all.
-    overlap = config.max_staleness > 0 and ranks and replicas and device == "cpu"
-    serving = max(1, cores // 2) if overlap else cores
-    trainer_threads = max(1, (cores - serving if overlap else cores) // max(ranks, 1))
-    sizes = Sizes(shared_cores=cores if overlap and backend == "embedded" and cores > 1 and replicas == 1 else 0)
-    threads = max(1, serving // max(replicas, 1))
-    return Placement(backend, dtype, ranks, [], trainer_threads, device, [], threads, sizes, replicas=replicas)
+    inference_cores = machine.cores
+    trainer_cores = machine.cores
+    shared_cores = 0
+    busy_at_once = config.max_staleness > 0 and ranks > 0 and replicas > 0 and not on_apple_gpu
+    if busy_at_once:
+        inference_cores = max(1, machine.cores // 2)
+        trainer_cores = machine.cores - inference_cores
+        if backend == "embedded" and replicas == 1 and machine.cores > 1:
+            shared_cores = machine.cores
 
-
-def _on_gpus(layout: GpuSplit, machine: Machine, backend: Backend, dtype: Dtype) -> Placement:
-    replicas = 0 if backend == "attached" else layout.replicas
-    training, serving = (
-        machine.gpus[len(machine.gpus) - layout.ranks :],
-        machine.gpus[: layout.serving * bool(replicas)],
+    return Placement(
+        backend=backend,
+        dtype=dtype,
+        ranks=ranks,
+        trainer_gpus=[],
+        trainer_threads=_threads_each(trainer_cores, ranks),
+        inference_device="mps" if on_apple_gpu else "cpu",
+        inference_gpus=[],
+        inference_threads=_threads_each(inference_cores, replicas),
+        sizes=Sizes(shared_cores=shared_cores),
+        replicas=replicas,
     )
-    threads = max(1, machine.cores // (layout.ranks + layout.serving + 1))
-    return Placement(backend, dtype, layout.ranks, training, threads, "cuda", serving, threads, replicas=replicas)
 
 
-def _fit(placement: Placement, config: Config, machine: Machine, model: ModelInfo) -> Placement:
-    """Fills in the sizes, the needs and any shortage."""
-    backend, devices = placement.backend, placement.tensor_parallel
-    ranks = placement.ranks * (config.machines or (1, 0))[0] // config.trainer.copies  # that share one copy
-    gpus = dict.fromkeys(placement.inference_gpus + placement.trainer_gpus)
-    memory = MemoryModel.of(config, model, bool(gpus), placement.dtype)
-    # Each device's name, its free bytes, and how many processes of the trainer and of inference it holds.
-    pools = [
-        (f"GPU {gpu.index}", gpu.free_bytes, int(gpu in placement.trainer_gpus), int(gpu in placement.inference_gpus))
-        for gpu in gpus
-    ] or [("This machine", machine.free_bytes, placement.ranks, placement.replicas)]
+def _threads_each(cores: int, processes: int) -> int:
+    return max(1, cores // max(processes, 1))
 
-    def trainer(room: float) -> tuple[Sizes, Parts]:
-        sizes = size_trainer(memory, ranks, int(room)) if ranks else Sizes()
-        return sizes, memory.trainer(sizes, ranks) if ranks else {}
 
-    def inference(sizes: Sizes, room: float) -> tuple[Sizes, Parts]:
-        if not placement.replicas:
-            return sizes, {}
-        sizes = size_inference(memory, backend, sizes, int(room), devices)
-        return sizes, memory.inference(backend, sizes, devices)
+def _with_memory(placement: Placement, config: Config, machine: Machine, model: ModelInfo) -> Placement:
+    """Fills in the placement's sizes, its needs and any shortage, and returns it."""
+    on_gpu = bool(placement.inference_gpus or placement.trainer_gpus)
+    memory = MemoryModel.of(config, model, on_gpu, placement.dtype)
+    if on_gpu:
+        pools = _gpu_pools(placement)
+    else:
+        pools = [MemoryPool("This machine", machine.free_bytes, placement.ranks, placement.replicas)]
+    ranks_per_copy = placement.ranks * trainer_machines(config) // config.trainer.copies
+    fit = fit_memory(memory, pools, placement.backend, ranks_per_copy, placement.tensor_parallel)
 
-    least_trainer, least_inference = sum(trainer(0)[1].values()), sum(inference(Sizes(), 0)[1].values())
-    rooms = [
-        least_trainer + (free - least_inference * both - least_trainer * count) * TRAINER_SHARE / count
-        if both
-        else free / count
-        for _, free, count, both in pools
-        if count
-    ]
-    sizes, trainer_parts = trainer(min(rooms, default=0))
-    trainer_bytes = sum(trainer_parts.values())
-    rooms = [(free * HEADROOM - trainer_bytes * count) / serves for _, free, count, serves in pools if serves]
-    sizes, inference_parts = inference(sizes, min(rooms, default=0))
-    placement.sizes = replace(sizes, shared_cores=placement.sizes.shared_cores)
-    placement.cached_rollouts = sizes.cache_bytes // max(memory.cache(config.max_seq_len, devices), 1)
-    placement.needs = {"trainer": trainer_parts, "inference": inference_parts}
-
-    for name, free, count, serves in pools:
-        needs = {"inference": placement.inference_bytes * serves, "the trainer": trainer_bytes * count}
-        if sum(needs.values()) > free and not placement.shortage:
-            wanted = " and ".join(f"{who} needs about {size / GIB:.1f}" for who, size in needs.items() if size)
-            other = "choose other GPUs with CUDA_VISIBLE_DEVICES" if gpus else "close other programs"
-            other += " or set trainer.cpu_offload" * bool(gpus and count and not config.trainer.cpu_offload)
-            lower = "max_seq_len" + " and trainer.micro_batch_tokens" * bool(config.trainer.micro_batch_tokens)
-            placement.shortage = (
-                f"{name} has {free / GIB:.1f} GiB free, but {wanted}. Lower {lower}, use a smaller model, or {other}."
-            )
+    rollout_bytes = memory.kv_cache_bytes(config.max_seq_len, placement.tensor_parallel)
+    placement.sizes = replace(fit.sizes, shared_cores=placement.sizes.shared_cores)
+    placement.cached_rollouts = fit.sizes.cache_bytes // max(rollout_bytes, 1)
+    placement.needs = {"trainer": fit.trainer, "inference": fit.inference}
+    placement.shortage = fit.shortage
     return placement
+
+
+def _gpu_pools(placement: Placement) -> list[MemoryPool]:
+    pools = []
+    for gpu in dict.fromkeys(placement.inference_gpus + placement.trainer_gpus):  # a shared GPU counts once
+        trainer_processes = placement.trainer_gpus.count(gpu)
+        inference_processes = placement.inference_gpus.count(gpu)
+        pools.append(MemoryPool(f"GPU {gpu.index}", gpu.free_bytes, trainer_processes, inference_processes))
+    return pools
+
+
+def _add_advice(placement: Placement, config: Config, machine: Machine, model: ModelInfo, role: Role) -> None:
+    """Adds to a placement that does not fit how many GPUs would do."""
+
+    def fits(other_config: Config, other_machine: Machine) -> bool:
+        best = _best_on_gpus(other_config, other_machine, model, role)
+        return best is not None and not best.shortage
+
+    memory = MemoryModel.of(config, model, on_gpu=True, dtype=placement.dtype)
+    advice = advise_on_gpus(memory, machine, placement.backend, role, fits)
+    details = placement.shortage
+    if advice.gpus_needed and len(machine.gpus) > 1:  # with several GPUs too few, what one of them lacks says little
+        offload = "" if role == "inference" else ", or set trainer.cpu_offload"
+        details = f"Or lower max_seq_len, use a smaller model{offload}."
+    placement.gpus_needed = advice.gpus_needed
+    placement.shortage = f"{advice.text} {details}"
+
+
+def _stated_split(config: Config) -> str:
+    """Lists the settings with which the user has restricted the split of the GPUs."""
+    settings = {
+        "trainer.distributed": config.trainer.ranks,
+        "trainer.copies": config.trainer.copies if config.trainer.copies > 1 else None,
+        "inference.replicas": config.inference.replicas,
+        "inference.tensor_parallel": config.inference.tensor_parallel,
+    }
+    return ", ".join(f"{key} = {value}" for key, value in settings.items() if value)
+
+
+def _describe_devices(gpus: list[Gpu], threads: int) -> str:
+    if not gpus:
+        return _counted(threads, "CPU thread")
+    indices = ", ".join(str(gpu.index) for gpu in gpus)
+    return f"GPU {indices} ({gpus[0].name})"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"

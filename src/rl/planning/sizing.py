@@ -1,5 +1,6 @@
-"""Chooses the token budget, recomputation, sharding, requests and cache: the fastest that fit the room there is."""
+"""Chooses the fastest sizes that fit in a given amount of memory, for the trainer and for inference."""
 
+import math
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -10,71 +11,113 @@ from rl_core.config import Config
 from rl_core.sizes import SHARED_TOKEN_WEIGHT, Sizes
 
 # A micro-batch should hold a group, so that its prompt runs once. Below this range the device idles; above, no gain.
-BUDGETS = {"cpu": (512, 2048), "cuda": (8192, 32768)}
-LEAST_BUDGET = {"cpu": 512, "cuda": 1024}  # below this, recomputing blocks costs less than smaller micro-batches do
-BUDGET_STEP = {"cpu": 128, "cuda": 256}
-REQUESTS = {("embedded", "cpu"): 64, ("embedded", "cuda"): 256, ("vllm", "cpu"): 128, ("vllm", "cuda"): 512}
-HEADROOM = 0.9  # of the room, for what the estimates miss
+EFFICIENT_MICRO_BATCH = {"cpu": (512, 2048), "cuda": (8192, 32768)}
+# Below this many tokens, activation checkpointing costs less than smaller micro-batches do.
+SMALL_MICRO_BATCH = {"cpu": 512, "cuda": 1024}
+MICRO_BATCH_STEP = {"cpu": 128, "cuda": 256}
+MAX_REQUESTS = {("embedded", "cpu"): 64, ("embedded", "cuda"): 256, ("vllm", "cpu"): 128, ("vllm", "cuda"): 512}
+EVAL_REQUESTS = 64  # an eval has this many in flight, however small the batch is
+USABLE_SHARE = 0.9  # of the memory. The rest is for what the estimates miss
 
 
-def size_trainer(memory: MemoryModel, ranks: int, room: int) -> Sizes:
-    """If nothing fits, the leanest."""
-    choices = list(_fastest_first(memory, ranks))
-    return next((each for each in choices if sum(memory.trainer(each, ranks).values()) <= room * HEADROOM), choices[-1])
+def size_trainer(memory: MemoryModel, ranks: int, available_bytes: int) -> Sizes:
+    """Returns the fastest sizes that fit. If none does, it returns those that need the least memory."""
+    choices = list(_trainer_sizes_fastest_first(memory, ranks))
+    for sizes in choices:
+        if sum(memory.trainer(sizes, ranks).values()) <= available_bytes * USABLE_SHARE:
+            return sizes
+    return choices[-1]
 
 
-def _fastest_first(memory: MemoryModel, ranks: int) -> Iterator[Sizes]:
-    config, (low, high) = memory.config, BUDGETS[memory.device]
-    shared = int(config.rollouts_per_example * config.max_seq_len * SHARED_TOKEN_WEIGHT)
-    best = config.trainer.micro_batch_tokens or max(config.max_seq_len, min(max(_group(config) + shared, low), high))
-    least = config.trainer.micro_batch_tokens or max(config.max_seq_len, LEAST_BUDGET[memory.device])
-    must_shard = not config.lora.enabled or config.trainer.cpu_offload or config.trainer.copies > 1
-    for shard_base in (True,) if must_shard else (False, True) if ranks > 1 else (False,):
-        for tokens in range(best, least, -BUDGET_STEP[memory.device]):
+def _trainer_sizes_fastest_first(memory: MemoryModel, ranks: int) -> Iterator[Sizes]:
+    """Shrinks the micro-batch, then checkpoints ever more blocks, and then tries all of that with a sharded model."""
+    config = memory.config
+    stated = config.trainer.micro_batch_tokens
+    largest = stated or _best_micro_batch(config, memory.device)
+    small = stated or max(config.max_seq_len, SMALL_MICRO_BATCH[memory.device])
+    all_blocks = memory.model.layers
+
+    for shard_base in _sharding_choices(memory, ranks):
+        for tokens in range(largest, small, -MICRO_BATCH_STEP[memory.device]):
             yield Sizes(tokens, 0, shard_base)
-        for blocks in range(memory.model.layers + 1):
-            yield Sizes(least, blocks, shard_base)
-        for tokens in () if config.trainer.micro_batch_tokens else (least // 2, least // 4, 0):
-            yield Sizes(max(tokens, config.max_seq_len), memory.model.layers, shard_base)
+        for blocks in range(all_blocks + 1):
+            yield Sizes(small, blocks, shard_base)
+        if not stated:
+            for tokens in (small // 2, small // 4, config.max_seq_len):
+                yield Sizes(max(tokens, config.max_seq_len), all_blocks, shard_base)
 
 
-def size_inference(memory: MemoryModel, backend: str, sizes: Sizes, room: int, devices: int = 1) -> Sizes:
-    """Adds requests and cache to `sizes`. If nothing fits, the leanest."""
+def _best_micro_batch(config: Config, device: str) -> int:
+    shared_tokens = int(config.rollouts_per_example * config.max_seq_len * SHARED_TOKEN_WEIGHT)
+    one_group = _max_group_tokens(config) + shared_tokens
+    low, high = EFFICIENT_MICRO_BATCH[device]
+    efficient = min(max(one_group, low), high)
+    return max(efficient, config.max_seq_len)
+
+
+def _sharding_choices(memory: MemoryModel, ranks: int) -> list[bool]:
+    trainer = memory.config.trainer
+    if memory.tuning.always_shards or trainer.cpu_offload or trainer.copies > 1:
+        return [True]
+    if ranks > 1:
+        return [False, True]
+    return [False]
+
+
+def size_inference(
+    memory: MemoryModel, backend: str, sizes: Sizes, available_bytes: int, tensor_parallel: int = 1
+) -> Sizes:
+    """Returns `sizes` with the number of requests and the KV cache filled in. If nothing fits, those are the least."""
     config = memory.config
-    in_flight = max(config.batch_size * (config.max_staleness + 1), 64)  # an eval has as many, whatever the batch
-    requests = min(in_flight, REQUESTS[backend, memory.device])
+    in_flight = max(config.batch_size * (config.max_staleness + 1), EVAL_REQUESTS)
+    requests = min(in_flight, MAX_REQUESTS[backend, memory.device])
     sizes = replace(sizes, requests=requests, cache_bytes=0)
-    spare = room - sum(memory.inference(backend, sizes, devices).values())
-    if (backend, memory.device) == ("vllm", "cpu"):
-        spare = VLLM_CPU_CACHE_GIB * GIB
-    elif backend == "embedded":  # on a GPU, vLLM takes all it is given
-        groups = -(-requests // config.rollouts_per_example)
-        # Padded rows share nothing, and exist twice while they are rearranged.
-        wanted = groups * _group(config) if memory.model.takes_trees else 3 * requests * config.max_seq_len
-        spare = min(spare, memory.cache(wanted))
-    sizes = replace(sizes, cache_bytes=max(spare, least_cache(memory, devices)))
-    return fit_requests(memory, sizes, devices) if backend == "vllm" else sizes
+    spare_bytes = available_bytes - sum(memory.inference(backend, sizes, tensor_parallel).values())
+
+    if backend == "embedded":
+        cache_bytes = min(spare_bytes, _most_useful_embedded_cache(memory, requests))
+    elif memory.on_gpu:
+        cache_bytes = spare_bytes  # vLLM takes all that it is given
+    else:
+        cache_bytes = VLLM_CPU_CACHE_GIB * GIB
+    sizes = replace(sizes, cache_bytes=max(cache_bytes, least_cache(memory, tensor_parallel)))
+    if backend == "vllm":
+        return fit_requests(memory, sizes, tensor_parallel)
+    return sizes
 
 
-def least_cache(memory: MemoryModel, devices: int = 1) -> int:
-    """A KV cache that is smaller than one group would sample its rollouts one after another."""
+def _most_useful_embedded_cache(memory: MemoryModel, requests: int) -> int:
     config = memory.config
-    tokens = max(_group(config), 2 * config.max_seq_len)
-    return memory.cache(tokens, devices) + config.rollouts_per_example * _recurrent_state(memory, devices)
+    if memory.model.allows_prefix_tree:
+        groups = math.ceil(requests / config.rollouts_per_example)
+        return memory.kv_cache_bytes(groups * _max_group_tokens(config))
+    # Padded rows share nothing, and exist twice while they are rearranged.
+    return memory.kv_cache_bytes(3 * requests * config.max_seq_len)
 
 
-def fit_requests(memory: MemoryModel, sizes: Sizes, devices: int = 1) -> Sizes:
-    """vLLM refuses to start if its cache cannot hold the recurrent state of as many requests as it may run."""
-    if not (state := _recurrent_state(memory, devices)):
+def least_cache(memory: MemoryModel, tensor_parallel: int = 1) -> int:
+    """Returns the bytes of a KV cache that holds one group. A smaller one would sample its rollouts one by one."""
+    config = memory.config
+    tokens = max(_max_group_tokens(config), 2 * config.max_seq_len)
+    states = config.rollouts_per_example * _recurrent_state_bytes(memory, tensor_parallel)
+    return memory.kv_cache_bytes(tokens, tensor_parallel) + states
+
+
+def fit_requests(memory: MemoryModel, sizes: Sizes, tensor_parallel: int = 1) -> Sizes:
+    """Lowers the requests to as many as the cache has recurrent states for. With more, vLLM refuses to start."""
+    state_bytes = _recurrent_state_bytes(memory, tensor_parallel)
+    if not state_bytes:
         return sizes
-    return replace(sizes, requests=max(1, min(sizes.requests, sizes.cache_bytes // state)))
+    states = sizes.cache_bytes // state_bytes
+    return replace(sizes, requests=max(1, min(sizes.requests, states)))
 
 
-def _recurrent_state(memory: MemoryModel, devices: int) -> int:
-    """The bytes of one request on one device. vLLM pads an attention layer's page to the size of a state."""
-    return memory.model.recurrent_state_bytes * memory.model.layers // devices
+def _recurrent_state_bytes(memory: MemoryModel, tensor_parallel: int) -> int:
+    """Returns the bytes of one request on one device. vLLM pads an attention layer's page to the size of a state."""
+    return memory.model.recurrent_state_bytes * memory.model.layers // tensor_parallel
 
 
-def _group(config: Config) -> int:
-    """The most tokens in a group of one turn."""
-    return config.max_seq_len + (config.rollouts_per_example - 1) * min(config.sampling.max_tokens, config.max_seq_len)
+def _max_group_tokens(config: Config) -> int:
+    """Returns the most tokens that a group of single-turn rollouts can have, counting their prompt once."""
+    longest_reply = min(config.sampling.max_tokens, config.max_seq_len)
+    return config.max_seq_len + (config.rollouts_per_example - 1) * longest_reply

@@ -1,4 +1,4 @@
-"""A rough time for one step, from the model's shape and the devices' published peak rates. Nothing is measured."""
+"""Estimates a step's time from the model's shape and the devices' published peak rates. Nothing is measured."""
 
 import re
 from dataclasses import dataclass
@@ -11,31 +11,32 @@ from rl_core.config import Config
 
 
 @dataclass(frozen=True)
-class Rates:
+class PeakRates:
     flops: float  # a second, in dense 16-bit products
-    bytes: float  # read a second
+    bandwidth: float  # bytes read a second
 
 
-# By a part of the GPU's name. The first that matches counts.
-GPUS = {
-    "B200": Rates(2250e12, 8000e9),
-    "H200": Rates(989e12, 4800e9),
-    "H100": Rates(989e12, 3350e9),
-    "A100": Rates(312e12, 1935e9),
-    "L40": Rates(362e12, 864e9),
-    "5090": Rates(209e12, 1792e9),
-    "4090": Rates(165e12, 1008e9),
-    "3090": Rates(71e12, 936e9),
-    "A10": Rates(125e12, 600e9),
-    "L4": Rates(121e12, 300e9),
-    "T4": Rates(65e12, 320e9),
+# Each key is a part of a GPU's name. The first that matches counts.
+GPU_RATES = {
+    "B200": PeakRates(2250e12, 8000e9),
+    "H200": PeakRates(989e12, 4800e9),
+    "H100": PeakRates(989e12, 3350e9),
+    "A100": PeakRates(312e12, 1935e9),
+    "L40": PeakRates(362e12, 864e9),
+    "5090": PeakRates(209e12, 1792e9),
+    "4090": PeakRates(165e12, 1008e9),
+    "3090": PeakRates(71e12, 936e9),
+    "A10": PeakRates(125e12, 600e9),
+    "L4": PeakRates(121e12, 300e9),
+    "T4": PeakRates(65e12, 320e9),
 }
-CPU_CORE = Rates(80e9, 10e9)  # in fp32, in which a CPU multiplies
+CPU_CORE_RATES = PeakRates(80e9, 10e9)  # in fp32, in which a CPU multiplies
 EFFICIENCY = 0.45  # the share of a peak rate that a pass reaches
 FP32_SLOWDOWN = 8  # on a GPU, without its tensor cores
+FLOPS_PER_PARAMETER = 2  # for each token of a forward pass
 REPLY_SHARE = 0.4  # of max_tokens, on average
 PROMPT_TOKENS = 150
-MOST_TOKENS_A_SECOND = 18_000  # that one replica's HTTP server can return
+MAX_TOKENS_PER_SECOND = 18_000  # that one replica's HTTP server can return
 
 
 @dataclass(frozen=True)
@@ -46,38 +47,69 @@ class StepTime:
 
 
 def estimate(config: Config, model: ModelInfo, training: Placement, serving: Placement) -> StepTime:
-    """`training` and `serving` are the same placement, unless the services have machines of their own."""
-    trainers, servers = config.machines or (1, 1)
-    reply = max(1, int(min(config.sampling.max_tokens, config.max_seq_len) * REPLY_SHARE))
-    prompts = config.batch_size if config.is_sft else config.groups_per_batch
-    tokens = config.batch_size * reply + prompts * min(PROMPT_TOKENS, config.max_seq_len - reply)
+    """Returns a step's time. `training` and `serving` are one placement, unless the services are on other machines."""
+    trainer_machines, inference_machines = config.machines or (1, 1)
+    longest_reply = min(config.sampling.max_tokens, config.max_seq_len)
+    reply_tokens = max(1, int(longest_reply * REPLY_SHARE))
 
-    device, rates = _rates(training.trainer_gpus, training.trainer_threads, training.dtype)
-    passes = (2 if config.lora.enabled else 3) + training.sizes.recomputed_blocks / model.layers
-    flops = 2 * model.active_parameters * tokens * passes * config.optimizer.updates_per_step
-    train = flops / (rates.flops * EFFICIENCY * training.ranks * trainers)
-    sample = _sampling_seconds(config, model, serving, serving.replicas * servers, reply) if serving.replicas else 0
-    take_turns = training.shares_a_gpu or not config.max_staleness
-    return StepTime(train + sample if take_turns else max(train, sample), reply, device)
+    training_seconds = _training_seconds(config, model, training, trainer_machines, reply_tokens)
+    sampling_seconds = 0.0
+    if serving.replicas:
+        sampling_seconds = _sampling_seconds(config, model, serving, inference_machines, reply_tokens)
+    take_turns = training.shares_a_gpu or config.max_staleness == 0
+    seconds = training_seconds + sampling_seconds if take_turns else max(training_seconds, sampling_seconds)
+
+    device = f"NVIDIA's {_nearest_known_gpu(training.trainer_gpus[0])}" if training.trainer_gpus else "a typical CPU"
+    return StepTime(seconds, reply_tokens, device)
 
 
-def _sampling_seconds(config: Config, model: ModelInfo, placement: Placement, replicas: int, reply: int) -> float:
-    """Each decoding pass reads the weights and the KV cache once, however many rollouts it serves."""
-    rates = _rates(placement.inference_gpus, placement.inference_threads, placement.dtype)[1]
+def _training_seconds(
+    config: Config, model: ModelInfo, placement: Placement, machines: int, reply_tokens: int
+) -> float:
+    prompts = config.batch_size if config.is_sft else config.groups_per_batch  # a group's prompt runs once
+    prompt_tokens = min(PROMPT_TOKENS, config.max_seq_len - reply_tokens)
+    tokens = config.batch_size * reply_tokens + prompts * prompt_tokens
+
+    tuning = MemoryModel.of(config, model, bool(placement.trainer_gpus), placement.dtype).tuning
+    passes = tuning.passes_per_token + placement.sizes.recomputed_blocks / model.layers
+    flops = FLOPS_PER_PARAMETER * model.active_parameters * tokens * passes * config.optimizer.updates_per_step
+    rates = _peak_rates(placement.trainer_gpus, placement.trainer_threads, placement.dtype)
+    return flops / (rates.flops * EFFICIENCY * placement.ranks * machines)
+
+
+def _sampling_seconds(
+    config: Config, model: ModelInfo, placement: Placement, machines: int, reply_tokens: int
+) -> float:
+    """Returns one replica's time. A decoding pass reads the weights once, however many rollouts it serves."""
     memory = MemoryModel.of(config, model, bool(placement.inference_gpus), placement.dtype)
-    tokens = config.batch_size * reply / max(replicas, 1)
-    cache_a_rollout = memory.cache(PROMPT_TOKENS + reply // 2)
-    room = placement.sizes.cache_bytes * placement.tensor_parallel
-    at_once = max(1, min(placement.sizes.requests, tokens / reply, room / cache_a_rollout))
-    read = tokens / at_once * model.parameters * memory.width + tokens * cache_a_rollout
-    seconds = max(read / rates.bytes, 2 * model.active_parameters * tokens / rates.flops)
-    return max(seconds / EFFICIENCY / placement.tensor_parallel, tokens / MOST_TOKENS_A_SECOND)
+    replicas = max(placement.replicas * machines, 1)
+    tokens = config.batch_size * reply_tokens / replicas
+    rollouts = tokens / reply_tokens
+
+    rollout_bytes = memory.kv_cache_bytes(PROMPT_TOKENS + reply_tokens // 2)  # halfway through its reply
+    cached_rollouts = placement.sizes.cache_bytes * placement.tensor_parallel / rollout_bytes
+    rollouts_per_pass = max(1, min(placement.sizes.requests, rollouts, cached_rollouts))
+    passes = tokens / rollouts_per_pass
+    bytes_read = passes * model.parameters * memory.dtype_bytes + tokens * rollout_bytes
+    flops = FLOPS_PER_PARAMETER * model.active_parameters * tokens
+
+    rates = _peak_rates(placement.inference_gpus, placement.inference_threads, placement.dtype)
+    seconds_at_peak = max(bytes_read / rates.bandwidth, flops / rates.flops)
+    return max(seconds_at_peak / EFFICIENCY / placement.tensor_parallel, tokens / MAX_TOKENS_PER_SECOND)
 
 
-def _rates(gpus: list[Gpu], threads: int, dtype: str) -> tuple[str, Rates]:
+def _peak_rates(gpus: list[Gpu], threads: int, dtype: str) -> PeakRates:
+    """Returns the rates of one of the GPUs, or without any, of that many CPU threads."""
     if not gpus:
-        return "a typical CPU", Rates(CPU_CORE.flops * threads, CPU_CORE.bytes * threads)
-    alike = "H100" if gpus[0].total_bytes > 60 * GIB else "4090"
-    name = next((name for name in GPUS if re.search(rf"\b{name}(?!\d)", gpus[0].name)), alike)
-    rates = GPUS[name]
-    return f"NVIDIA's {name}", Rates(rates.flops / (FP32_SLOWDOWN if dtype == "float32" else 1), rates.bytes)
+        return PeakRates(CPU_CORE_RATES.flops * threads, CPU_CORE_RATES.bandwidth * threads)
+    rates = GPU_RATES[_nearest_known_gpu(gpus[0])]
+    if dtype == "float32":
+        return PeakRates(rates.flops / FP32_SLOWDOWN, rates.bandwidth)
+    return rates
+
+
+def _nearest_known_gpu(gpu: Gpu) -> str:
+    for name in GPU_RATES:
+        if re.search(rf"\b{name}(?!\d)", gpu.name):  # so that "A10" does not match an A100
+            return name
+    return "H100" if gpu.total_bytes > 60 * GIB else "4090"

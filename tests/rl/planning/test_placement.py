@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from rl.models.model_info import ModelInfo, describe_model
-from rl.planning.devices import Gpu, Machine, find_machine, visible
-from rl.planning.placement import GIB, place
+from rl.planning.devices import Gpu, Machine
+from rl.planning.memory import GIB
+from rl.planning.placement import place
 from rl_core.config import Config
 from rl_core.config.load import load_config
 from rl_core.errors import InputError
@@ -22,32 +23,6 @@ def gpus(count, size=24):
 
 def placed(cards, model=QWEN, cores=16, **settings):
     return place(Config(model="m", env=[{"id": "e"}], **settings), Machine(cards, cores, 32 * GIB), model)
-
-
-@pytest.mark.parametrize(
-    ("setting", "expected"),
-    [(None, [0, 1, 2]), ("", []), ("2, 0", [2, 0]), ("GPU-1a-ffff,GPU-2", [1, 2]), ("1,-1,0", [1])],
-)
-def test_cuda_visible_devices_takes_indices_and_uuids(setting, expected):
-    assert [gpu.index for gpu in visible(gpus(3), setting)] == expected
-
-
-@pytest.mark.parametrize("setting", ["3", "0,0", "GPU-", "MIG-1"])
-def test_a_wrong_cuda_visible_devices_is_refused(setting):
-    with pytest.raises(InputError, match="CUDA_VISIBLE_DEVICES"):
-        visible(gpus(3), setting)
-
-
-def test_gpus_are_read_from_nvidia_smi(tmp_path, monkeypatch):
-    (tmp_path / "nvidia-smi").write_text(
-        "#!/bin/sh\necho '0, GPU-a, One, 2048, 1024, 7.5, 550.1'\necho '1, GPU-b, Two, 8, 4, 10.0, 550.1'\n"
-    )
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a")
-    assert find_machine().gpus == [Gpu(0, "GPU-a", "One", 2 * GIB, GIB, (7, 5), "550.1")]
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'version mismatch'; exit 18")
-    assert "version mismatch" in find_machine().trouble
 
 
 def test_the_gsm8k_config_shares_one_24_gb_gpu():

@@ -1,0 +1,147 @@
+"""Holds all that differs in the plan between LoRA and a full fine-tune, as one object for each."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+from inference.vllm import lora_slot_rank, lora_slots
+from rl.models.model_info import ModelInfo
+from rl_core.config import Config
+from rl_core.plugins import BUILT_IN, PluginSource
+from rl_core.sizes import Sizes
+
+FP32_BYTES = 4
+ADAM_MOMENTS = 2
+LINEAR_LAYERS_PER_BLOCK = 7  # four in attention, and three in the MLP
+
+MemoryParts = dict[str, int]  # bytes, by what they are for
+
+
+class TuningCosts(ABC):
+    """Estimates the memory and the work that depend on which weights are trained."""
+
+    always_shards: bool  # whether the model is sharded over the ranks even where each could hold all of it
+    passes_per_token: int  # the work of training on a token, in units of one forward pass
+
+    def __init__(self, config: Config, model: ModelInfo, on_gpu: bool, dtype_bytes: int) -> None:
+        self._config = config
+        self._model = model
+        self._dtype_bytes = dtype_bytes
+        self._offloads = config.trainer.cpu_offload and on_gpu
+
+    @abstractmethod
+    def trainer_parts(self, sizes: Sizes, ranks: int, activation_bytes: int) -> MemoryParts:
+        """Returns one rank's bytes for the weights, the gradient and the optimizer's state."""
+
+    @abstractmethod
+    def inference_parts(self, backend: str, weight_bytes: int) -> MemoryParts:
+        """Returns the bytes that a server needs to take new versions, on a device with `weight_bytes` of the model."""
+
+    @property
+    @abstractmethod
+    def saved_norm_bytes(self) -> int:
+        """The bytes that a norm saves for the backward pass, for each number of its input."""
+
+    @property
+    @abstractmethod
+    def saved_adapter_bytes(self) -> int:
+        """The bytes that the adapters of one block save for the backward pass, for each token."""
+
+    def _shard_parameters(self, ranks: int) -> int:
+        """Returns how many parameters of a sharded model stay on one rank's device."""
+        return 0 if self._offloads else self._model.parameters // ranks
+
+    @property
+    def _gathered_bytes(self) -> int:
+        """The embeddings and two blocks of a sharded model are gathered at any time, and a third is on its way."""
+        return (self._model.embedding_parameters + 3 * self._model.block_parameters) * self._dtype_bytes
+
+
+class LoraCosts(TuningCosts):
+    """With LoRA the base is frozen, and the servers hold several adapters at once."""
+
+    always_shards = False
+    passes_per_token = 2  # the backward pass needs no gradient for the base's weights
+
+    def trainer_parts(self, sizes: Sizes, ranks: int, activation_bytes: int) -> MemoryParts:
+        if sizes.shard_base:
+            weights = self._shard_parameters(ranks) * self._dtype_bytes + self._gathered_bytes
+        else:
+            weights = self._model.parameters * self._dtype_bytes
+
+        parameters = self._adapter_parameters(self._config.lora.r)
+        sharded_weights_and_moments = parameters * (1 + ADAM_MOMENTS) * FP32_BYTES // ranks
+        gathered_weights_and_gradient = parameters * 2 * FP32_BYTES
+        copy_to_compute_with = parameters * self._dtype_bytes
+        adapter = sharded_weights_and_moments + gathered_weights_and_gradient + copy_to_compute_with
+        return {"weights": weights, "adapter": adapter}
+
+    def inference_parts(self, backend: str, weight_bytes: int) -> MemoryParts:
+        rank = lora_slot_rank(self._config) if backend == "vllm" else self._config.lora.r
+        return {"adapter": lora_slots(self._config) * self._adapter_parameters(rank) * self._dtype_bytes}
+
+    @property
+    def saved_norm_bytes(self) -> int:
+        return FP32_BYTES  # its input
+
+    @property
+    def saved_adapter_bytes(self) -> int:
+        return LINEAR_LAYERS_PER_BLOCK * self._config.lora.r * self._dtype_bytes
+
+    def _adapter_parameters(self, rank: int) -> int:
+        """Returns the size of an adapter on every linear layer. Each layer adds rank * (its inputs + its outputs)."""
+        model = self._model
+        attention = 4 * model.hidden_size + 2 * model.query_size + 2 * model.key_size
+        mlp = 3 * (model.hidden_size + model.intermediate_size)
+        return rank * (attention + mlp) * model.layers
+
+
+class FullFinetuneCosts(TuningCosts):
+    """In a full fine-tune every weight has a gradient and two moments, in fp32 and sharded over the ranks."""
+
+    always_shards = True
+    passes_per_token = 3
+
+    def trainer_parts(self, sizes: Sizes, ranks: int, activation_bytes: int) -> MemoryParts:
+        embeddings = self._model.embedding_parameters
+        block = self._model.block_parameters
+        shard = self._shard_parameters(ranks)
+        unreduced_gradient = (embeddings + block) * self._dtype_bytes
+        # A gradient is reduced in fp32. The embeddings come last, when the activations have made room.
+        reduction_buffer = max(block * FP32_BYTES, (embeddings + block) * FP32_BYTES - activation_bytes)
+        parts = {
+            "weights": shard * FP32_BYTES + self._gathered_bytes,
+            "gradient": shard * FP32_BYTES + unreduced_gradient + reduction_buffer,
+            "optimizer": shard * ADAM_MOMENTS * FP32_BYTES,
+        }
+        if self._needs_reference_model:
+            parts["reference"] = (shard + embeddings) * self._dtype_bytes
+        return parts
+
+    def inference_parts(self, backend: str, weight_bytes: int) -> MemoryParts:
+        return {"reloading": weight_bytes // self._model.layers}  # one block of the next version
+
+    @property
+    def saved_norm_bytes(self) -> int:
+        return FP32_BYTES + self._dtype_bytes  # its input, and the normalised values since its weight trains
+
+    @property
+    def saved_adapter_bytes(self) -> int:
+        return 0
+
+    @cached_property
+    def _needs_reference_model(self) -> bool:
+        loss = self._config.loss
+        if loss.kl_weight:
+            return True
+        _, built_in_losses = BUILT_IN["loss"]
+        if loss.name in built_in_losses:
+            return False
+        # Running a user's loss would import torch. So its file is searched instead, and a module is taken to need one.
+        if ".py:" not in loss.name:
+            return True
+        return "ref_logprobs" in PluginSource.find("loss", loss.name).read()
+
+
+def tuning_costs(config: Config, model: ModelInfo, on_gpu: bool, dtype_bytes: int) -> TuningCosts:
+    costs = LoraCosts if config.lora.enabled else FullFinetuneCosts
+    return costs(config, model, on_gpu, dtype_bytes)
