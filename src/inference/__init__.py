@@ -1,1 +1,1 @@
-"""Tokens to tokens: vLLM, or the embedded engine."""
+"""The inference service samples tokens from the policy. It is stock vLLM, or the embedded engine."""

@@ -1,4 +1,4 @@
-"""The command that starts stock vLLM for a run."""
+"""Builds the command and the environment variables that start stock vLLM for a run."""
 
 import os
 import shutil
@@ -10,23 +10,22 @@ from urllib.parse import urlsplit
 from inference import guard
 from rl_core.config import Config
 from rl_core.launch import Launch
+from rl_core.model_families import VLLM_LORA_TARGETS_BESIDE_EXPERTS
 from rl_core.network import tls
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only ones that --max-lora-rank takes
 VLLM_CPU_CACHE_GIB = 2
-BESIDE_EXPERTS = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj")
-NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")  # model types that overflow, and that vLLM refuses in it
-B200 = 10  # its major compute capability
+B200_MAJOR_CAPABILITY = 10
 
 Flags = dict[str, object]  # a switch has the value None, and a flag with several values has a tuple
 
 
 @dataclass(frozen=True)
 class Deployment:
-    """What the command depends on, beyond the config and the launch."""
+    """What a replica's command depends on, beyond the config and the launch."""
 
     gpus: int  # of this replica
-    capability: tuple[int, int]  # of those GPUs
+    capability: tuple[int, int]  # the compute capability of those GPUs
     memory_share: float  # of each GPU, for the weights and the KV cache
     multimodal: bool
     experts: bool
@@ -34,26 +33,73 @@ class Deployment:
     eager: bool = False  # without compilation and CUDA graphs
 
 
+class AdapterServing:
+    """With LoRA, vLLM loads each version as an adapter, beside the versions that are still in use."""
+
+    enabling_variable = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"  # turns on the routes that load and unload adapters
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+
+    def flags(self, deployment: Deployment) -> Flags:
+        flags: Flags = {
+            "--enable-lora": None,
+            "--max-loras": lora_slots(self._config),
+            "--max-lora-rank": lora_slot_rank(self._config),
+        }
+        if deployment.experts:  # otherwise vLLM would set aside an adapter for every expert
+            flags["--lora-target-modules"] = VLLM_LORA_TARGETS_BESIDE_EXPERTS
+        return flags
+
+    def cpu_flags(self) -> Flags:
+        return {}
+
+
+class FullWeightServing:
+    """In a full fine-tune, vLLM pauses and reloads all of its weights for each version."""
+
+    enabling_variable = "VLLM_SERVER_DEV_MODE"  # turns on the routes that pause the server and reload its weights
+
+    def flags(self, deployment: Deployment) -> Flags:
+        return {}
+
+    def cpu_flags(self) -> Flags:
+        # The CPU build would not pack a tied head again on a reload. Untied, the head is unset until the first reload.
+        return {
+            "--hf-overrides": '{"tie_word_embeddings": false}',
+            "--model-loader-extra-config": '{"enable_weights_track": false}',
+        }
+
+
+def _serving_mode(config: Config) -> AdapterServing | FullWeightServing:
+    return AdapterServing(config) if config.lora.enabled else FullWeightServing()
+
+
 def lora_slots(config: Config) -> int:
-    """Every version within the staleness bound, the one arriving, and one that an eval holds on to."""
-    return config.max_staleness + 2 + config.may_evaluate
+    """Returns how many adapters a server must be able to hold at once."""
+    within_staleness_bound = config.max_staleness + 1
+    arriving = 1
+    held_by_an_eval = 1 if config.may_evaluate else 0
+    return within_staleness_bound + arriving + held_by_an_eval
 
 
 def lora_slot_rank(config: Config) -> int:
+    """Returns the smallest rank that vLLM offers and that holds the run's adapters."""
     return next(rank for rank in LORA_RANKS if rank >= config.lora.r)
 
 
 def profiles_memory(config: Config) -> bool:
-    """Given a share of the GPU, vLLM measures the memory as it starts, and aborts if a neighbour's use changes."""
+    """Tells whether the user gave vLLM a share of the GPU.
+
+    vLLM then measures the memory as it starts, and aborts if a neighbour's use changes meanwhile.
+    """
     return any(word.replace("_", "-").startswith("--gpu-memory-utilization") for word in config.inference.args)
 
 
 def command(config: Config, launch: Launch, address: str, deployment: Deployment) -> list[str]:
-    url = urlsplit(address)
-    flags: Flags = {"--uds": address}
-    if url.hostname:
-        file = tls.write_server_file(Path(launch.socket_dir), url.hostname)
-        flags = {"--host": url.hostname, "--port": url.port, "--ssl-keyfile": file, "--ssl-certfile": file}
+    """Returns the command of one replica. The user's arguments come last, so they override ours."""
+    mode = _serving_mode(config)
+    flags = _address_flags(address, launch.socket_dir)
     flags |= {
         "--middleware": "tercet_guard.Guard",
         "--model": launch.model_dir,
@@ -62,16 +108,16 @@ def command(config: Config, launch: Launch, address: str, deployment: Deployment
         "--max-model-len": config.max_seq_len,
         "--max-num-seqs": launch.sizes.requests,
         "--seed": config.seed % 2**32,
-        # After temperature, top_p and top_k: the distribution that was really sampled.
+        # These come after temperature, top_p and top_k, so they are of the distribution that was really sampled.
         "--logprobs-mode": "processed_logprobs",
         "--generation-config": "vllm",
         "--disable-uvicorn-access-log": None,
     }
-    if config.lora.enabled:
-        flags |= {"--enable-lora": None, "--max-loras": lora_slots(config), "--max-lora-rank": lora_slot_rank(config)}
-        if deployment.experts:  # else it would set aside an adapter for every expert
-            flags["--lora-target-modules"] = BESIDE_EXPERTS
-    flags |= _gpu_flags(config, launch, deployment) if deployment.gpus else _cpu_flags(config)
+    flags |= mode.flags(deployment)
+    if deployment.gpus:
+        flags |= _gpu_flags(config, launch, deployment)
+    else:
+        flags |= _cpu_flags(config) | mode.cpu_flags()
     if deployment.eager:
         flags["--enforce-eager"] = None
     if deployment.multimodal:
@@ -79,11 +125,25 @@ def command(config: Config, launch: Launch, address: str, deployment: Deployment
     if config.trust_remote_code:
         flags["--trust-remote-code"] = None
 
-    words = [config.inference.python or sys.executable, "-P", "-m", "vllm.entrypoints.openai.api_server"]
-    for flag, value in flags.items():
-        values = value if isinstance(value, tuple) else [] if value is None else [value]
-        words += [flag, *map(str, values)]
-    return words + config.inference.args
+    program = [_interpreter(config), "-P", "-m", "vllm.entrypoints.openai.api_server"]
+    return program + _as_arguments(flags) + config.inference.args
+
+
+def _interpreter(config: Config) -> str:
+    return config.inference.python or sys.executable
+
+
+def _address_flags(address: str, socket_dir: str) -> Flags:
+    url = urlsplit(address)
+    if not url.hostname:
+        return {"--uds": address}
+    key_and_certificate = tls.write_server_file(Path(socket_dir), url.hostname)
+    return {
+        "--host": url.hostname,
+        "--port": url.port,
+        "--ssl-keyfile": key_and_certificate,
+        "--ssl-certfile": key_and_certificate,
+    }
 
 
 def _gpu_flags(config: Config, launch: Launch, deployment: Deployment) -> Flags:
@@ -96,7 +156,8 @@ def _gpu_flags(config: Config, launch: Launch, deployment: Deployment) -> Flags:
         flags["--kv-cache-memory-bytes"] = launch.sizes.cache_bytes
         flags["--gpu-memory-utilization"] = f"{max(deployment.memory_share, 0.001):.3f}"
     # In these two cases vLLM would choose FlashInfer, which compiles its kernels with nvcc. Few machines have that.
-    if deployment.capability[0] == B200:
+    major_capability, _ = deployment.capability
+    if major_capability == B200_MAJOR_CAPABILITY:
         flags["--attention-backend"] = "FLASH_ATTN"
     if deployment.recurrent:
         flags["--gdn-prefill-backend"] = "triton"
@@ -104,37 +165,58 @@ def _gpu_flags(config: Config, launch: Launch, deployment: Deployment) -> Flags:
 
 
 def _cpu_flags(config: Config) -> Flags:
-    flags: Flags = {
+    return {
         "--enforce-eager": None,
         # On a CPU, vLLM 0.29 crashes when it splits the prompt of a seeded request over two steps.
         "--no-enable-chunked-prefill": None,
         "--max-num-batched-tokens": max(config.max_seq_len, 2048),
     }
-    if not config.lora.enabled:
-        # It would not pack a tied head again on a reload. Untied, the head is unset until the first one.
-        flags["--hf-overrides"] = '{"tie_word_embeddings": false}'
-        flags["--model-loader-extra-config"] = '{"enable_weights_track": false}'
-    return flags
+
+
+def _as_arguments(flags: Flags) -> list[str]:
+    arguments = []
+    for flag, value in flags.items():
+        arguments.append(flag)
+        if isinstance(value, tuple):
+            arguments.extend(str(item) for item in value)
+        elif value is not None:
+            arguments.append(str(value))
+    return arguments
 
 
 def variables(config: Config, launch: Launch, gpus: int) -> dict[str, str]:
-    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-    if gpus:
-        defaults |= {
-            "VLLM_WSL2_ENABLE_PIN_MEMORY": "1",  # only WSL2 reads it. Without it, "UVA is not available" there
-            "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it needs nvcc, and never serves requests that ask for logprobs
-        }
-    else:
-        defaults |= {"VLLM_CPU_KVCACHE_SPACE": str(VLLM_CPU_CACHE_GIB), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    # The guard alone, since another interpreter must not find our packages.
-    (code := Path(launch.socket_dir, "guard")).mkdir(exist_ok=True)
-    shutil.copyfile(guard.__file__, code / "tercet_guard.py")
+    """Returns the environment variables of one replica, and copies the guard to where they point."""
+    overridable = {name: os.environ.get(name, value) for name, value in _default_variables(gpus).items()}
+
+    python_path = [str(_install_guard(launch.socket_dir))]
+    if os.environ.get("PYTHONPATH"):
+        python_path.append(os.environ["PYTHONPATH"])
+
     # vLLM runs tools, such as ninja, that are installed beside its interpreter.
-    python = config.inference.python or sys.executable
-    tools = os.path.dirname(os.path.abspath(shutil.which(python) or python))
-    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
-        "VLLM_ALLOW_RUNTIME_LORA_UPDATING" if config.lora.enabled else "VLLM_SERVER_DEV_MODE": "1",
+    python = _interpreter(config)
+    tools_folder = os.path.dirname(os.path.abspath(shutil.which(python) or python))
+
+    return overridable | {
+        _serving_mode(config).enabling_variable: "1",
         "VLLM_RPC_BASE_PATH": launch.socket_dir,
-        "PATH": os.pathsep.join([tools, os.environ.get("PATH", os.defpath)]),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")])),
+        "PATH": os.pathsep.join([tools_folder, os.environ.get("PATH", os.defpath)]),
+        "PYTHONPATH": os.pathsep.join(python_path),
     }
+
+
+def _default_variables(gpus: int) -> dict[str, str]:
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    if not gpus:
+        return defaults | {"VLLM_CPU_KVCACHE_SPACE": str(VLLM_CPU_CACHE_GIB), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    return defaults | {
+        "VLLM_WSL2_ENABLE_PIN_MEMORY": "1",  # only WSL2 reads it. Without it, "UVA is not available" there
+        "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it needs nvcc, and never serves requests that ask for logprobs
+    }
+
+
+def _install_guard(socket_dir: str) -> Path:
+    """Returns a folder that holds the guard alone, since another interpreter must not find our packages."""
+    folder = Path(socket_dir, "guard")
+    folder.mkdir(exist_ok=True)
+    shutil.copyfile(guard.__file__, folder / "tercet_guard.py")
+    return folder

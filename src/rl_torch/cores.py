@@ -13,38 +13,44 @@ SERVICES = ("trainer", "inference")
 
 
 class Cores:
-    """Each service keeps one byte of a shared file set while it works, and reads the other's before every block."""
+    """Sets torch's number of threads by whether the other service is working.
+
+    Each service keeps one byte of a shared file set while it works, and reads the other's between the model's blocks.
+    """
 
     def __init__(self, folder: str, service: Literal["trainer", "inference"], threads_alone: int) -> None:
-        """With `threads_alone` 0, the process keeps the threads that it started with."""
+        """If `threads_alone` is 0, the process keeps the threads that it started with."""
         with Path(folder, "busy").open("a+b") as file:
             file.truncate(len(SERVICES))
             self._busy = mmap.mmap(file.fileno(), len(SERVICES))
-        self._me = SERVICES.index(service)
-        self._beside = torch.get_num_threads()
-        self.most = threads_alone or self._beside
+        self._this_service = SERVICES.index(service)
+        self._other_service = 1 - self._this_service
+        self._threads_when_sharing = torch.get_num_threads()
+        self.most = threads_alone or self._threads_when_sharing  # the threads while the other service is idle
 
     def follow(self, blocks: Iterable[nn.Module]) -> None:
-        if self.most != self._beside:
+        """Adjusts the threads after each of these blocks from now on, in forward and in backward passes."""
+        if self.most != self._threads_when_sharing:
             for block in blocks:
                 block.register_forward_hook(self._after_block)
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        self._busy[self._me] = 1
-        self._adjust()
+        """Marks this service as busy, so that the other gives back the cores that it has borrowed."""
+        self._busy[self._this_service] = 1
+        self._adjust_threads()
         try:
             yield
         finally:
-            self._busy[self._me] = 0
+            self._busy[self._this_service] = 0
 
     def _after_block(self, block: nn.Module, inputs: Any, output: Any) -> None:
-        self._adjust()
+        self._adjust_threads()
         hidden = output[0] if isinstance(output, tuple) else output
         if hidden.requires_grad:
-            hidden.register_hook(lambda gradient: self._adjust())
+            hidden.register_hook(lambda gradient: self._adjust_threads())
 
-    def _adjust(self) -> None:
-        threads = self._beside if self._busy[1 - self._me] else self.most
+    def _adjust_threads(self) -> None:
+        threads = self._threads_when_sharing if self._busy[self._other_service] else self.most
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)

@@ -1,14 +1,22 @@
-"""What a transformers model's layers are like."""
+"""Finds the layers of a loaded transformers model, and tells what kind they are."""
 
 from typing import Any
 
 from torch import nn
 
 from rl_core.errors import InputError
+from rl_core.model_families import TextConfig, allows_prefix_tree
+
+
+def text_config_of(model: Any) -> TextConfig:
+    """Returns a loaded model's config in the form that `rl_core.model_families` takes."""
+    config = model.config.get_text_config()
+    # Some hybrid models have `layer_types` as a property or an alias, which `to_dict` leaves out.
+    return config.to_dict() | {"layer_types": getattr(config, "layer_types", None)}
 
 
 def blocks_of(model: Any) -> list[nn.Module]:
-    """The text model's layers. A vision tower's are left alone."""
+    """Returns the transformer blocks of the text model, and none of a vision tower's."""
     count = model.config.get_text_config().num_hidden_layers
     for module in model.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == count:
@@ -17,16 +25,11 @@ def blocks_of(model: Any) -> list[nn.Module]:
 
 
 def routers_of(model: Any) -> list[nn.Module]:
-    """Of a mixture of experts."""
+    """Returns the routers of a mixture of experts. A dense model has none."""
     return [module.gate for module in model.modules() if hasattr(module, "experts") and hasattr(module, "gate")]
 
 
 def takes_trees(model: Any) -> bool:
-    """Whether attention is the only way that one position reaches another, and of a kind that we implement."""
-    config = model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ())
-    return (
-        model._supports_attention_backend
-        and model.config._attn_implementation == "sdpa"
-        and kinds <= {"full_attention", "sliding_attention"}
-    )
+    """Tells whether the model's family allows a prefix tree, and its code lets us replace its attention."""
+    attention_is_replaceable = model._supports_attention_backend and model.config._attn_implementation == "sdpa"
+    return attention_is_replaceable and allows_prefix_tree(text_config_of(model))

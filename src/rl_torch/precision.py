@@ -1,4 +1,4 @@
-"""What 16-bit models need: fast products on any CPU, and a measure of how much their rounding explains."""
+"""Gives 16-bit models fast matrix products on any CPU, and measures how much error their rounding explains."""
 
 import warnings
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ NATIVE_INSTRUCTIONS = {torch.bfloat16: ("amx_bf16", "avx512_bf16"), torch.float1
 def fast_cpu_products(device: str, dtype: torch.dtype) -> Iterator[None]:
     """Multiplies 16-bit matrices in fp32 and rounds the product, on a CPU that has no instructions for them.
 
-    torch's own kernels also sum in fp32, so the values are the same but for the order of the sum. They take up to
+    torch's kernels also sum in fp32, so the values are the same but for the order of the sum. They take up to
     30 times as long. The replacement holds for the whole process, backward passes included.
     """
     if device != "cpu" or dtype not in SIXTEEN_BITS or _is_native(dtype):
@@ -41,7 +41,8 @@ def _in_fp32(product: Any, *operands: Tensor, **factors: float) -> Tensor:
     if dtype in SIXTEEN_BITS:
         operands = tuple(operand.float() for operand in operands)
     # With `out`, torch runs another kernel than the one that we have replaced.
-    return product(*operands, **factors, out=operands[0].new_empty(0)).to(dtype)
+    out = operands[0].new_empty(0)
+    return product(*operands, **factors, out=out).to(dtype)
 
 
 def _addmm_in_place(target: Tensor, left: Tensor, right: Tensor, **factors: float) -> Tensor:
@@ -56,7 +57,8 @@ def other_rounding(model: Any) -> Iterator[None]:
     """
 
     def nudge(layer: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
-        steps = torch.randint(-1, 2, embeddings.shape, generator=torch.Generator().manual_seed(0))
+        generator = torch.Generator().manual_seed(0)
+        steps = torch.randint(-1, 2, embeddings.shape, generator=generator)  # each is -1, 0 or 1
         factors = 1 + steps.to(embeddings.device) * torch.finfo(embeddings.dtype).eps
         return (embeddings * factors).to(embeddings.dtype)
 

@@ -8,4 +8,5 @@ from torch import Tensor
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str] | None = None) -> None:
     save_file(tensors, path, metadata or {"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+    # safetensors ignores the umask, so the file takes its folder's permissions to read and write.
+    path.chmod(path.parent.stat().st_mode & 0o666)

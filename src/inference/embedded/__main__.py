@@ -1,6 +1,6 @@
-"""The embedded engine as a service. HTTP runs in a thread, so loading an adapter never pauses decoding.
+"""Runs the embedded engine as a service. Its arguments are the launch file and the replica's name.
 
-Its second argument is the replica's name.
+HTTP runs in a thread of its own, so loading an adapter never pauses decoding.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from inference.embedded.engine import Engine
 from inference.embedded.loading import load_runner
-from inference.embedded.server import Server
+from inference.embedded.server import EngineServer
 from rl_core.config import Config
 from rl_core.events import Reporter
 from rl_core.launch import Launch
@@ -46,11 +46,9 @@ def serve(config: Config, launch: Launch, device: str, reporter: Reporter) -> No
     cores.follow(blocks_of(runner.model))
     engine = Engine(runner, sizes.requests)
     tokenizer = AutoTokenizer.from_pretrained(launch.model_dir, trust_remote_code=config.trust_remote_code)
-    server = Server(engine, tokenizer, config.model, config.max_seq_len)
+    server = EngineServer(engine, tokenizer, config.model, config.max_seq_len)
+    _start_in_thread(server, launch.servers[_replica_name()], launch.socket_dir)
 
-    loop = asyncio.new_event_loop()
-    loop.run_until_complete(server.start(launch.servers[sys.argv[2]], launch.socket_dir))
-    threading.Thread(target=loop.run_forever, daemon=True).start()
     while True:
         engine.wait_for_work()
         with cores.working():
@@ -58,5 +56,15 @@ def serve(config: Config, launch: Launch, device: str, reporter: Reporter) -> No
                 engine.step()
 
 
+def _start_in_thread(server: EngineServer, address: str, socket_dir: str) -> None:
+    loop = asyncio.new_event_loop()
+    loop.run_until_complete(server.start(address, socket_dir))
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+
+def _replica_name() -> str:
+    return sys.argv[2]
+
+
 if __name__ == "__main__":
-    run_service(sys.argv[2], main)
+    run_service(_replica_name(), main)

@@ -1,4 +1,4 @@
-"""Continuous batching: each step admits the requests that fit, samples one token for each, and retires the finished."""
+"""The engine batches continuously: a request joins the running batch once it fits, and leaves it once it is done."""
 
 import queue
 import threading
@@ -17,48 +17,65 @@ from rl_torch.stored import Stored
 
 
 class Runner(Protocol):
-    """Holds the model, and its memory of the requests in progress."""
+    """Holds the model and its KV cache, and runs the forward passes."""
 
     model: Any
     adapters: AdapterLayers
 
     def admit(self, request: Request) -> bool:
-        """Sets memory aside for the whole request, if there is enough."""
+        """Reserves room in the KV cache for the request at its longest. Returns False if there is too little."""
 
-    def release(self, request: Request) -> None: ...
+    def release(self, request: Request) -> None:
+        """Frees the room that the request had."""
 
-    def logits(self, requests: list[Request]) -> tuple[Tensor, list[int]]:
-        """For the next token of all that are admitted, and which row is each one's."""
+    def next_token_logits(self, requests: list[Request]) -> tuple[Tensor, list[int]]:
+        """Takes all admitted requests. Returns logits as [rows, vocabulary], and the row of each request."""
 
 
 class Engine:
+    """Queues requests, and samples for those that fit. One thread calls `step`, and any thread may call `submit`."""
+
     def __init__(self, runner: Runner, max_requests: int) -> None:
-        self.runner, self._max_requests = runner, max_requests
+        self.runner = runner
+        self.sampled_tokens = 0
+        self._max_requests = max_requests
         self._inbox: queue.SimpleQueue[tuple[Request, ...]] = queue.SimpleQueue()
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
-        self.sampled = 0  # tokens
-        self._unpaused, self._using_model = threading.Event(), threading.Lock()
+        self._weights_lock = threading.Lock()
+        self._unpaused = threading.Event()
         self.resume()
 
+    @torch.inference_mode()
+    def step(self) -> None:
+        """Samples one more token for every running request."""
+        self._unpaused.wait()
+        self._retire_finished()  # frees their room in the KV cache
+        self._admit_waiting()  # as many as now fit
+        if self._running:
+            with self._weights_lock:  # weights are replaced only between steps
+                logits, rows = self.runner.next_token_logits(self._running)
+                self._sample_tokens(logits, rows)
+            self.sampled_tokens += len(self._running)
+
     def submit(self, *requests: Request) -> None:
-        """Safe from any thread. They join the queue together."""
+        """Queues the requests, so that one step sees all of them or none."""
         self._inbox.put(requests)
 
     @property
-    def requests(self) -> int:
+    def request_count(self) -> int:
         return len(self._waiting) + len(self._running)
 
     @property
     def idle(self) -> bool:
-        return self._inbox.empty() and not (self._waiting or self._running)
+        return self._inbox.empty() and not self._waiting and not self._running
 
     def wait_for_work(self) -> None:
         if self.idle:
             self._waiting.extend(self._inbox.get())
 
     def pause(self) -> None:
-        """After the step that is under way."""
+        """Pauses the engine after the step that is under way."""
         self._unpaused.clear()
 
     def resume(self) -> None:
@@ -66,45 +83,42 @@ class Engine:
 
     @torch.no_grad()
     def replace_weights(self, folder: Path) -> None:
-        """Safe from any thread. In place, so that no second model exists and CUDA graphs stay valid."""
+        """Copies new weights in place, so that no second model exists and CUDA graphs stay valid. It is thread-safe."""
         model = self.runner.model
-        with self._using_model, Stored(folder) as stored:
+        with self._weights_lock, Stored(folder) as stored:
             for name in model.state_dict():
-                owner, _, attribute = name.rpartition(".")
-                set_weight(model.get_submodule(owner), attribute, stored.read(name, model))
+                module_name, _, attribute = name.rpartition(".")
+                set_weight(model.get_submodule(module_name), attribute, stored.read(name, model))
 
-    @torch.inference_mode()
-    def step(self) -> None:
-        self._unpaused.wait()
-        self._retire()
-        self._admit()
-        if self._running:
-            with self._using_model:
-                self._sample(*self.runner.logits(self._running))
-            self.sampled += len(self._running)
-
-    def _retire(self) -> None:
-        for request in [request for request in self._running if request.finish_reason.done()]:
+    def _retire_finished(self) -> None:
+        finished = [request for request in self._running if request.finish_reason.done()]
+        for request in finished:
             self._running.remove(request)
             self.runner.release(request)
 
-    def _admit(self) -> None:
-        """Oldest first, so that a long request is never starved."""
+    def _admit_waiting(self) -> None:
+        """Admits the oldest request first, and none past one that does not fit, so that a long one is never starved."""
         while not self._inbox.empty():
             self._waiting.extend(self._inbox.get())
         while self._waiting and len(self._running) < self._max_requests:
-            if not self._waiting[0].finish_reason.done():
-                if not self.runner.admit(self._waiting[0]):
+            oldest = self._waiting[0]
+            withdrawn = oldest.finish_reason.done()
+            if not withdrawn:
+                if not self.runner.admit(oldest):
                     break
-                self._running.append(self._waiting[0])
+                self._running.append(oldest)
             self._waiting.popleft()
 
-    def _sample(self, logits: Tensor, rows: list[int]) -> None:
+    def _sample_tokens(self, logits: Tensor, rows: list[int]) -> None:
+        """Gives each running request its next token. Requests with the same settings are sampled in one call."""
+        row_of = dict(zip(self._running, rows, strict=True))
         by_settings = defaultdict(list)
-        for request, row in zip(self._running, rows, strict=True):
-            by_settings[request.temperature, request.top_k, request.top_p].append((request, row))
-        for settings, pairs in by_settings.items():
-            uniforms = torch.tensor([request.random.random() for request, _ in pairs], device=logits.device)
-            tokens, logprobs = sample(logits[[row for _, row in pairs]], *settings, uniforms)
-            for (request, _), token, logprob in zip(pairs, tokens.tolist(), logprobs.tolist(), strict=True):
-                request.record(token, logprob)
+        for request in self._running:
+            by_settings[request.temperature, request.top_k, request.top_p].append(request)
+
+        for (temperature, top_k, top_p), requests in by_settings.items():
+            uniforms = torch.tensor([request.random.random() for request in requests], device=logits.device)
+            their_logits = logits[[row_of[request] for request in requests]]
+            tokens, logprobs = sample(their_logits, temperature, top_k, top_p, uniforms)
+            for request, token, logprob in zip(requests, tokens.tolist(), logprobs.tolist(), strict=True):
+                request.append_token(token, logprob)

@@ -9,19 +9,20 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from inference.embedded.engine import Runner
-from inference.embedded.padded.runner import RowRunner
+from inference.embedded.padded.runner import PaddedRunner
 from inference.embedded.request import Request
-from inference.embedded.tree.cuda_graphs import Graphs, cuda_capture
+from inference.embedded.tree.cuda_graphs import GraphCache, cuda_capture
 from inference.embedded.tree.runner import TreeRunner
-from rl_torch.layers import takes_trees
+from rl_core.model_families import needs_eager_attention
+from rl_torch.layers import takes_trees, text_config_of
 from rl_torch.matmul import fp32_logits, prepack
 from rl_torch.precision import other_rounding
 
 # The mean difference of logprobs passes if it is at most this floor plus so many times what rounding alone causes.
-FLOOR = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2}
+TOLERANCE_FLOOR = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2}
 NOISE_FACTOR = 2
-PROMPTS = [[11, 12, 13, 14, 15], [11, 12, 13, 16], [17]]
-NEXT_TOKEN = 18
+CHECK_PROMPTS = [[11, 12, 13, 14, 15], [11, 12, 13, 16], [17]]
+CHECK_NEXT_TOKEN = 18
 
 
 def load_runner(
@@ -33,64 +34,77 @@ def load_runner(
     warn: Callable[[str], None],
     trust_remote_code: bool = False,
 ) -> Runner:
-    for with_graphs in (True, False) if device == "cuda" else (False,):
-        model = _load(model_dir, device, dtype, trust_remote_code)
+    """Tries a prefix tree with CUDA graphs, then one without them, and then padded rows."""
+    graph_choices = [True, False] if device == "cuda" else [False]
+    for with_graphs in graph_choices:
+        model = _load_model(model_dir, device, dtype, trust_remote_code)  # afresh, since an attempt alters the model
         if not takes_trees(model):
             logging.info("this model cannot take a prefix tree, so each request is a padded row")
-            return RowRunner(model, cache_bytes)
+            return PaddedRunner(model, cache_bytes)
         try:
-            return _checked_tree_runner(model, cache_bytes, max_seq_len, with_graphs, FLOOR[dtype])
+            return _checked_tree_runner(model, cache_bytes, max_seq_len, with_graphs, TOLERANCE_FLOOR[dtype])
         except Exception:
             logging.exception("the fast path failed")
         path = "CUDA graphs" if with_graphs else "prefix tree"
         warn(f'the fast path "{path}" fails, or disagrees with the plain model, and is off. Sampling is slower.')
-        del model
-    return RowRunner(_load(model_dir, device, dtype, trust_remote_code), cache_bytes)
+        del model  # so that two models are never in memory
+    return PaddedRunner(_load_model(model_dir, device, dtype, trust_remote_code), cache_bytes)
 
 
-def _load(model_dir: str, device: str, dtype: str, trust_remote_code: bool) -> Any:
+def _load_model(model_dir: str, device: str, dtype: str, trust_remote_code: bool) -> Any:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans afresh for every length, and ours change with each token
     model = AutoModelForCausalLM.from_pretrained(
         model_dir, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code
     )
     model = model.to(device).eval()
-    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # SDPA would drop the cap
-    if dtype != "float32":  # as in the trainer
+    if needs_eager_attention(text_config_of(model)):
+        model.set_attn_implementation("eager")
+    if dtype != "float32":  # the logits are in fp32 all the same, as in the trainer
         head = model.get_output_embeddings()
         head.forward = lambda hidden: fp32_logits(hidden, head)
     return model.requires_grad_(False)
 
 
 def _checked_tree_runner(model: Any, cache_bytes: int, max_seq_len: int, with_graphs: bool, floor: float) -> Runner:
+    """Returns a tree runner, or raises if it disagrees with the plain model."""
     expected = _plain_logits(model)
     with other_rounding(model):
-        tolerance = floor + NOISE_FACTOR * _difference(_plain_logits(model), expected)
+        rounding_noise = _logprob_difference(_plain_logits(model), expected)
+
     for layer in model.modules():
         if type(layer) is nn.Linear:
             prepack(layer)
-    runner = TreeRunner(model, cache_bytes, max_seq_len, Graphs(cuda_capture()) if with_graphs else None)
-    requests = [Request(prompt, None, 2) for prompt in PROMPTS]
-    for request in requests:
-        runner.admit(request)
-    for wanted in expected:
-        with torch.inference_mode():
-            logits, rows = runner.logits(requests)
-        difference = _difference(logits[rows], wanted)
-        if not difference <= tolerance:
-            raise ValueError(f"logprobs differ from the plain model's by {difference:.2g}")
-        for request in requests:
-            request.record(NEXT_TOKEN, 0.0)
-    for request in requests:
-        runner.release(request)
+    graphs = GraphCache(cuda_capture()) if with_graphs else None
+    runner = TreeRunner(model, cache_bytes, max_seq_len, graphs)
+    _check_logits(runner, expected, tolerance=floor + NOISE_FACTOR * rounding_noise)
     return runner
 
 
+def _check_logits(runner: Runner, expected: Tensor, tolerance: float) -> None:
+    """Runs a prefill step and a decoding step, and raises if the logits of either are not as expected."""
+    requests = [Request(prompt, adapter=None, max_tokens=2) for prompt in CHECK_PROMPTS]
+    for request in requests:
+        runner.admit(request)
+    for expected_of_step in expected:
+        with torch.inference_mode():
+            logits, rows = runner.next_token_logits(requests)
+        difference = _logprob_difference(logits[rows], expected_of_step)
+        if not difference <= tolerance:  # so that NaN fails too
+            raise ValueError(f"logprobs differ from the plain model's by {difference:.2g}")
+        for request in requests:
+            request.append_token(CHECK_NEXT_TOKEN, 0.0)
+    for request in requests:
+        runner.release(request)
+
+
 def _plain_logits(model: Any) -> Tensor:
-    """The logits after each prompt and after one more token, as [2, prompts, vocabulary]."""
-    rows = [torch.tensor([[*prompt, NEXT_TOKEN]], device=model.device) for prompt in PROMPTS]
-    return torch.stack([model(input_ids=ids).logits[0, -2:] for ids in rows], 1)
+    """Returns the logits after each prompt and after one more token, as [2, prompts, vocabulary]."""
+    last_two = []
+    for prompt in CHECK_PROMPTS:
+        ids = torch.tensor([[*prompt, CHECK_NEXT_TOKEN]], device=model.device)
+        last_two.append(model(input_ids=ids).logits[0, -2:])
+    return torch.stack(last_two, dim=1)
 
 
-def _difference(logits: Tensor, expected: Tensor) -> float:
+def _logprob_difference(logits: Tensor, expected: Tensor) -> float:
     return (logits.log_softmax(-1) - expected.log_softmax(-1)).abs().mean().item()

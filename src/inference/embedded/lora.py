@@ -1,72 +1,95 @@
-"""Several LoRA adapters on one base model, each applied to its own tokens of a pass."""
+"""Serves several LoRA adapters on one base model. In a forward pass, each token takes the adapter of its request."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-KEY = re.compile(r"base_model\.model\.(.+)\.lora_A\.weight")
+from rl_core.run.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from rl_core.weight_names import adapted_layers, lora_names, without_text_prefix
+
+
+class LoraMatrices(NamedTuple):
+    """What an adapter adds to one layer's output is `inputs @ down @ up`."""
+
+    down: Tensor  # [in, rank]
+    up: Tensor  # [rank, out], already multiplied by alpha / rank
 
 
 @dataclass(eq=False)
 class Adapter:
     name: str
-    layers: dict[nn.Module, tuple[Tensor, Tensor]]  # [in, rank] and [rank, out], the scale folded in
+    layers: dict[nn.Module, LoraMatrices]
     identity: object = field(default_factory=object)  # cached tokens hold on to this, and not to the weights
 
 
 class AdapterLayers:
-    def __init__(self, model: Any) -> None:
-        head = model.get_output_embeddings()
-        linear = (nn.Linear, Conv1D)
-        self._layers = {
-            name: each for name, each in model.named_modules() if isinstance(each, linear) and each is not head
-        }
-        self._dtype = model.dtype
-        self._active: list[tuple[Adapter, Tensor | None]] = []
-        for layer in self._layers.values():
-            layer.register_forward_hook(self._apply)
+    """Hooks every linear layer but the head, and adds the terms of the active adapters to its output."""
 
-    def activate(self, adapters: Sequence[Adapter | None], owners: Tensor | None) -> None:
-        """For the next pass. Where there are several, `owners` says which of them each token takes."""
-        self._active = [
-            (adapter, (owners == number)[:, None].to(self._dtype) if owners is not None and len(adapters) > 1 else None)
-            for number, adapter in enumerate(adapters)
-            if adapter
-        ]
+    def __init__(self, model: Any) -> None:
+        self._dtype = model.dtype
+        # Each adapter comes with a mask of its tokens, as [tokens, 1], or with None if it has them all.
+        self._active: list[tuple[Adapter, Tensor | None]] = []
+        self._layers: dict[str, nn.Linear | Conv1D] = {}
+        head = model.get_output_embeddings()
+        for path, layer in model.named_modules():
+            if isinstance(layer, (nn.Linear, Conv1D)) and layer is not head:
+                self._layers[path] = layer
+                layer.register_forward_hook(self._add_active_adapters)
+
+    def activate(self, adapters: Sequence[Adapter | None], adapter_of_token: Tensor | None) -> None:
+        """Chooses the adapters of the next pass, where None is the base model.
+
+        If there are several, `adapter_of_token` holds each token's index into `adapters`.
+        """
+        self._active = []
+        for index, adapter in enumerate(adapters):
+            if adapter is None:
+                continue
+            mask = None
+            if adapter_of_token is not None and len(adapters) > 1:
+                mask = (adapter_of_token == index)[:, None].to(self._dtype)
+            self._active.append((adapter, mask))
 
     def read(self, name: str, folder: Path) -> Adapter:
         """Reads a PEFT folder. It changes nothing, so it may run while the model does."""
-        config = json.loads((folder / "adapter_config.json").read_text())
-        tensors = load_file(folder / "adapter_model.safetensors")
+        config = json.loads((folder / ADAPTER_CONFIG).read_text())
+        tensors = load_file(folder / ADAPTER_WEIGHTS)
         if config.get("use_rslora") or config.get("rank_pattern") or config.get("alpha_pattern"):
             raise ValueError("only plain LoRA with one rank and one alpha is supported")
-        layers = {}
-        for path in [match[1] for key in tensors if (match := KEY.fullmatch(key))]:
-            # A multimodal checkpoint's text model is loaded without its prefix.
-            layer = self._layers.get(path) or self._layers.get(path.replace("language_model.", ""))
-            down, up = (tensors.pop(f"base_model.model.{path}.lora_{part}.weight") for part in "AB")
-            if layer is None:
-                raise ValueError(f"the model has no linear layer {path}")
-            shape = layer.weight.shape if isinstance(layer, nn.Linear) else layer.weight.T.shape
-            if (len(up), down.shape[1]) != shape:
-                raise ValueError(f"{path} has another shape in the model")
-            place = partial(torch.Tensor.to, device=layer.weight.device, dtype=layer.weight.dtype)
-            layers[layer] = place(down.T), place(up.T * (config["lora_alpha"] / config["r"]))
+
+        layers: dict[nn.Module, LoraMatrices] = {}
+        for path in adapted_layers(list(tensors)):
+            down_name, up_name = lora_names(path)
+            down = tensors.pop(down_name)  # [rank, in]
+            up = tensors.pop(up_name)  # [out, rank]
+            layer = self._find_layer(path, in_features=down.shape[1], out_features=up.shape[0])
+            scale = config["lora_alpha"] / config["r"]
+            layers[layer] = LoraMatrices(down.T.to(layer.weight), (up.T * scale).to(layer.weight))
         if tensors:
             raise ValueError(f"{next(iter(tensors))} is not a LoRA tensor of a linear layer")
         return Adapter(name, layers)
 
-    def _apply(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        for adapter, gate in self._active:
-            if pair := adapter.layers.get(layer):
-                low_rank = inputs[0].flatten(0, -2) @ pair[0]
-                output.view(len(low_rank), -1).addmm_(low_rank if gate is None else low_rank * gate, pair[1])
+    def _find_layer(self, path: str, in_features: int, out_features: int) -> nn.Linear | Conv1D:
+        layer = self._layers.get(path) or self._layers.get(without_text_prefix(path))
+        if layer is None:
+            raise ValueError(f"the model has no linear layer {path}")
+        weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T  # GPT-2's Conv1D is transposed
+        if weight.shape != (out_features, in_features):
+            raise ValueError(f"{path} has another shape in the model")
+        return layer
+
+    def _add_active_adapters(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        for adapter, mask in self._active:
+            matrices = adapter.layers.get(layer)
+            if matrices is None:
+                continue
+            low_rank = inputs[0].flatten(0, -2) @ matrices.down  # [tokens, rank]
+            if mask is not None:
+                low_rank = low_rank * mask
+            output.view(len(low_rank), -1).addmm_(low_rank, matrices.up)

@@ -1,4 +1,4 @@
-"""One completion, from its prompt to the reason it ended."""
+"""A request is one completion, from its prompt to the reason why it ended."""
 
 import random
 from collections.abc import Callable
@@ -11,6 +11,8 @@ from inference.embedded.lora import Adapter
 
 @dataclass(eq=False)
 class Request:
+    """The server fills in the settings and waits for `finish_reason`. The engine appends the tokens."""
+
     prompt_ids: list[int]
     adapter: Adapter | None
     max_tokens: int
@@ -33,14 +35,24 @@ class Request:
         return len(self.prompt_ids) + len(self.sampled_ids)
 
     @property
-    def cache_root(self) -> tuple[object, str]:
-        """Requests share keys and values only if this is the same."""
-        return self.adapter.identity if self.adapter else None, self.cache_salt
+    def max_length(self) -> int:
+        return len(self.prompt_ids) + self.max_tokens
 
-    def record(self, token: int, logprob: float) -> None:
+    @property
+    def cache_root(self) -> tuple[object, str]:
+        """Identifies the weights. Two requests share entries of the KV cache only if this is the same."""
+        adapter_identity = self.adapter.identity if self.adapter else None
+        return adapter_identity, self.cache_salt
+
+    def append_token(self, token: int, logprob: float) -> None:
+        """Adds a sampled token, and finishes the request if that was its last."""
         self.sampled_ids.append(token)
         self.logprobs.append(logprob)
-        stopped = self.should_stop(self.sampled_ids)
-        if stopped or len(self.sampled_ids) >= self.max_tokens:
-            with suppress(InvalidStateError):  # withdrawn meanwhile
-                self.finish_reason.set_result("stop" if stopped else "length")
+        if self.should_stop(self.sampled_ids):
+            self._finish("stop")
+        elif len(self.sampled_ids) >= self.max_tokens:
+            self._finish("length")
+
+    def _finish(self, reason: str) -> None:
+        with suppress(InvalidStateError):  # the client may have withdrawn the request meanwhile
+            self.finish_reason.set_result(reason)

@@ -1,7 +1,8 @@
-"""The embedded engine's HTTP routes: the part of vLLM's API that Tercet uses."""
+"""Answers the part of vLLM's HTTP API that Tercet uses, on behalf of the embedded engine."""
 
 import asyncio
 import ssl
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -12,7 +13,7 @@ from msgspec import Meta
 from safetensors import SafetensorError
 
 from inference import guard
-from inference.embedded.cohorts import Cohorts
+from inference.embedded.cohorts import CohortGate
 from inference.embedded.engine import Engine
 from inference.embedded.lora import Adapter
 from inference.embedded.request import Request
@@ -36,7 +37,7 @@ class CompletionBody(msgspec.Struct, forbid_unknown_fields=True):
     logprobs: Literal[0] | None = None
     return_token_ids: bool = False
     cache_salt: str = ""
-    # Accepted only where they change nothing.
+    # These are accepted only with the value at which they change nothing.
     min_p: Annotated[float, Meta(ge=0, le=0)] = 0.0
     repetition_penalty: Annotated[float, Meta(ge=1, le=1)] = 1.0
     presence_penalty: Annotated[float, Meta(ge=0, le=0)] = 0.0
@@ -53,15 +54,20 @@ class ReloadBody(msgspec.Struct, forbid_unknown_fields=True):
     kwargs: dict[Literal["weights_path"], str]
 
 
-class Server:
-    def __init__(self, engine: Engine, tokenizer: Any, name: str, max_seq_len: int) -> None:
-        self._engine, self._tokenizer, self._max_seq_len = engine, tokenizer, max_seq_len
-        self._cohorts = Cohorts(engine.submit)
-        self._adapters = engine.runner.adapters
-        self._vocabulary = engine.runner.model.get_input_embeddings().num_embeddings
-        self._models: dict[str, Adapter | None] = {name: None}
+class EngineServer:
+    """Turns HTTP requests into the engine's requests, and keeps the adapters that are loaded."""
+
+    def __init__(self, engine: Engine, tokenizer: Any, base_name: str, max_seq_len: int) -> None:
+        self._engine = engine
+        self._tokenizer = tokenizer
+        self._max_seq_len = max_seq_len
+        self._cohort_gate = CohortGate(engine.submit)
+        self._adapter_layers = engine.runner.adapters
+        self._vocabulary_size = engine.runner.model.get_input_embeddings().num_embeddings
+        self._models: dict[str, Adapter | None] = {base_name: None}
 
     async def start(self, address: str, socket_dir: str) -> web.AppRunner:
+        """Listens on `address`, which is an HTTPS URL or the path of a Unix socket."""
         app = web.Application(middlewares=[_guard], client_max_size=2**26)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
@@ -69,27 +75,34 @@ class Server:
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_post("/v1/load_lora_adapter", self._load_adapter)
         app.router.add_post("/v1/unload_lora_adapter", self._unload_adapter)
-        app.router.add_post("/{switch:pause|resume}", self._switch)
-        app.router.add_post("/collective_rpc", self._reload)
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
-        await runner.setup()
-        if (url := urlsplit(address)).scheme:
+        app.router.add_post("/pause", self._pause)
+        app.router.add_post("/resume", self._resume)
+        app.router.add_post("/collective_rpc", self._reload_weights)
+        app_runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
+        await app_runner.setup()
+
+        url = urlsplit(address)
+        if url.scheme:
             context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
             context.load_cert_chain(tls.write_server_file(Path(socket_dir), url.hostname or ""))
-            await web.TCPSite(runner, url.hostname, url.port, backlog=2048, ssl_context=context).start()
+            await web.TCPSite(app_runner, url.hostname, url.port, backlog=2048, ssl_context=context).start()
         else:
-            await web.UnixSite(runner, address, backlog=2048).start()
-        return runner
+            await web.UnixSite(app_runner, address, backlog=2048).start()
+        return app_runner
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        counts = {"generation_tokens_total": self._engine.sampled, "num_requests_running": self._engine.requests}
-        return web.Response(text="".join(f"vllm:{name} {count}\n" for name, count in counts.items()))
+        text = (
+            f"vllm:generation_tokens_total {self._engine.sampled_tokens}\n"
+            f"vllm:num_requests_running {self._engine.request_count}\n"
+        )
+        return web.Response(text=text)
 
     async def _list_models(self, _: web.Request) -> web.Response:
-        return web.json_response({"data": [{"id": name, "max_model_len": self._max_seq_len} for name in self._models]})
+        models = [{"id": name, "max_model_len": self._max_seq_len} for name in self._models]
+        return web.json_response({"data": models})
 
     async def _complete(self, http: web.Request) -> web.Response:
         body = msgspec.json.decode(await http.read(), type=CompletionBody)
@@ -97,14 +110,8 @@ class Server:
             return _error(404, f"the model {body.model} does not exist")
         if len(body.prompt) + body.max_tokens > self._max_seq_len:
             return _error(400, f"the prompt and max_tokens exceed the context length of {self._max_seq_len} tokens")
-        if max(body.prompt) >= self._vocabulary:
+        if max(body.prompt) >= self._vocabulary_size:
             return _error(400, f"token id {max(body.prompt)} is out of vocabulary")
-        stop_ids = {*body.stop_token_ids, None if body.ignore_eos else self._tokenizer.eos_token_id}
-        window = max((len(stop.encode()) + 1 for stop in body.stop), default=0)  # a token is at least one byte
-
-        def should_stop(ids: list[int]) -> bool:
-            tail = self._text(ids[-window:], body) if window else ""
-            return ids[-1] in stop_ids or any(stop in tail for stop in body.stop)
 
         request = Request(
             prompt_ids=body.prompt,
@@ -115,13 +122,14 @@ class Server:
             top_p=body.top_p,
             seed=body.seed,
             cache_salt=body.cache_salt,
-            should_stop=should_stop,
+            should_stop=self._stop_condition(body),
         )
-        self._cohorts.submit(request, http.headers.get(COHORT, ""))
+        self._cohort_gate.submit(request, http.headers.get(COHORT, ""))
         finish_reason = await asyncio.wrap_future(request.finish_reason)
-        text = self._text(request.sampled_ids, body)
+
+        text = self._decode(request.sampled_ids, body)
         for stop in body.stop:
-            text = text.partition(stop)[0]
+            text, _, _ = text.partition(stop)
         choice = {
             "index": 0,
             "text": text,
@@ -129,15 +137,38 @@ class Server:
             "token_ids": request.sampled_ids if body.return_token_ids else None,
             "logprobs": None if body.logprobs is None else {"token_logprobs": request.logprobs},
         }
-        answer = msgspec.json.encode({"model": body.model, "choices": [choice]})
-        return web.Response(body=answer, content_type="application/json")
+        completion = msgspec.json.encode({"model": body.model, "choices": [choice]})
+        return web.Response(body=completion, content_type="application/json")
+
+    def _stop_condition(self, body: CompletionBody) -> Callable[[list[int]], bool]:
+        """Returns a function that tells whether the sampled ids end in a stop token or a stop string."""
+        stop_ids = set(body.stop_token_ids)
+        if not body.ignore_eos:
+            stop_ids.add(self._tokenizer.eos_token_id)
+        # A token is at least one byte, so a new stop string lies within this many of the last tokens.
+        tail_length = max((len(stop.encode()) + 1 for stop in body.stop), default=0)
+
+        def should_stop(sampled_ids: list[int]) -> bool:
+            if sampled_ids[-1] in stop_ids:
+                return True
+            if not body.stop:
+                return False
+            tail = self._decode(sampled_ids[-tail_length:], body)
+            return any(stop in tail for stop in body.stop)
+
+        return should_stop
+
+    def _decode(self, ids: list[int], body: CompletionBody) -> str:
+        return self._tokenizer.decode(
+            ids, skip_special_tokens=body.skip_special_tokens, clean_up_tokenization_spaces=False
+        )
 
     async def _load_adapter(self, http: web.Request) -> web.Response:
         body = msgspec.json.decode(await http.read(), type=AdapterBody)
         if body.lora_name in self._models:
             return _error(400, f"the adapter {body.lora_name} has already been loaded")
         try:
-            adapter = await asyncio.to_thread(self._adapters.read, body.lora_name, Path(body.lora_path))
+            adapter = await asyncio.to_thread(self._adapter_layers.read, body.lora_name, Path(body.lora_path))
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             return _error(400, f"cannot load the adapter in {body.lora_path}: {error}")
         self._models[body.lora_name] = adapter
@@ -145,21 +176,22 @@ class Server:
 
     async def _unload_adapter(self, http: web.Request) -> web.Response:
         body = msgspec.json.decode(await http.read(), type=AdapterBody)
-        if not self._models.get(body.lora_name):
+        if self._models.get(body.lora_name) is None:  # the name is unknown, or is the base model's
             return _error(404, f"the adapter {body.lora_name} is not loaded")
-        del self._models[body.lora_name]  # requests in flight hold their own reference
+        del self._models[body.lora_name]  # requests in flight still hold a reference to the adapter
         return web.Response(text="Success")
 
-    async def _switch(self, http: web.Request) -> web.Response:
-        if http.match_info["switch"] == "resume":
-            self._engine.resume()
-        elif http.query.get("mode") == "keep":
-            self._engine.pause()
-        else:
+    async def _pause(self, http: web.Request) -> web.Response:
+        if http.query.get("mode") != "keep":
             return _error(400, "only mode=keep is supported")
+        self._engine.pause()
         return web.Response()
 
-    async def _reload(self, http: web.Request) -> web.Response:
+    async def _resume(self, _: web.Request) -> web.Response:
+        self._engine.resume()
+        return web.Response()
+
+    async def _reload_weights(self, http: web.Request) -> web.Response:
         body = msgspec.json.decode(await http.read(), type=ReloadBody)
         try:
             await asyncio.to_thread(self._engine.replace_weights, Path(body.kwargs["weights_path"]))
@@ -167,18 +199,15 @@ class Server:
             return _error(400, f"cannot load the weights: {error}")
         return web.Response()
 
-    def _text(self, ids: list[int], body: CompletionBody) -> str:
-        return self._tokenizer.decode(
-            ids, skip_special_tokens=body.skip_special_tokens, clean_up_tokenization_spaces=False
-        )
-
 
 @web.middleware
-async def _guard(request: web.Request, handler: Any) -> web.StreamResponse:
-    if not guard.admits(request.headers.get("Authorization", "").encode(errors="replace")):
+async def _guard(http: web.Request, handler: Any) -> web.StreamResponse:
+    """Does for this server what `Guard` does for vLLM, and answers a malformed body with status 400."""
+    authorization = http.headers.get("Authorization", "").encode(errors="replace")
+    if not guard.is_authorized(authorization):
         return _error(401, "this needs the run's key")
     try:
-        response = await handler(request)
+        response = await handler(http)
     except msgspec.DecodeError as error:
         response = _error(400, str(error))
     response.headers[BOOT_ID] = guard.BOOT_ID

@@ -4,10 +4,10 @@ from inference.embedded import cohorts
 from inference.embedded.request import Request
 
 
-async def test_a_cohort_starts_whole_and_in_order_or_after_its_patience(monkeypatch):
-    monkeypatch.setattr(cohorts, "PATIENCE_SECONDS", 0)
+async def test_a_cohort_starts_complete_and_in_order_or_after_its_timeout(monkeypatch):
+    monkeypatch.setattr(cohorts, "TIMEOUT_SECONDS", 0)
     started = []
-    gate = cohorts.Cohorts(lambda *requests: started.append([each.seed for each in requests]))
+    gate = cohorts.CohortGate(lambda *requests: started.append([each.seed for each in requests]))
     for seed, cohort in [(3, "a/3"), (1, "a/3"), (9, ""), (5, "b/3"), (2, "a/3")]:
         gate.submit(Request([0], None, 1, seed=seed), cohort)
     assert started == [[9], [1, 2, 3]]

@@ -6,9 +6,9 @@ import torch
 from inference.embedded import loading
 from inference.embedded.engine import Engine
 from inference.embedded.loading import load_runner
-from inference.embedded.padded.runner import RowRunner
+from inference.embedded.padded.runner import PaddedRunner
 from inference.embedded.request import Request
-from inference.embedded.tree.cuda_graphs import Graphs
+from inference.embedded.tree.cuda_graphs import GraphCache
 from inference.embedded.tree.runner import TreeRunner
 from rl_checks import reference
 from rl_checks.models import KINDS, build
@@ -49,14 +49,14 @@ def check_mixed_requests(engine, model_dir, adapters):
 @pytest.mark.parametrize(("rows", "cache_bytes"), [(5, 2**24), (64, 2**24), (64, 1)])
 def test_requests_that_come_and_go_keep_exact_logprobs(tiny, adapter, kind, rows, cache_bytes):
     engine, _ = start(tiny(kind), rows, cache_bytes, max_seq_len=400)
-    assert isinstance(engine.runner, RowRunner) == (kind in ("qwen3.5", "gemma2"))
+    assert isinstance(engine.runner, PaddedRunner) == (kind in ("qwen3.5", "gemma2"))
     check_mixed_requests(engine, tiny(kind), [adapter(kind, 0), adapter(kind, 1)])
 
 
 def test_decoding_reads_nothing_but_the_inputs_that_a_graph_would_be_given(tiny, adapter):
     """A replay here calls the first pass's function on the first pass's tensors, as a CUDA graph does."""
     captured = []
-    graphs = Graphs(lambda function: captured.append(function) or function)
+    graphs = GraphCache(lambda function: captured.append(function) or function)
     runner = TreeRunner(reference.load(tiny(), attention="sdpa"), 2**24, 400, graphs)
     check_mixed_requests(Engine(runner, 64), tiny(), [adapter("llama", 0), adapter("llama", 1)])
     assert 0 < len(captured) < 20
@@ -74,7 +74,7 @@ def test_a_dropped_mask_turns_the_tree_off_in_bf16(tiny, monkeypatch):
     arguments = str(tiny("qwen2")), "cpu", "bfloat16", 2**22, 64
     assert isinstance(load_runner(*arguments, pytest.fail), TreeRunner)
     monkeypatch.setattr("inference.embedded.tree.attention._mask", lambda *_: None)
-    assert isinstance(load_runner(*arguments, print), RowRunner)
+    assert isinstance(load_runner(*arguments, print), PaddedRunner)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3.5"])

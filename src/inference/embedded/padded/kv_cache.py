@@ -1,12 +1,12 @@
-"""The model's memory of a batch whose rows come and go.
+"""Keeps transformers' KV cache for a batch whose rows come and go.
 
-Rows are padded on the left, so all of them write the same column and transformers' own masks stay right,
-sliding windows included. Recurrent layers keep one state a row.
+Rows are padded on the left, so all of them write the same column and transformers' masks stay right,
+sliding windows included. Recurrent layers keep one state for each row.
 """
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,70 +14,100 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 SPARE_COLUMNS = 64
-STATES = ("conv_states", "recurrent_states")
+RECURRENT_STATES = ("conv_states", "recurrent_states")  # attributes of a layer, each a dict of [rows, ...] tensors
+
+
+class CacheRow(NamedTuple):
+    """Where the keys and values of one request are."""
+
+    cache: DynamicCache
+    row: int
 
 
 class _GrowingLayer(DynamicLayer):
     """Keeps spare columns, so that a decoding step writes one token instead of copying them all."""
 
-    _room: tuple[Tensor, Tensor] | None = None
+    # Each is [rows, heads, tokens, head size]. The keys and the values are views of the start of their buffers.
     keys: Tensor
     values: Tensor
+    key_buffer: Tensor
+    value_buffer: Tensor
+    buffer_columns = 0
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         if not self.is_initialized:
             return super().update(keys, values, *args, **kwargs)
-        start, end = self.keys.shape[2], self.keys.shape[2] + keys.shape[2]
-        if self._room is None or end > self._room[0].shape[2]:
-            spare = (0, 0, 0, end - start + SPARE_COLUMNS)
-            self._room = torch.nn.functional.pad(self.keys, spare), torch.nn.functional.pad(self.values, spare)
-        self._room[0][:, :, start:end], self._room[1][:, :, start:end] = keys, values
-        self.keys, self.values = self._room[0][:, :, :end], self._room[1][:, :, :end]
+        start = self.keys.shape[2]
+        end = start + keys.shape[2]
+        if end > self.buffer_columns:
+            self.buffer_columns = end + SPARE_COLUMNS
+            padding = (0, 0, 0, self.buffer_columns - start)
+            self.key_buffer = torch.nn.functional.pad(self.keys, padding)
+            self.value_buffer = torch.nn.functional.pad(self.values, padding)
+        self.key_buffer[:, :, start:end] = keys
+        self.value_buffer[:, :, start:end] = values
+        self.keys = self.key_buffer[:, :, :end]
+        self.values = self.value_buffer[:, :, :end]
         return self.keys, self.values
 
 
 def new_cache(model_config: Any) -> DynamicCache:
     cache = DynamicCache(config=model_config)
-    plain = (DynamicLayer, DynamicSlidingWindowLayer)
-    cache.layers = [_GrowingLayer() if type(layer) in plain else layer for layer in cache.layers]
+    attention_layers = (DynamicLayer, DynamicSlidingWindowLayer)
+    cache.layers = [_GrowingLayer() if type(layer) in attention_layers else layer for layer in cache.layers]
     return cache
 
 
-def gather(rows: Sequence[tuple[DynamicCache, int, int]]) -> DynamicCache:
-    """A new cache of the given (cache, row, length) rows. The old caches are left as they are."""
-    width = max(length for _, _, length in rows)
-    gathered = copy.copy(rows[0][0])
+def gather_rows(sources: Sequence[CacheRow], lengths: Sequence[int]) -> DynamicCache:
+    """Returns a new cache that holds these rows, each with that many tokens. The old caches are left as they are."""
+    width = max(lengths)
+    gathered = copy.copy(sources[0].cache)
     gathered.layers = [copy.copy(layer) for layer in gathered.layers]
     for index, layer in enumerate(gathered.layers):
-        sources = [(cache.layers[index], row, length) for cache, row, length in rows]
-        if getattr(layer, "keys", None) is not None:
-            layer._room = tuple(_left_padded(sources, name, width) for name in ("keys", "values"))
-            layer.keys, layer.values = (room[:, :, :width] for room in layer._room)
-        for name in STATES:
-            if states := getattr(layer, name, None):
-                stacked = {
-                    slot: torch.stack([getattr(source, name)[slot][row] for source, row, _ in sources])
-                    for slot, state in states.items()
-                    if state is not None
-                }
-                setattr(layer, name, states | stacked)
+        layer_rows = [(source.cache.layers[index], source.row) for source in sources]
+        if _has_keys(layer):
+            layer.key_buffer = _left_padded([old.keys[row] for old, row in layer_rows], lengths)
+            layer.value_buffer = _left_padded([old.values[row] for old, row in layer_rows], lengths)
+            layer.buffer_columns = width + SPARE_COLUMNS
+            layer.keys = layer.key_buffer[:, :, :width]
+            layer.values = layer.value_buffer[:, :, :width]
+        for attribute in RECURRENT_STATES:
+            if getattr(layer, attribute, None):
+                setattr(layer, attribute, _stacked_states(layer_rows, attribute))
     return gathered
 
 
 def size_in_bytes(cache: DynamicCache) -> tuple[int, int]:
-    """What a cache of one row takes: for each token, and whatever its length."""
-    per_token = per_row = 0
+    """Measures a cache of one row. Returns the bytes of each token, and the bytes that a row of any length adds."""
+    token_bytes = 0
+    state_bytes = 0
     for layer in cache.layers:
-        if getattr(layer, "keys", None) is not None:
-            per_token += (layer.keys.nbytes + layer.values.nbytes) // layer.keys.shape[2]
-        states = [state for name in STATES for state in getattr(layer, name, {}).values()]
-        per_row += sum(state.nbytes for state in states if state is not None)
-    return per_token, per_row + SPARE_COLUMNS * per_token
+        if _has_keys(layer):
+            token_bytes += (layer.keys.nbytes + layer.values.nbytes) // layer.keys.shape[2]
+        for attribute in RECURRENT_STATES:
+            states = getattr(layer, attribute, {}).values()
+            state_bytes += sum(state.nbytes for state in states if state is not None)
+    return token_bytes, state_bytes + SPARE_COLUMNS * token_bytes
 
 
-def _left_padded(sources: Sequence[tuple[Any, int, int]], name: str, width: int) -> Tensor:
-    like = getattr(sources[0][0], name)  # [rows, heads, tokens, size]
-    room = like.new_zeros(len(sources), like.shape[1], width + SPARE_COLUMNS, like.shape[3])
-    for target, (layer, row, length) in enumerate(sources):
-        room[target, :, width - length : width] = getattr(layer, name)[row, :, -length:]
-    return room
+def _has_keys(layer: Any) -> bool:
+    return getattr(layer, "keys", None) is not None
+
+
+def _left_padded(rows: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
+    """Stacks rows of [heads, tokens, head size] so that they all end in one column, before the spare ones."""
+    heads, _, head_size = rows[0].shape
+    width = max(lengths)
+    buffer = rows[0].new_zeros(len(rows), heads, width + SPARE_COLUMNS, head_size)
+    for index, (row, length) in enumerate(zip(rows, lengths, strict=True)):
+        buffer[index, :, width - length : width] = row[:, -length:]
+    return buffer
+
+
+def _stacked_states(layer_rows: Sequence[tuple[Any, int]], attribute: str) -> dict[Any, Tensor | None]:
+    first_layer, _ = layer_rows[0]
+    stacked = dict(getattr(first_layer, attribute))
+    for key, state in stacked.items():
+        if state is not None:
+            stacked[key] = torch.stack([getattr(layer, attribute)[key][row] for layer, row in layer_rows])
+    return stacked

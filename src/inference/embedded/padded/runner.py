@@ -1,77 +1,106 @@
-"""Runs each request as a padded row of transformers' own cache. For models that cannot take a prefix tree."""
+"""Runs each request as a padded row of transformers' KV cache, for models that cannot take a prefix tree."""
 
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from inference.embedded.lora import AdapterLayers
-from inference.embedded.padded.kv_cache import gather, new_cache, size_in_bytes
+from inference.embedded.padded.kv_cache import CacheRow, gather_rows, new_cache, size_in_bytes
 from inference.embedded.request import Request
 
 PREFILLS_KEPT = 8  # for the rollouts of a group that arrive, or fit, a little later than the first
 
 
-class RowRunner:
+class _Prefill(NamedTuple):
+    cache: Any  # of one row
+    logits: Tensor  # [1, vocabulary], after the prompt
+
+
+class PaddedRunner:
+    """Prefills each new prompt alone, and then decodes all requests as one left-padded batch."""
+
     def __init__(self, model: Any, cache_bytes: int) -> None:
-        self.model, self.adapters, self._cache_bytes = model, AdapterLayers(model), cache_bytes
-        self._places: dict[Request, tuple[Any, int] | None] = {}  # a cache, and the row in it
-        self._rows: list[Request] = []  # of the latest decoding step
-        self._prefills: OrderedDict[Any, tuple[Any, Tensor]] = OrderedDict()
-        self._token_bytes, self._row_bytes = size_in_bytes(self._prefill(Request([0, 0], None, 1))[0])
+        self.model = model
+        self.adapters = AdapterLayers(model)
+        self._cache_bytes = cache_bytes
+        self._admitted: set[Request] = set()
+        self._cache_rows: dict[Request, CacheRow] = {}  # of the admitted requests that have been prefilled
+        self._last_decoded: list[Request] = []
+        self._prefills: OrderedDict[Hashable, _Prefill] = OrderedDict()
+        trial = self._prefill(Request([0, 0], adapter=None, max_tokens=1))
+        self._token_bytes, self._row_bytes = size_in_bytes(trial.cache)
 
     def admit(self, request: Request) -> bool:
-        rows = [*self._places, request]
-        width = max(len(row.prompt_ids) + row.max_tokens for row in rows)
-        copies = 2 * len(rows) + PREFILLS_KEPT  # while rows are rearranged, the old cache and the new both exist
-        if self._places and copies * (width * self._token_bytes + self._row_bytes) > self._cache_bytes:
+        """Always admits a request that would run alone, so that the engine cannot stall."""
+        if self._admitted and self._peak_bytes([*self._admitted, request]) > self._cache_bytes:
             return False
-        self._places[request] = None
+        self._admitted.add(request)
         return True
 
     def release(self, request: Request) -> None:
-        del self._places[request]
+        self._admitted.remove(request)
+        self._cache_rows.pop(request, None)
 
-    def logits(self, requests: list[Request]) -> tuple[Tensor, list[int]]:
-        begun = {request: place for request in requests if (place := self._places[request])}
-        found, order = [self._decode(begun)] if begun else [], list(begun)
-        for request in requests:
-            if request not in begun:
-                cache, logits = self._prefill(request)
-                self._places[request] = cache, 0
-                found.append(logits)
-                order.append(request)
-        return torch.cat(found), [order.index(request) for request in requests]
+    def next_token_logits(self, requests: list[Request]) -> tuple[Tensor, list[int]]:
+        decoding = [request for request in requests if request in self._cache_rows]
+        new = [request for request in requests if request not in self._cache_rows]
+        logits = []
+        if decoding:
+            logits.append(self._decode(decoding))
+        for request in new:
+            prefill = self._prefill(request)
+            self._cache_rows[request] = CacheRow(prefill.cache, 0)
+            logits.append(prefill.logits)
+        row_of = {request: row for row, request in enumerate(decoding + new)}
+        return torch.cat(logits), [row_of[request] for request in requests]
+
+    def _peak_bytes(self, requests: list[Request]) -> int:
+        width = max(request.max_length for request in requests)
+        rows = 2 * len(requests) + PREFILLS_KEPT  # while rows are rearranged, the old cache and the new both exist
+        return rows * (width * self._token_bytes + self._row_bytes)
 
     @torch.inference_mode()
-    def _prefill(self, request: Request) -> tuple[Any, Tensor]:
+    def _prefill(self, request: Request) -> _Prefill:
         key = (request.cache_root, tuple(request.prompt_ids))
         if key not in self._prefills:
             self.adapters.activate([request.adapter], None)
             cache = new_cache(self.model.config)
             ids = torch.tensor([request.prompt_ids], device=self.model.device)
             logits = self.model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
-            self._prefills[key] = cache, logits[:, -1]
+            self._prefills[key] = _Prefill(cache, logits[:, -1])
             if len(self._prefills) > PREFILLS_KEPT:
                 self._prefills.popitem(last=False)
         return self._prefills[key]
 
-    def _decode(self, places: dict[Request, tuple[Any, int]]) -> Tensor:
-        rows, device = list(places), self.model.device
-        lengths = [row.length - 1 for row in rows]  # the newest token has not been through the model yet
-        cache = places[rows[0]][0]
-        if rows != self._rows:
-            cache = gather([(*places[row], length) for row, length in zip(rows, lengths, strict=True)])
-            self._rows = rows
-            self._places |= {row: (cache, number) for number, row in enumerate(rows)}
-        adapters = list({row.adapter for row in rows})
-        self.adapters.activate(adapters, torch.tensor([adapters.index(row.adapter) for row in rows], device=device))
-        positions = torch.tensor(lengths, device=device)[:, None]
-        return self.model(
-            input_ids=torch.tensor([row.sampled_ids[-1:] for row in rows], device=device),
+    def _decode(self, requests: list[Request]) -> Tensor:
+        """Runs the newest token of each request, and returns the logits as [requests, vocabulary]."""
+        device = self.model.device
+        cached_lengths = [request.length - 1 for request in requests]  # the newest token is not in the cache yet
+        cache = self._cache_of(requests, cached_lengths)
+
+        adapters = list({request.adapter for request in requests})
+        adapter_of_token = torch.tensor([adapters.index(request.adapter) for request in requests], device=device)
+        self.adapters.activate(adapters, adapter_of_token)
+
+        positions = torch.tensor(cached_lengths, device=device)[:, None]  # [requests, 1]
+        distance_from_end = torch.arange(max(cached_lengths), -1, -1, device=device)  # [columns]
+        output = self.model(
+            input_ids=torch.tensor([request.sampled_ids[-1:] for request in requests], device=device),
             position_ids=positions,
-            attention_mask=torch.arange(max(lengths), -1, -1, device=device) <= positions,
+            attention_mask=distance_from_end <= positions,  # false for the padding on the left
             past_key_values=cache,
             use_cache=True,
-        ).logits[:, -1]
+        )
+        return output.logits[:, -1]
+
+    def _cache_of(self, requests: list[Request], cached_lengths: list[int]) -> Any:
+        """Returns a cache with one row for each request. It is rebuilt only when a request has come or gone."""
+        if requests != self._last_decoded:
+            cache = gather_rows([self._cache_rows[request] for request in requests], cached_lengths)
+            for row, request in enumerate(requests):
+                self._cache_rows[request] = CacheRow(cache, row)
+            self._last_decoded = requests
+        return self._cache_rows[requests[0]].cache

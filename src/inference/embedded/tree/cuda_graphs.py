@@ -1,43 +1,56 @@
-"""CUDA graphs. Decoding launches thousands of tiny kernels, and a graph replays them all in one call."""
+"""Captures decoding passes as CUDA graphs. A pass launches thousands of tiny kernels, which one call then replays."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rl_core.sizes import GRAPHS_KEPT
 
-Replay = Callable[[], Tensor]
+Computation = Callable[[], Tensor]
+Capture = Callable[[Computation], Computation]  # returns a function that replays the kernels of its argument
 
 
-class Graphs:
-    def __init__(self, capture: Callable[[Replay], Replay]) -> None:
+class _CapturedGraph(NamedTuple):
+    static_inputs: list[Tensor]  # every replay reads these very tensors
+    replay: Computation
+
+
+class GraphCache:
+    """Keeps the most recently used graphs, one for each combination of input shapes."""
+
+    def __init__(self, capture: Capture) -> None:
         self._capture = capture
-        self._kept: OrderedDict[Hashable, tuple[list[Tensor], Replay]] = OrderedDict()
+        self._graphs: OrderedDict[Hashable, _CapturedGraph] = OrderedDict()
 
     def run(self, name: Hashable, function: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
-        """`name` must tell apart, and keep alive, whatever else `function` reads. It may run more than once.
+        """Returns `function(*inputs)`, in a tensor that is valid until the next call.
 
-        The result lasts until the next call.
+        `name` must tell apart, and keep alive, whatever else `function` reads. `function` may run more than once.
         """
-        key = (name, *(each.shape for each in inputs))
-        if key not in self._kept:
-            fixed = [each.clone() for each in inputs]
-            self._kept[key] = fixed, self._capture(lambda: function(*fixed))
-            if len(self._kept) > GRAPHS_KEPT:
-                self._kept.popitem(last=False)
-        self._kept.move_to_end(key)
-        places, replay = self._kept[key]
-        for place, each in zip(places, inputs, strict=True):
-            place.copy_(each)
-        return replay()
+        key = (name, *(tensor.shape for tensor in inputs))
+        if key not in self._graphs:
+            static_inputs = [tensor.clone() for tensor in inputs]
+            replay = self._capture(lambda: function(*static_inputs))
+            self._graphs[key] = _CapturedGraph(static_inputs, replay)
+            if len(self._graphs) > GRAPHS_KEPT:
+                self._graphs.popitem(last=False)
+        self._graphs.move_to_end(key)
+
+        graph = self._graphs[key]
+        for static_input, tensor in zip(graph.static_inputs, inputs, strict=True):
+            static_input.copy_(tensor)
+        return graph.replay()
 
 
-def cuda_capture() -> Callable[[Replay], Replay]:
-    stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+def cuda_capture() -> Capture:
+    """Returns a function that captures graphs, all on one stream and in one pool of memory."""
+    stream = torch.cuda.Stream()
+    pool = torch.cuda.graph_pool_handle()
 
-    def capture(function: Replay) -> Replay:
+    def capture(function: Computation) -> Computation:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):  # libraries set themselves up on first use, which a graph cannot hold
             function()
