@@ -281,7 +281,7 @@ def _add_advice(placement: Placement, config: Config, machine: Machine, model: M
 def _stated_split(config: Config) -> str:
     """Lists the settings with which the user has restricted the split of the GPUs."""
     settings = {
-        "trainer.distributed": config.trainer.ranks,
+        "trainer.ranks": config.trainer.ranks,
         "trainer.copies": config.trainer.copies if config.trainer.copies > 1 else None,
         "inference.replicas": config.inference.replicas,
         "inference.tensor_parallel": config.inference.tensor_parallel,

@@ -126,6 +126,11 @@ def test_replicas_are_as_narrow_as_fits_unless_the_config_says_otherwise():
         placed(gpus(8), inference={"replicas": 9})
 
 
+def test_a_split_that_cannot_be_made_is_refused_by_the_keys_that_ask_for_it():
+    with pytest.raises(InputError, match=r"^trainer\.ranks = 6, trainer\.copies = 2: there is no such split of 4 GPUs"):
+        placed(gpus(4), trainer={"ranks": 6, "copies": 2})
+
+
 def shape(folder, hidden, layers, heads, shared, inner, **more):
     """As the published config.json has it."""
     stored = {"hidden_size": hidden, "num_hidden_layers": layers, "num_attention_heads": heads, "head_dim": 128}
