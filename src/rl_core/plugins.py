@@ -1,4 +1,7 @@
-"""Losses and advantages by name: built in, `file.py:function` or `module:function`, all through one door."""
+"""This module finds and loads a loss or an advantage by its name: built in, `file.py:function` or `module:function`.
+
+Built-in functions are loaded from their source file just as a user's are.
+"""
 
 import inspect
 import sys
@@ -10,7 +13,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -19,9 +22,16 @@ from rl_core.errors import InputError, suggest
 PluginKind = Literal["loss", "advantage"]
 Average = Literal["token", "rollout", "example", "constant"]
 Need = Literal["ref_logprobs", "entropy"]
+
+
+class BuiltInPlugins(NamedTuple):
+    file: str  # relative to the folder that holds Tercet's packages
+    names: tuple[str, ...]
+
+
 BUILT_IN = {
-    "loss": ("trainer/losses/builtin.py", ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "dppo")),
-    "advantage": (
+    "loss": BuiltInPlugins("trainer/losses/builtin.py", ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "dppo")),
+    "advantage": BuiltInPlugins(
         "orchestrator/algorithm/advantages.py",
         ("grpo", "mean", "leave_one_out", "batch_std", "length_penalty"),
     ),
@@ -30,7 +40,7 @@ BUILT_IN = {
 
 @dataclass(frozen=True)
 class LossDeclaration:
-    """What `@loss` says of a loss."""
+    """A declaration holds the arguments of a loss's `@loss` decorator."""
 
     average: Average = "token"
     advantage: str = "grpo"
@@ -39,12 +49,15 @@ class LossDeclaration:
 
 
 def declared_by(function: Callable[..., Any]) -> LossDeclaration:
-    return getattr(function.func if isinstance(function, partial) else function, "declared", LossDeclaration())
+    """Returns what a loss declares with `@loss`, or the defaults if it has no decorator."""
+    if isinstance(function, partial):
+        function = function.func
+    return getattr(function, "declared", LossDeclaration())
 
 
 @dataclass(frozen=True)
 class PluginSource:
-    """Where a function is defined."""
+    """A plugin's source says in which file a function is defined, and can load the function from there."""
 
     kind: PluginKind
     path: Path
@@ -53,24 +66,32 @@ class PluginSource:
 
     @classmethod
     def find(cls, kind: PluginKind, name: str) -> Self:
-        (file, names), (place, _, function) = BUILT_IN[kind], name.rpartition(":")
-        if name in names:
-            return cls(kind, Path(__file__).parents[1] / file, name)
-        if not place or not function.isidentifier():
-            cure = f'Name the function too, as in "{name}:my_{kind}".' if name.endswith(".py") else suggest(name, names)
-            raise InputError(f'{kind} "{name}" is not built in, nor "file.py:function" or "module:function". {cure}')
-        if place.endswith(".py") or "/" in place:
-            if not (path := Path(place).expanduser().absolute()).is_file():
+        built_in = BUILT_IN[kind]
+        if name in built_in.names:
+            return cls(kind, Path(__file__).parents[1] / built_in.file, name)
+
+        location, _, function = name.rpartition(":")
+        if not location or not function.isidentifier():
+            if name.endswith(".py"):
+                hint = f'Name the function too, as in "{name}:my_{kind}".'
+            else:
+                hint = suggest(name, built_in.names)
+            raise InputError(f'{kind} "{name}" is not built in, nor "file.py:function" or "module:function". {hint}')
+
+        if location.endswith(".py") or "/" in location:
+            path = Path(location).expanduser().absolute()
+            if not path.is_file():
                 raise InputError(f'{kind} "{name}": there is no file {path}.')
             return cls(kind, path, function)
-        _search(Path.cwd())
+
+        _add_to_import_path(Path.cwd())
         try:
-            found = find_spec(place)
+            spec = find_spec(location)
         except ImportError as error:
             raise InputError(f'{kind} "{name}": {error}.') from None
-        if not (found and found.origin and found.origin.endswith(".py")):
-            raise InputError(f'{kind} "{name}": no module "{place}" is installed, or in the working directory.')
-        return cls(kind, Path(found.origin), function, found.parent or "")
+        if not spec or not spec.origin or not spec.origin.endswith(".py"):
+            raise InputError(f'{kind} "{name}": no module "{location}" is installed, or in the working directory.')
+        return cls(kind, Path(spec.origin), function, spec.parent or "")
 
     def read(self) -> str:
         try:
@@ -80,68 +101,93 @@ class PluginSource:
             raise InputError(f"{self.kind}: cannot read {self.path} as Python source in UTF-8: {error}") from None
 
     def load(self, text: str) -> Callable[..., Any]:
-        """Runs `text`, and not the file, so that what is recorded is what ran."""
-        module = sys.modules[f"tercet_{self.kind}"] = ModuleType(f"tercet_{self.kind}")
-        module.__file__, module.__package__ = str(self.path), self.package
-        _search(self.path.parent)
+        """Returns the function. It runs `text`, and not the file, so that what the run records is what ran."""
+        module = ModuleType(f"tercet_{self.kind}")
+        module.__file__ = str(self.path)
+        module.__package__ = self.package
+        sys.modules[module.__name__] = module
+        _add_to_import_path(self.path.parent)
         try:
             exec(compile(text, self.path, "exec"), vars(module))
         except Exception as error:
             raise InputError(f"{self.kind}: {self.path} does not load.\n{explain(error)}") from None
-        if not callable(function := getattr(module, self.function, None)):
-            known = [name for name, each in vars(module).items() if inspect.isfunction(each) and name[0] != "_"]
-            cure = suggest(self.function, known) if known else "It defines none."
-            raise InputError(f'{self.kind}: {self.path} has no function "{self.function}". {cure}')
+
+        function = getattr(module, self.function, None)
+        if not callable(function):
+            known = _public_functions(module)
+            hint = suggest(self.function, known) if known else "It defines none."
+            raise InputError(f'{self.kind}: {self.path} has no function "{self.function}". {hint}')
         return function
 
 
 def bind(kind: PluginKind, function: Callable[..., Any], args: dict[str, Any]) -> Callable[..., Any]:
-    """The function with the config's args filled in, after checking them against its signature."""
-    signature, title = inspect.signature(function), getattr(function, "__name__", kind)
-    _, *keywords = signature.parameters.values() or [None]
-    named = {each.name: each for each in keywords if each and each.kind is not each.VAR_KEYWORD}
+    """Returns the function with the config's args filled in, after checking them against its signature."""
+    signature = inspect.signature(function)
+    function_name = getattr(function, "__name__", kind)
+    parameters = list(signature.parameters.values())[1:]  # the first one takes the batch or the groups
+    named = {parameter.name: parameter for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD}
+    takes_any_keyword = len(named) < len(parameters)
+
     for name, value in args.items():
-        if name not in named and len(named) == len(keywords):
-            cure = suggest(name, named) if named else "It takes none."
-            raise InputError(f'{kind}.args: {title} has no argument "{name}". {cure}')
-        if name in named and (annotation := named[name].annotation) is not inspect.Parameter.empty:
-            try:
-                annotation = (
-                    eval(annotation, inspect.unwrap(function).__globals__) if type(annotation) is str else annotation
-                )
-                TypeAdapter(list[annotation], config=ConfigDict(arbitrary_types_allowed=True)).validate_python(  # type: ignore[valid-type]
-                    [value], strict=not isinstance(value, list)
-                )
-            except NameError:  # imported only for a type checker
-                continue
-            except ValidationError as error:
-                raise InputError(f"{kind}.args.{name} = {value!r}: {error.errors()[0]['msg']}.") from None
+        if name in named:
+            _check_type(kind, function, named[name], value)
+        elif not takes_any_keyword:
+            raise InputError(f'{kind}.args: {function_name} has no argument "{name}". {suggest(name, named)}')
     try:
         signature.bind(None, **args)
     except TypeError as error:
         first = "a LossBatch" if kind == "loss" else "the groups"
-        raise InputError(f"{kind}.args: {title} is called with {first} and these args, but: {error}.") from None
+        raise InputError(f"{kind}.args: {function_name} is called with {first} and these args, but: {error}.") from None
     return partial(function, **args)
 
 
+def _check_type(kind: PluginKind, function: Callable[..., Any], parameter: inspect.Parameter, value: Any) -> None:
+    annotation = parameter.annotation
+    if annotation is inspect.Parameter.empty:
+        return
+    try:
+        if type(annotation) is str:  # as `from __future__ import annotations` leaves it
+            annotation = eval(annotation, inspect.unwrap(function).__globals__)
+        # pydantic refuses a config for a type that has its own, such as a dataclass, but takes one for a list of it.
+        adapter = TypeAdapter(list[annotation], config=ConfigDict(arbitrary_types_allowed=True))  # type: ignore[valid-type]
+        # TOML has no tuple or set, so a list may stand for one.
+        adapter.validate_python([value], strict=not isinstance(value, list))
+    except NameError:  # the type is imported only for a type checker
+        return
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"]
+        raise InputError(f"{kind}.args.{parameter.name} = {value!r}: {reason}.") from None
+
+
 def split_at_commas(text: str) -> list[str]:
-    """A list or a table keeps its own."""
+    """Splits text such as "a,b=[1,2]" at the commas that are outside of any list or table."""
     parts = [""]
-    for char in text:
-        if char == "," and sum(map(parts[-1].count, "[{")) <= sum(map(parts[-1].count, "]}")):
+    open_brackets = 0
+    for character in text:
+        if character == "," and open_brackets <= 0:
             parts.append("")
-        else:
-            parts[-1] += char
+            open_brackets = 0
+            continue
+        parts[-1] += character
+        if character in "[{":
+            open_brackets += 1
+        elif character in "]}":
+            open_brackets -= 1
     return [part.strip() for part in parts if part.strip()]
 
 
 def explain(error: BaseException) -> str:
-    """The traceback, short of the frame that caught it."""
-    below = error.__traceback__ and error.__traceback__.tb_next
-    return "".join(traceback.format_exception(type(error), error, below)).strip()
+    """Returns the error's traceback without the frame that caught it, which is Tercet's and not the user's."""
+    user_frames = error.__traceback__.tb_next if error.__traceback__ else None
+    return "".join(traceback.format_exception(type(error), error, user_frames)).strip()
 
 
-def _search(folder: Path) -> None:
-    """Last, so that a user's trainer.py cannot shadow ours."""
-    if str(folder) not in sys.path and not (folder / "__init__.py").exists():
+def _public_functions(module: ModuleType) -> list[str]:
+    return [name for name, value in vars(module).items() if inspect.isfunction(value) and not name.startswith("_")]
+
+
+def _add_to_import_path(folder: Path) -> None:
+    """Puts the folder last, so that a user's trainer.py cannot shadow ours."""
+    is_package = (folder / "__init__.py").exists()
+    if str(folder) not in sys.path and not is_package:
         sys.path.append(str(folder))

@@ -1,4 +1,4 @@
-"""Turns validation errors into sentences that name the source, the key and the cure."""
+"""This module turns validation errors into sentences that name the source, the key and the fix."""
 
 import json
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ from rl_core.config.sources import ConfigSource
 from rl_core.errors import suggest
 
 MAX_ERRORS = 10
-EXPECTED = {
+MAX_VALUE_CHARACTERS = 80
+REASON_BY_ERROR_TYPE = {
     "int_type": "it must be a whole number, without quotes",
     "float_type": "it must be a number, without quotes",
     "bool_type": "it must be true or false, without quotes",
@@ -22,65 +23,94 @@ EXPECTED = {
     "string_too_short": "it must not be empty",
     "string_pattern_mismatch": "it must start with http:// or https://",
 }
-EXAMPLES = {"model": 'model = "HuggingFaceTB/SmolLM2-135M-Instruct"', "env": 'an [[env]] table with id = "gsm8k"'}
+EXAMPLE_BY_REQUIRED_KEY = {
+    "model": 'model = "HuggingFaceTB/SmolLM2-135M-Instruct"',
+    "env": 'an [[env]] table with id = "gsm8k"',
+}
 
 
 def explain(error: ValidationError, sources: Sequence[ConfigSource]) -> str:
+    """Returns one line for each fault, which starts with the file, variable or flag that caused it."""
     lines = []
     for detail in error.errors()[:MAX_ERRORS]:
-        keys = [(*detail["loc"], key) for key in detail.get("ctx", {}).get("keys", ())] or [detail["loc"]]
-        lines.append(f"{source_of(keys, sources)}: {_sentence(detail)}")
+        lines.append(f"{source_of(_keys_at_fault(detail), sources)}: {_describe(detail)}")
     return "\n".join(lines)
 
 
 def source_of(keys: Sequence[Key], sources: Sequence[ConfigSource]) -> str:
-    """The sources that last set these keys; for a key that none set, the last to set a table around it."""
+    """Names the sources that last set these keys. If none did, it names the last to set the table around them."""
+    names = []
+    for key in keys:
+        name = _last_to_set(key, sources)
+        if name and name not in names:
+            names.append(name)
+    if names:
+        return " and ".join(names)
+    enclosing_table = keys[0][:-1]
+    if enclosing_table:
+        return source_of([enclosing_table], sources)
+    return sources[0].name if sources else "config"
 
-    def setter(key: Key) -> str | None:
-        return next((source.name for source in reversed(sources) if _has(source.table, key)), None)
 
-    names = [name for key in keys if (name := setter(key))]
-    if not names and len(keys[0]) > 1:
-        return source_of([keys[0][:-1]], sources)
-    return " and ".join(dict.fromkeys(names)) or (sources[0].name if sources else "config")
+def _keys_at_fault(detail: ErrorDetails) -> list[Key]:
+    """A `conflict` lists several keys of the table at its location. Any other error is about its location."""
+    conflicting = detail.get("ctx", {}).get("keys", ())
+    if conflicting:
+        return [(*detail["loc"], name) for name in conflicting]
+    return [detail["loc"]]
 
 
-def _has(value: Any, key: Key) -> bool:
+def _last_to_set(key: Key, sources: Sequence[ConfigSource]) -> str | None:
+    for source in reversed(sources):
+        if _has_key(source.table, key):
+            return source.name
+    return None
+
+
+def _has_key(value: Any, key: Key) -> bool:
     for part in map(str, key):
-        table = {str(index): entry for index, entry in enumerate(value)} if isinstance(value, list) else value
-        if not isinstance(table, dict) or part not in table:
+        if isinstance(value, list):
+            value = {str(index): entry for index, entry in enumerate(value)}
+        if not isinstance(value, dict) or part not in value:
             return False
-        value = table[part]
+        value = value[part]
     return True
 
 
-def _sentence(detail: ErrorDetails) -> str:
-    kind, key = detail["type"], dotted(detail["loc"])
-    if kind == "conflict":
+def _describe(detail: ErrorDetails) -> str:
+    error_type = detail["type"]
+    location = detail["loc"]
+    key = dotted(location)
+    if error_type == "conflict":
         return f"{detail['msg']}."
-    if kind == "extra_forbidden":
-        return f'unknown key "{key}". {_nearest(detail["loc"])}'
-    if kind == "missing":
-        return f'"{key}" is missing. Add {EXAMPLES.get(key, "it")}.'
+    if error_type == "extra_forbidden":
+        return f'unknown key "{key}". {_suggest_key(location)}'
+    if error_type == "missing":
+        return f'"{key}" is missing. Add {EXAMPLE_BY_REQUIRED_KEY.get(key, "it")}.'
     if key == "wandb" and detail["input"] is False:
         return "to turn W&B off, remove [wandb] from the config, or set WANDB_MODE=disabled."
     if key == "slurm.time":
         return 'write slurm.time in quotes, as "MINUTES", "HOURS:MM:SS" or "DAYS-HH:MM:SS".'
-    if kind == "model_type":
-        return f'"{key}" must be a table, with keys from: {", ".join(fields_under(detail["loc"]))}.'
-    if kind == "list_type" and fields_under(detail["loc"]):
+    if error_type == "model_type":
+        return f'"{key}" must be a table, with keys from: {", ".join(fields_under(location))}.'
+    if error_type == "list_type" and fields_under(location):
         return f'"{key}" is a list of tables. In a file write [[{key}]]; in a flag, --{key}.0.id NAME.'
-    reason = EXPECTED.get(kind) or detail["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-    return f"{key} = {json.dumps(detail['input'], default=str, ensure_ascii=False)[:80]}: {reason}."
+
+    reason = REASON_BY_ERROR_TYPE.get(error_type)
+    if reason is None:
+        reason = detail["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    value = json.dumps(detail["input"], default=str, ensure_ascii=False)
+    return f"{key} = {value[:MAX_VALUE_CHARACTERS]}: {reason}."
 
 
-def _nearest(key: Key) -> str:
-    """A key under the wrong table is as common as a misspelt one."""
-    if key == ("lr",):
+def _suggest_key(unknown: Key) -> str:
+    if unknown == ("lr",):
         return 'Did you mean "learning_rate"?'
-    for home, _ in all_fields():
-        if home[-1] == key[-1] and len(home) == 1:
-            return f'"{home[0]}" belongs at the top of the file, before any [table].'
-        if home[-1] == key[-1]:
-            return f'Did you mean "{dotted(home)}"?'
-    return suggest(str(key[-1]), fields_under(key[:-1]))
+    *table, name = unknown
+    # A key under the wrong table is as common as a misspelt one.
+    for known, _ in all_fields():
+        if known == (name,):
+            return f'"{name}" belongs at the top of the file, before any [table].'
+        if known[-1] == name:
+            return f'Did you mean "{dotted(known)}"?'
+    return suggest(str(name), fields_under(table))

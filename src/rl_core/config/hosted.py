@@ -1,10 +1,10 @@
-"""Translates the spellings of Prime Intellect's Hosted Training files into ours, before validation."""
+"""This module translates the spellings of Prime Intellect's Hosted Training files into ours, before validation."""
 
 from typing import Any
 
 from rl_core.errors import InputError
 
-Table = dict[str, Any]
+TomlTable = dict[str, Any]
 
 RENAMED = {
     "max_async_level": "max_staleness",
@@ -34,55 +34,92 @@ REFUSED = (
 )
 
 
-def translate(table: Table, earlier_envs: list[Table]) -> list[str]:
+def translate(table: TomlTable, earlier_envs: list[TomlTable]) -> list[str]:
     """Rewrites one source in place, and returns notices. `earlier_envs` is the [[env]] list of the sources before."""
     for key in REFUSED:
         if _pop(table, key) is not None:
             raise InputError(f'"{key}" would change training, and Tercet does not have it. Remove it.')
-    for theirs, ours in RENAMED.items():
-        _put(table, ours, _pop(table, theirs), theirs)
-    if (skip := _pop(table, "eval.skip_first_step")) is not None:
-        _put(table, "eval.eval_base_model", not skip if isinstance(skip, bool) else skip, "eval.skip_first_step")
-    if isinstance(loss := table.get("loss"), str):
-        table["loss"] = {"name": "grpo" if loss == "rl" else loss}
+    for hosted_key, our_key in RENAMED.items():
+        _put(table, our_key, _pop(table, hosted_key), hosted_key)
+    _translate_skip_first_step(table)
+    _translate_loss(table)
 
-    own = table.get("env")
-    envs = [env for env in own if isinstance(env, dict)] if isinstance(own, list) else earlier_envs
+    envs = earlier_envs
+    if isinstance(table.get("env"), list):
+        envs = [env for env in table["env"] if isinstance(env, dict)]
     _translate_ratios(table, len(envs))
     _translate_val(table, envs)
-    ignored = [key for key in IGNORED if _pop(table, key) is not None]
-    return [f'"{key}" is a Hosted Training setting that has no meaning here, and is ignored.' for key in ignored]
+
+    notices = []
+    for key in IGNORED:
+        if _pop(table, key) is not None:
+            notices.append(f'"{key}" is a Hosted Training setting that has no meaning here, and is ignored.')
+    return notices
 
 
-def _translate_ratios(table: Table, count: int) -> None:
+def _translate_skip_first_step(table: TomlTable) -> None:
+    skip = _pop(table, "eval.skip_first_step")
+    evaluate = not skip if isinstance(skip, bool) else skip  # a value of another type is left for validation to refuse
+    _put(table, "eval.eval_base_model", evaluate, "eval.skip_first_step")
+
+
+def _translate_loss(table: TomlTable) -> None:
+    """Turns `loss = "NAME"` into a [loss] table."""
+    loss = table.get("loss")
+    if isinstance(loss, str):
+        table["loss"] = {"name": "grpo" if loss == "rl" else loss}
+
+
+def _translate_ratios(table: TomlTable, env_count: int) -> None:
+    """Turns `buffer.env_ratios`, and an environment's `ratio`, into each environment's `weight`."""
     ratios = _pop(table, "buffer.env_ratios")
-    if ratios is not None and not (isinstance(ratios, list) and len(ratios) == count):
-        raise InputError(f"buffer.env_ratios must be a list with one number for each of the {count} [[env]] entries.")
-    if ratios and "env" not in table:
-        table["env"] = {str(index): {} for index in range(count)}
-    own = table.get("env")
-    for index, env in own.items() if isinstance(own, dict) else enumerate(own if isinstance(own, list) else []):
-        if isinstance(env, dict):
-            _put(env, "weight", env.pop("ratio", None), "ratio")
-            if ratios and str(index).isdecimal() and int(index) < count:
-                _put(env, "weight", ratios[int(index)], "buffer.env_ratios")
+    if ratios is not None and (not isinstance(ratios, list) or len(ratios) != env_count):
+        raise InputError(
+            f"buffer.env_ratios must be a list with one number for each of the {env_count} [[env]] entries."
+        )
+    if ratios and "env" not in table:  # the ratios are for the entries of an earlier source
+        table["env"] = {str(index): {} for index in range(env_count)}
+    for index, env in _env_entries(table).items():
+        if not isinstance(env, dict):
+            continue
+        _put(env, "weight", env.pop("ratio", None), "ratio")
+        if ratios and index.isdecimal() and int(index) < env_count:
+            _put(env, "weight", ratios[int(index)], "buffer.env_ratios")
 
 
-def _translate_val(table: Table, envs: list[Table]) -> None:
-    """[val] is an eval of the training environments, on a schedule of its own."""
+def _env_entries(table: TomlTable) -> dict[str, Any]:
+    """Returns the [[env]] entries by index. A file lists them, and a flag such as --env.0.id numbers them."""
+    entries = table.get("env")
+    if isinstance(entries, dict):
+        return {str(index): env for index, env in entries.items()}
+    if isinstance(entries, list):
+        return {str(index): env for index, env in enumerate(entries)}
+    return {}
+
+
+def _translate_val(table: TomlTable, envs: list[TomlTable]) -> None:
+    """Turns [val], which is an eval of the training environments on a schedule of its own, into [eval]."""
     if not isinstance(table.get("val"), dict):
         return
     val = table.pop("val")
     if not isinstance(table.get("eval"), dict):
         table.setdefault("eval", val)
         return
-    trained = [{key: value for key, value in env.items() if key != "weight"} for env in envs]
-    listed = table["eval"].setdefault("env", trained)
-    if isinstance(listed, list):
-        listed += [{**env, "name": f"{env.get('name', env.get('id'))}-val", **val} for env in trained]
+
+    training_envs = [_without_weight(env) for env in envs]
+    eval_envs = table["eval"].setdefault("env", list(training_envs))
+    if isinstance(eval_envs, list):
+        for env in training_envs:
+            label = env.get("name", env.get("id"))
+            eval_envs.append({**env, "name": f"{label}-val", **val})
 
 
-def _pop(table: Table, key: str) -> Any:
+def _without_weight(env: TomlTable) -> TomlTable:
+    return {key: value for key, value in env.items() if key != "weight"}
+
+
+def _pop(table: TomlTable, key: str) -> Any:
+    """Removes a dotted key and returns its value, or None. A section that this leaves empty is removed too."""
     section, _, name = key.rpartition(".")
     inner = table.get(section) if section else table
     if not isinstance(inner, dict) or name not in inner:
@@ -93,10 +130,14 @@ def _pop(table: Table, key: str) -> Any:
     return value
 
 
-def _put(table: Table, key: str, value: Any, spelled: str) -> None:
+def _put(table: TomlTable, key: str, value: Any, hosted_key: str) -> None:
+    """Sets a dotted key to the value of `hosted_key`, if that has one. It is an error if the two keys disagree."""
     if value is None:
         return
     section, _, name = key.rpartition(".")
     inner = table.setdefault(section, {}) if section else table
-    if isinstance(inner, dict) and inner.setdefault(name, value) != value:
-        raise InputError(f'"{spelled}" means "{key}", but one is {value} and the other {inner[name]}. Keep one.')
+    if not isinstance(inner, dict):
+        return
+    existing = inner.setdefault(name, value)
+    if existing != value:
+        raise InputError(f'"{hosted_key}" means "{key}", but one is {value} and the other {existing}. Keep one.')

@@ -1,4 +1,4 @@
-"""Reads `@` files, RL_* variables and flags into tables, from the weakest source to the strongest."""
+"""This module reads `@` files, RL_* variables and flags. Each becomes a table with a name for error messages."""
 
 import json
 import os
@@ -21,103 +21,147 @@ from rl_core.config.schema import Config
 from rl_core.errors import InputError
 
 MAX_FILE_CHARACTERS = 1_000_000
+MAX_BYTES_PER_CHARACTER = 4
+KEYS_THAT_HOLD_FLAGS = (["inference", "args"], ["slurm", "args"])  # their values may themselves start with --
+TABLES_THAT_ARE_SWITCHES = (["wandb"], ["slurm"])  # --wandb alone adds an empty [wandb]
 
 
 @dataclass
 class ConfigSource:
+    """A source is one file, one variable or one flag, with the settings that it gives."""
+
     name: str  # as an error message calls it
     table: dict[str, Any]
     folder: Path = Path()  # where its env_file entries are looked for first
 
 
 def read_sources(arguments: Sequence[str]) -> list[ConfigSource]:
-    files, flags = [], []
-    rest = list(arguments)
-    while rest:
-        word = rest.pop(0)
-        if word.startswith("@"):
-            if word == "@" and not rest:
-                raise InputError("@ must be followed by a config file, as in: rl @ configs/quickstart.toml")
-            files.append(read_file(Path(word[1:] or rest.pop(0)).expanduser()))
-        elif word.startswith("--") and word != "--":
-            flag, equals, text = word.partition("=")
-            key = flag[2:].replace("-", "_").split(".")
-            holds_flags = key in (["inference", "args"], ["slurm", "args"])
-            if not equals:
-                has_value = rest and (holds_flags or not rest[0].startswith(("--", "@")))
-                text = rest.pop(0) if has_value else ""
-            if holds_flags and text.startswith("-"):
-                text = json.dumps(_words(flag, text))
-            if not text and (equals or takes_text(key)):
-                raise InputError(f"{flag} needs a value.")
-            flags.append(_override(flag, key, text or ("{}" if key in (["wandb"], ["slurm"]) else "true")))
+    """Returns the sources from the weakest to the strongest: files, then variables, then flags."""
+    files = []
+    flags = []
+    remaining = list(arguments)
+    while remaining:
+        argument = remaining.pop(0)
+        if argument.startswith("@"):
+            files.append(_take_file(argument, remaining))
+        elif argument.startswith("--") and argument != "--":
+            flags.append(_take_flag(argument, remaining))
         else:
-            cure = f"Write: rl @ {word}" if word.endswith(".toml") else "See rl --help."
-            raise InputError(f'unexpected argument "{word}". {cure}')
-    return [*files, *_variables(EnvSettingsSource(Config)(), []), *flags]
+            hint = f"Write: rl @ {argument}" if argument.endswith(".toml") else "See rl --help."
+            raise InputError(f'unexpected argument "{argument}". {hint}')
+    variables = _variable_sources(EnvSettingsSource(Config)(), [])
+    return [*files, *variables, *flags]
 
 
-def _words(flag: str, text: str) -> list[str]:
+def unknown_variables() -> list[str]:
+    """Returns the RL_* variables that name no setting. They may be another program's, so they are no error."""
+    unknown = []
+    for name in os.environ:
+        top_level_key, _, _ = name.removeprefix("RL_").lower().partition("__")
+        if name.startswith("RL_") and top_level_key not in Config.model_fields:
+            unknown.append(name)
+    return unknown
+
+
+def read_file(path: Path) -> ConfigSource:
+    """Reads a config file, which is TOML unless its name ends in .json."""
+    text = read_text(path)
+    parse = _parse_json_file if path.suffix.lower() == ".json" else _parse_toml_file
+    return ConfigSource(str(path), parse(path, text), path.parent)
+
+
+def read_text(path: Path) -> str:
+    """Reads a small text file as UTF-8, or as UTF-16 if a byte order mark says so, which PowerShell's > writes."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES_PER_CHARACTER * (MAX_FILE_CHARACTERS + 1))
+        text, _ = webencodings.decode(data, "utf-8", errors="strict")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if len(text) > MAX_FILE_CHARACTERS:
+        raise InputError(f"{path}: longer than the limit of {MAX_FILE_CHARACTERS:,} characters. Is it the right file?")
+    return text
+
+
+def _parse_json_file(path: Path, text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"{path}: not a JSON object: {error}") from None
+
+
+def _parse_toml_file(path: Path, text: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        message = f"{path}: not valid TOML: {error}"
+        line_numbers = re.findall(r"at line (\d+)", str(error))  # before Python 3.14, tomllib gives it only as text
+        if line_numbers:
+            line = text.split("\n")[int(line_numbers[-1]) - 1]
+            message += f": {line[:200]!a}"  # in ASCII, so that curly quotes and no-break spaces show
+        raise InputError(message) from None
+
+
+def _take_file(argument: str, remaining: list[str]) -> ConfigSource:
+    """Reads `@FILE`, or `@ FILE`, whose name it removes from the remaining arguments."""
+    name = argument.removeprefix("@")
+    if not name:
+        if not remaining:
+            raise InputError("@ must be followed by a config file, as in: rl @ configs/quickstart.toml")
+        name = remaining.pop(0)
+    return read_file(Path(name).expanduser())
+
+
+def _take_flag(argument: str, remaining: list[str]) -> ConfigSource:
+    """Reads `--key`, `--key=VALUE`, or `--key VALUE`, whose value it removes from the remaining arguments."""
+    flag, equals_sign, text = argument.partition("=")
+    key = flag.removeprefix("--").replace("-", "_").split(".")
+    holds_flags = key in KEYS_THAT_HOLD_FLAGS
+
+    if not equals_sign and remaining:
+        next_is_value = holds_flags or not remaining[0].startswith(("--", "@"))
+        if next_is_value:
+            text = remaining.pop(0)
+    if holds_flags and text.startswith("-"):
+        text = json.dumps(_split_like_a_shell(flag, text))
+
+    if not text:
+        if equals_sign or takes_text(key):
+            raise InputError(f"{flag} needs a value.")
+        text = "{}" if key in TABLES_THAT_ARE_SWITCHES else "true"
+    return _source_of_one_key(flag, key, text)
+
+
+def _split_like_a_shell(flag: str, text: str) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError as error:
         raise InputError(f"{flag}: {error}.") from None
 
 
-def unknown_variables() -> list[str]:
-    """RL_* variables that name no setting. They may be another program's, so they are no error."""
-    names = (name for name in os.environ if name.startswith("RL_"))
-    return [name for name in names if name[3:].lower().split("__")[0] not in Config.model_fields]
-
-
-def read_text(path: Path) -> str:
-    """It is UTF-8, unless a byte order mark says UTF-16, which is what PowerShell's > writes."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(4 * MAX_FILE_CHARACTERS + 4)
-        text = webencodings.decode(data, "utf-8", errors="strict")[0].replace("\r\n", "\n").replace("\r", "\n")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
-    if len(text) > MAX_FILE_CHARACTERS:
-        raise InputError(f"{path}: longer than the limit of {MAX_FILE_CHARACTERS:,} characters. Is it the right file?")
-    return text
-
-
-def read_file(path: Path) -> ConfigSource:
-    text = read_text(path)
-    if path.suffix.lower() == ".json":
-        try:
-            return ConfigSource(str(path), msgspec.json.decode(text, type=dict[str, Any]), path.parent)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise InputError(f"{path}: not a JSON object: {error}") from None
-    try:
-        return ConfigSource(str(path), tomllib.loads(text), path.parent)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        # In ASCII, so that curly quotes and no-break spaces show.
-        lines = [ascii(text.split("\n")[int(number) - 1][:200]) for number in re.findall(r"at line (\d+)", str(error))]
-        raise InputError(": ".join([f"{path}: not valid TOML", str(error), *lines[-1:]])) from None
-
-
-def _variables(value: Any, key: list[str]) -> Iterator[ConfigSource]:
+def _variable_sources(value: Any, key: list[str]) -> Iterator[ConfigSource]:
+    """Splits the nested table that pydantic-settings reads from the environment into one source a variable."""
     if isinstance(value, dict):
         for name, inner in value.items():
-            yield from _variables(inner, [*key, name])
+            yield from _variable_sources(inner, [*key, name])
     else:
+        variable = "RL_" + "__".join(key).upper()
         text = value if isinstance(value, str) else json.dumps(value)
-        yield _override("RL_" + "__".join(key).upper(), key, text)
+        yield _source_of_one_key(variable, key, text)
 
 
-def _override(name: str, key: list[str], text: str) -> ConfigSource:
-    value: Any = text if takes_text(key) else _parse(text)
+def _source_of_one_key(name: str, key: list[str], text: str) -> ConfigSource:
+    value: Any = text if takes_text(key) else _parse_value(text)
     for part in reversed(key):
         value = {part: value}
     return ConfigSource(name, value)
 
 
-def _parse(text: str) -> Any:
-    """A value as typed in a shell: JSON or TOML where it is one, else the text itself."""
+def _parse_value(text: str) -> Any:
+    """Reads a value that was typed in a shell as JSON, or else as TOML, or else as the text itself."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     with suppress(ValueError, TypeError):

@@ -1,0 +1,46 @@
+"""Some valid settings will not do what a user expects. Each function here maps such keys to a message."""
+
+from rl_core.config.rollouts import Buffer
+from rl_core.config.schema import Config
+from rl_core.config.training import Lora
+from rl_core.errors import InputError
+from rl_core.plugins import PluginKind, PluginSource
+
+
+def missing_plugins(config: Config) -> dict[str, str]:
+    """Returns a message for a loss or an advantage that cannot be found. Training is then refused."""
+    names: dict[PluginKind, str | None] = {"loss": config.loss.name, "advantage": config.advantage.name}
+    messages = {}
+    for kind, name in names.items():
+        if not name:
+            continue
+        is_in_module = ":" in name and ".py:" not in name
+        if is_in_module:  # finding a module would run its package
+            continue
+        try:
+            PluginSource.find(kind, name)
+        except InputError as error:
+            messages[f"{kind}.name"] = f"{kind}.name: {error}"
+    return messages
+
+
+def cautions(config: Config) -> dict[str, str]:
+    """Returns a message for each setting that has no effect, or a surprising one. Training can go on."""
+    messages = {}
+    if config.buffer and not config.buffer.filters and config.buffer != Buffer():
+        messages["buffer"] = "[buffer] has no effect without online_difficulty_filtering = true or a threshold."
+    if any("\\n" in stop for stop in config.sampling.stop):
+        messages["sampling.stop"] = """sampling.stop holds a backslash and an n. For a new line, write '["\\n"]'."""
+    if not config.lora.enabled and config.lora != Lora(enabled=False):
+        messages["lora.enabled"] = "the other keys of [lora] have no effect with enabled = false."
+    elif config.lora.dropout and not config.is_sft:
+        messages["lora.dropout"] = (
+            "lora.dropout applies in the trainer but not in the sampler, so it adds noise to the importance ratio "
+            "and to mismatch_kl. 0 is usual in RL."
+        )
+    if config.sampling.max_tokens >= config.max_seq_len and "max_tokens" in config.sampling.model_fields_set:
+        messages["sampling.max_tokens"] = (
+            f"sampling.max_tokens = {config.sampling.max_tokens} cannot be reached: prompt and completion "
+            f"together stop at max_seq_len = {config.max_seq_len}."
+        )
+    return messages
