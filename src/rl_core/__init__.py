@@ -1,1 +1,1 @@
-"""What the three services agree on: config, messages, transport, the run folder and the inference client."""
+"""This package holds what the three services agree on: the config, messages, the network and the run folder."""

@@ -1,4 +1,7 @@
-"""Writes files so that a kill or a power cut leaves the old state or the new one, and reads what such a kill leaves."""
+"""This module writes files so that a kill or a power cut leaves either the old state or the new one.
+
+Its readers accept what a kill can leave of a file that is appended to: a last line that is torn.
+"""
 
 import os
 import re
@@ -11,6 +14,7 @@ from typing import Any
 import msgspec
 
 TAIL_BYTES = 2**16
+STEP_NAME = re.compile(r"step_(?P<step>\d+)(\.jsonl|\.safetensors)?")
 
 
 def partial(path: Path) -> Path:
@@ -21,8 +25,9 @@ def partial(path: Path) -> Path:
 def commit(path: Path) -> None:
     """Flushes what was written under `partial(path)` to the disk, and then renames it to `path` atomically."""
     written = partial(path)
-    for each in [*written.rglob("*"), written]:
-        flush(each)
+    for entry in written.rglob("*"):
+        flush(entry)
+    flush(written)
     written.replace(path)
     flush(path.parent)
 
@@ -35,7 +40,8 @@ def replace_file(path: Path, data: bytes) -> None:
 def remove(path: Path) -> None:
     """Deletes a file or a folder. A folder loses its name first, so that none is ever seen half deleted."""
     if path.is_dir():
-        shutil.rmtree(path.rename(path.with_name(f".{path.name}.deleted.partial")))
+        hidden = path.rename(path.with_name(f".{path.name}.deleted.partial"))
+        shutil.rmtree(hidden)
     else:
         path.unlink()
 
@@ -50,12 +56,12 @@ def flush(path: Path) -> None:
 
 def by_step(folder: Path) -> dict[int, Path]:
     """Returns the folder's entries that are named step_N, oldest first."""
-    found = {}
+    paths = {}
     for path in folder.glob("step_*"):
-        match = re.fullmatch(r"step_(\d+)(\.jsonl|\.safetensors)?", path.name)
+        match = STEP_NAME.fullmatch(path.name)
         if match:
-            found[int(match[1])] = path
-    return dict(sorted(found.items()))
+            paths[int(match["step"])] = path
+    return dict(sorted(paths.items()))
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -81,6 +87,7 @@ def read_last_rows(path: Path) -> list[dict[str, Any]]:
 
 
 def read_end(path: Path, size: int = TAIL_BYTES) -> bytes:
+    """Returns the last `size` bytes of a file, or none if it is missing."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         length = file.seek(0, os.SEEK_END)
         file.seek(max(0, length - size))
@@ -89,11 +96,13 @@ def read_end(path: Path, size: int = TAIL_BYTES) -> bytes:
 
 
 class Tail:
-    """Follows a growing file, and returns the complete lines that it gains."""
+    """A tail follows a growing file, and returns the complete lines that it gains."""
 
     def __init__(self, path: Path, from_start: bool = False) -> None:
         self._path = path
-        self._offset = path.stat().st_size if path.exists() and not from_start else 0
+        self._offset = 0
+        if path.exists() and not from_start:
+            self._offset = path.stat().st_size
 
     def lines(self) -> list[bytes]:
         if not self._path.exists():

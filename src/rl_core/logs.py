@@ -1,4 +1,4 @@
-"""Writes a child process's output to a log without secrets, and reads from that log why the process ended."""
+"""This module writes a child process's output to a log without secrets, and reads there why the process ended."""
 
 import signal
 import subprocess
@@ -10,17 +10,24 @@ from typing import IO, Any
 
 from rl_core.secrets import redact
 
+OUT_OF_MEMORY_HINT = "which often means that the machine ran out of memory"
+SEARCHED_BYTES = 2**20  # at the end of a log
+SEARCHED_LINES = 1000
+QUOTED_LAST_LINES = 15
+QUOTED_EARLIER_ERRORS = 3
+MAX_LINE_CHARACTERS = 400
+
 
 def start_logged(command: Sequence[str], log: Path, **options: Any) -> subprocess.Popen[bytes]:
     """Starts a process whose output goes to the end of `log`, without secrets."""
     log.touch()
     options |= {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     process = subprocess.Popen(command, **options)
-    threading.Thread(target=_copy, args=(process.stdout, log), daemon=True).start()
+    threading.Thread(target=_copy_redacted, args=(process.stdout, log), daemon=True).start()
     return process
 
 
-def _copy(pipe: IO[bytes], log: Path) -> None:
+def _copy_redacted(pipe: IO[bytes], log: Path) -> None:
     with pipe, log.open("ab", buffering=0) as output:
         for line in pipe:
             with suppress(OSError):  # on a full disk the pipe must still be emptied
@@ -28,18 +35,36 @@ def _copy(pipe: IO[bytes], log: Path) -> None:
 
 
 def describe_exit(status: int, log: Path) -> str:
-    """Why a process that reported nothing has ended, from its exit status and its log."""
-    how = f"exited with status {status}" if status >= 0 else f"was killed by {signal.Signals(-status).name}"
-    quoted, hint = quote_log(log), "which often means that the machine ran out of memory"
-    if status > 0 and "Signal 9 (SIGKILL) received" in quoted:  # as torchrun puts it
-        return f"lost a rank to SIGKILL, {hint}. Its log is {log}"
-    return f"{how}{f', {hint}' * (status == -signal.SIGKILL)}. {quoted}"
+    """Says why a process that reported nothing has ended, from its exit status and its log."""
+    quote = quote_log(log)
+    if status == -signal.SIGKILL:
+        return f"was killed by SIGKILL, {OUT_OF_MEMORY_HINT}. {quote}"
+    if status < 0:
+        return f"was killed by {signal.Signals(-status).name}. {quote}"
+    if status > 0 and _torchrun_lost_a_rank(quote):
+        return f"lost a rank to SIGKILL, {OUT_OF_MEMORY_HINT}. Its log is {log}"
+    return f"exited with status {status}. {quote}"
+
+
+def _torchrun_lost_a_rank(log_text: str) -> bool:
+    """Reads torchrun's words, since its exit status does not say how a rank ended."""
+    return "Signal 9 (SIGKILL) received" in log_text
 
 
 def quote_log(log: Path) -> str:
+    """Returns the last lines of a log, after the first few errors above them."""
     with log.open("rb") as file:
-        file.seek(max(0, log.stat().st_size - 2**20))
-        lines = [line[:400] for line in file.read().decode(errors="replace").splitlines() if line.strip()]
-    # vLLM ends with a generic error; the cause is the first one, far above.
-    causes = [line for line in lines[-1000:-15] if "Error: " in line and " WARNING " not in line][:3]
-    return "\n".join([f"From {log}:", *causes, *(["..."] if causes else []), *lines[-15:]])
+        file.seek(max(0, log.stat().st_size - SEARCHED_BYTES))
+        text = file.read().decode(errors="replace")
+    lines = [line[:MAX_LINE_CHARACTERS] for line in text.splitlines() if line.strip()]
+
+    # vLLM ends with a generic error. The cause is the first one, far above.
+    earlier_lines = lines[-SEARCHED_LINES:-QUOTED_LAST_LINES]
+    errors = [line for line in earlier_lines if "Error: " in line and " WARNING " not in line]
+
+    quote = [f"From {log}:"]
+    if errors:
+        quote += errors[:QUOTED_EARLIER_ERRORS]
+        quote.append("...")
+    quote += lines[-QUOTED_LAST_LINES:]
+    return "\n".join(quote)

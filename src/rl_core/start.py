@@ -12,4 +12,5 @@ import sys
 if __name__ == "__main__":
     faulthandler.register(signal.SIGUSR1)  # the watchdog asks for the stacks
     gc.disable()
-    runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
+    module = sys.argv.pop(1)
+    runpy.run_module(module, run_name="__main__", alter_sys=True)

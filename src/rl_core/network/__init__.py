@@ -1,1 +1,1 @@
-"""How the services reach each other: ZeroMQ, the HTTP client for inference, keys and heartbeats."""
+"""The services reach each other through this package: ZeroMQ, the inference client, keys and heartbeats."""

@@ -1,4 +1,4 @@
-"""The one client for both engines. It speaks only vLLM's documented routes."""
+"""One HTTP client serves both inference engines. It uses only vLLM's documented routes."""
 
 import asyncio
 import math
@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -22,10 +22,13 @@ MAX_CONNECTIONS = 1024
 COHORT = "X-Tercet-Cohort"  # "NAME/SIZE": the embedded engine starts these requests together. vLLM ignores it
 BOOT_ID = "X-Tercet-Life"  # differs with each start of a server that Tercet has started
 ADMIN_TIMEOUT = aiohttp.ClientTimeout(total=600)
+HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=10)
+DEFAULT_TIMEOUT = aiohttp.ClientTimeout(sock_connect=30)  # a long turn is bounded by the launcher's stall_timeout
+KEEPALIVE_SECONDS = 2  # vLLM closes a connection after 5 idle seconds, so we let go of it first
 
 
 class InferenceError(RunError):
-    """A request to an inference server has failed. `http_status` is that of its answer, if it gave one."""
+    """A request to an inference server has failed. `http_status` is that of its response, if it gave one."""
 
     def __init__(self, message: str, http_status: int | None = None) -> None:
         super().__init__(message)
@@ -40,22 +43,35 @@ class KeyRefused(InferenceError):
     """The server wants another key."""
 
 
+class ServerActivity(NamedTuple):
+    sampled_tokens: int  # since the server started
+    requests: int  # that are running or waiting now
+
+
 class InferenceClient:
+    """A client samples from one server and loads weights into it. It notices if that server restarts."""
+
     def __init__(self, address: str) -> None:
         """`address` is a URL, with or without /v1, or the path of a Unix socket."""
-        self.address, self._boot_id = address, ""
-        # vLLM closes a connection after 5 idle seconds, so we let go of it first.
-        pool: dict[str, Any] = {"limit": MAX_CONNECTIONS, "keepalive_timeout": 2}
-        local = address.startswith("/")
-        self._root = "http://localhost" if local else address.rstrip("/").removesuffix("/v1")
-        key = os.environ.get(SERVER_KEY)
-        if self._root.startswith("https://") and os.environ.get(RUN_KEY):
-            pool["ssl"] = tls.client_context(urlsplit(self._root).hostname or "")
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.UnixConnector(address, **pool) if local else aiohttp.TCPConnector(**pool),
-            headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
-            timeout=aiohttp.ClientTimeout(sock_connect=30),  # a long turn is bounded by the launcher's stall_timeout
-        )
+        self.address = address
+        self._boot_id = ""
+
+        options: dict[str, Any] = {"limit": MAX_CONNECTIONS, "keepalive_timeout": KEEPALIVE_SECONDS}
+        connector: aiohttp.BaseConnector
+        if address.startswith("/"):
+            self._base_url = "http://localhost"
+            connector = aiohttp.UnixConnector(address, **options)
+        else:
+            self._base_url = address.rstrip("/").removesuffix("/v1")
+            if self._base_url.startswith("https://") and os.environ.get(RUN_KEY):
+                options["ssl"] = tls.client_context(urlsplit(self._base_url).hostname or "")
+            connector = aiohttp.TCPConnector(**options)
+
+        headers = {"Content-Type": "application/json"}
+        api_key = os.environ.get(SERVER_KEY)
+        if api_key:
+            headers["Authorization"] = f"Bearer {api_key}"
+        self._session = aiohttp.ClientSession(connector=connector, headers=headers, timeout=DEFAULT_TIMEOUT)
 
     async def __aenter__(self) -> Self:
         return self
@@ -65,7 +81,7 @@ class InferenceClient:
 
     async def is_healthy(self) -> bool:
         try:
-            await self._request("GET", "/health", timeout=aiohttp.ClientTimeout(total=10))
+            await self._request("GET", "/health", timeout=HEALTH_TIMEOUT)
         except InferenceError:
             return False
         return True
@@ -75,17 +91,17 @@ class InferenceClient:
             await asyncio.sleep(0.2)
 
     async def models(self) -> list[dict[str, Any]]:
-        """The base model, then the loaded adapters."""
-        return msgspec.json.decode(await self._request("GET", "/v1/models", timeout=ADMIN_TIMEOUT))["data"]
+        """Returns the server's entry for the base model, and then one for each loaded adapter."""
+        response = await self._request("GET", "/v1/models", timeout=ADMIN_TIMEOUT)
+        return msgspec.json.decode(response)["data"]
 
-    async def activity(self) -> tuple[int, int]:
-        """The tokens sampled so far, and the requests that the server has now."""
-        text = (await self._request("GET", "/metrics")).decode(errors="replace")
-        tokens, requests = (
-            sum(map(float, re.findall(rf"^vllm:{name}(?:{{.*}})? (\S+)$", text, re.MULTILINE)))
-            for name in ("generation_tokens_total", "num_requests_(?:running|waiting)")
-        )
-        return int(tokens), int(requests)
+    async def activity(self) -> ServerActivity:
+        """Reads from the server's Prometheus metrics how much it has sampled, and how busy it is."""
+        response = await self._request("GET", "/metrics")
+        metrics = response.decode(errors="replace")
+        sampled_tokens = _sum_metric(metrics, "generation_tokens_total")
+        requests = _sum_metric(metrics, "num_requests_running") + _sum_metric(metrics, "num_requests_waiting")
+        return ServerActivity(int(sampled_tokens), int(requests))
 
     async def load_adapter(self, name: str, path: Path) -> None:
         body = {"lora_name": name, "lora_path": str(path)}
@@ -95,7 +111,7 @@ class InferenceClient:
         await self._request("POST", "/v1/unload_lora_adapter", {"lora_name": name}, timeout=ADMIN_TIMEOUT)
 
     async def replace_weights(self, path: Path) -> None:
-        """Requests in flight go on under the new weights, with the keys and values that they have."""
+        """Loads a full model's weights. Requests in flight go on under them, with the KV cache that they have."""
         await self._request("POST", "/pause?mode=keep&clear_cache=false", timeout=ADMIN_TIMEOUT)
         call = {"method": "reload_weights", "kwargs": {"weights_path": str(path)}}
         await self._request("POST", "/collective_rpc", call)
@@ -112,10 +128,13 @@ class InferenceClient:
         cohort: str = "",
         served_as: str = "",
     ) -> Turn:
-        """Whole weights are `served_as` the base model. Their own name then salts the prefix cache."""
-        body = {
+        """Samples one turn from these weights.
+
+        An adapter is served under its own name. A full fine-tune is `served_as` the base model, so its name salts the
+        prefix cache instead, which keeps one version from using the cache of another.
+        """
+        body: dict[str, Any] = {
             "model": served_as or weights.name,
-            **({"cache_salt": weights.name} if served_as and weights.name else {}),
             "prompt": prompt_ids,
             "max_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
@@ -134,32 +153,55 @@ class InferenceClient:
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
         }
-        answer = await self._request("POST", "/v1/completions", body, headers={COHORT: cohort} if cohort else None)
-        choice = msgspec.json.decode(answer)["choices"][0]
-        if (reason := choice["finish_reason"]) not in ("stop", "length"):
-            raise ServerLost(f'the inference server gave up on a request (finish_reason "{reason}")')
-        ids, logprobs = choice.get("token_ids"), choice["logprobs"]["token_logprobs"]
-        if not ids or len(ids) != len(logprobs):
-            raise InferenceError("the inference server did not return the sampled token ids, each with a logprob")
-        if not all(logprob is not None and math.isfinite(logprob) for logprob in logprobs):
-            raise InferenceError("the inference server returned a logprob that is not finite")
-        return Turn(prompt_ids, ids, logprobs, reason, weights.version)
+        if served_as and weights.name:
+            body["cache_salt"] = weights.name
+        headers = {COHORT: cohort} if cohort else None
+        response = await self._request("POST", "/v1/completions", body, headers=headers)
+        return _read_turn(response, prompt_ids, weights.version)
 
     async def _request(self, method: str, route: str, body: Any = None, **options: Any) -> bytes:
-        data, boot_id = None if body is None else msgspec.json.encode(body), self._boot_id
+        data = None if body is None else msgspec.json.encode(body)
+        expected_boot_id = self._boot_id
         try:
-            async with self._session.request(method, self._root + route, data=data, **options) as response:
-                answer = await response.read()
+            async with self._session.request(method, self._base_url + route, data=data, **options) as response:
+                content = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ServerLost(f"no answer from the inference server at {self.address}: {error!r}") from error
-        self._boot_id = response.headers.get(BOOT_ID, boot_id)
-        if boot_id and boot_id != self._boot_id:  # it would answer from the base model, without complaint
+
+        self._boot_id = response.headers.get(BOOT_ID, expected_boot_id)
+        if expected_boot_id and self._boot_id != expected_boot_id:
+            # A restarted server would answer from the base model, without complaint.
             raise ServerLost(f"the inference server at {self.address} has restarted")
         if response.status != 200:
-            detail = answer.decode(errors="replace")[:1000]
-            is_lost = response.status >= 500 or response.status in (404, 408, 429)
-            kind = ServerLost if is_lost else KeyRefused if response.status in (401, 403) else InferenceError
-            raise kind(
-                f"the inference server answered {route} with status {response.status}: {detail}", response.status
-            )
-        return answer
+            raise _http_error(route, response.status, content)
+        return content
+
+
+def _read_turn(response: bytes, prompt_ids: list[int], version: int) -> Turn:
+    choice = msgspec.json.decode(response)["choices"][0]
+    finish_reason = choice["finish_reason"]
+    if finish_reason not in ("stop", "length"):
+        raise ServerLost(f'the inference server gave up on a request (finish_reason "{finish_reason}")')
+    sampled_ids = choice.get("token_ids")
+    logprobs = choice["logprobs"]["token_logprobs"]
+    if not sampled_ids or len(sampled_ids) != len(logprobs):
+        raise InferenceError("the inference server did not return the sampled token ids, each with a logprob")
+    if not all(logprob is not None and math.isfinite(logprob) for logprob in logprobs):
+        raise InferenceError("the inference server returned a logprob that is not finite")
+    return Turn(prompt_ids, sampled_ids, logprobs, finish_reason, version)
+
+
+def _http_error(route: str, status: int, content: bytes) -> InferenceError:
+    detail = content.decode(errors="replace")[:1000]
+    message = f"the inference server answered {route} with status {status}: {detail}"
+    if status >= 500 or status in (404, 408, 429):  # 404 is the status for an adapter that the server has forgotten
+        return ServerLost(message, status)
+    if status in (401, 403):
+        return KeyRefused(message, status)
+    return InferenceError(message, status)
+
+
+def _sum_metric(metrics: str, name: str) -> float:
+    """Sums the Prometheus lines `vllm:NAME{labels} VALUE`, in which the labels are optional."""
+    values = re.findall(rf"^vllm:{name}(?:{{.*}})? (\S+)$", metrics, re.MULTILINE)
+    return sum(map(float, values))

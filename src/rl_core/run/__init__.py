@@ -1,1 +1,1 @@
-"""The run folder: its layout, its checkpoints, and what it records."""
+"""This package owns the run folder: its layout, its checkpoints, and what it records."""

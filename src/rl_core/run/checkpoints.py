@@ -1,12 +1,12 @@
-"""A checkpoint on the disk: how it is sealed, checked and chosen, and which ones are kept.
+"""This module commits checkpoints to the disk, verifies them, and chooses which to resume from and which to keep.
 
-The trainer and the orchestrator each write their files into a hidden folder. Sealing lists them with their hashes,
-and only then gives the folder its name.
+The trainer and the orchestrator each write their files into a hidden folder. `commit` lists those files with their
+hashes in a manifest, and only then gives the folder its name.
 """
 
 import hashlib
 import shutil
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,18 +19,21 @@ from rl_core.errors import InputError
 from rl_core.run.folder import RunFolder, SplitRule
 
 FORMAT = 1
-MANIFEST, CONFIG = "checkpoint.json", "config.toml"
-ORIGIN = "tercet_origin.json"  # beside weights that are no checkpoint
-STATE, OPTIMIZER = "orchestrator.json", "optimizer-"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MANIFEST = "checkpoint.json"
+CONFIG = "config.toml"
+STATE = "orchestrator.json"
+OPTIMIZER = "optimizer-"  # the names of the optimizer's files start with this
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ORIGIN = "tercet_origin.json"  # this stands beside weights that are no checkpoint, and names their base model
 
 
 class DamagedCheckpoint(InputError):
-    pass
+    """A file of a checkpoint is missing, or is not as it was written."""
 
 
 class BaseIdentity(msgspec.Struct, frozen=True):
-    """The model that training began with. An adapter's checkpoint lacks it, so it must be told from any other."""
+    """This identifies the model that training began with, whose weights an adapter's checkpoint does not hold."""
 
     folder: str
     fingerprint: str
@@ -45,39 +48,52 @@ class Manifest(msgspec.Struct):
 
 
 class Checkpoint:
+    """A checkpoint is a folder whose files all match its manifest. Making one verifies that."""
+
     def __init__(self, path: Path) -> None:
-        """Checks every file."""
         try:
-            stored = msgspec.json.decode((path / MANIFEST).read_bytes(), type=dict[str, Any])
-            if stored["format"] != FORMAT:
-                raise InputError(f"{path} is in format {stored['format']}, and this Tercet reads {FORMAT}. Upgrade it.")
-            manifest = msgspec.convert(stored, Manifest)
-            for name, digest in manifest.sha256.items():
-                if _digest(path / name) != digest:
-                    raise DamagedCheckpoint(f"{path} is damaged: {name} is not as it was written.")
+            manifest = _verify(path)
         except FileNotFoundError as error:
             raise DamagedCheckpoint(f"{path} is damaged: {Path(error.filename).name} is missing.") from None
         except (msgspec.DecodeError, UnicodeError, KeyError):
             raise DamagedCheckpoint(f"{path} is damaged: {MANIFEST} is not as it was written.") from None
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}.") from None
-        self.path, self.step, self.base = path, manifest.step, manifest.base
+        self.path = path
+        self.step = manifest.step
+        self.base = manifest.base
 
     @property
     def config(self) -> Config:
         return RunFolder(self.path).read_config()
 
 
+def _verify(path: Path) -> Manifest:
+    stored = msgspec.json.decode((path / MANIFEST).read_bytes(), type=dict[str, Any])
+    if stored["format"] != FORMAT:
+        raise InputError(f"{path} is in format {stored['format']}, and this Tercet reads {FORMAT}. Upgrade it.")
+    manifest = msgspec.convert(stored, Manifest)
+    for name, digest in manifest.sha256.items():
+        if _sha256(path / name) != digest:
+            raise DamagedCheckpoint(f"{path} is damaged: {name} is not as it was written.")
+    return manifest
+
+
 def commit(path: Path, step: int, base: BaseIdentity, config: Config) -> None:
-    made = files.partial(path)
-    (made / CONFIG).write_text(config.to_toml(to_pass_on=True), encoding="utf-8")
-    digests = {str(file.relative_to(made)): _digest(file) for file in sorted(made.rglob("*")) if file.is_file()}
-    (made / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(Manifest(FORMAT, step, base, digests))))
+    """Adds the config and the manifest to what was written under `files.partial(path)`, and renames that to `path`."""
+    hidden = files.partial(path)
+    (hidden / CONFIG).write_text(config.to_toml(to_pass_on=True), encoding="utf-8")
+    digests = {}
+    for file in sorted(hidden.rglob("*")):
+        if file.is_file():
+            digests[str(file.relative_to(hidden))] = _sha256(file)
+    manifest = msgspec.json.encode(Manifest(FORMAT, step, base, digests))
+    (hidden / MANIFEST).write_bytes(msgspec.json.format(manifest))
     files.commit(path)
 
 
 def newest(folder: RunFolder, warn: Callable[[str], None]) -> Checkpoint | None:
-    """The newest whole one. None if there is none at all."""
+    """Returns the newest checkpoint that is undamaged, or None if the run has no checkpoint at all."""
     faults: list[str] = []
     for path in reversed(files.by_step(folder.checkpoints).values()):
         try:
@@ -94,54 +110,68 @@ def newest(folder: RunFolder, warn: Callable[[str], None]) -> Checkpoint | None:
 
 
 def note_origin(weights: Path, base: BaseIdentity | None, split_rule: SplitRule) -> None:
-    """Records the base and the split beside weights. It has no path of this machine, since they may be passed on."""
-    fields = msgspec.structs.asdict(base) | {"folder": ""} if base else {}
-    (weights / ORIGIN).write_bytes(msgspec.json.encode(fields | {"split": split_rule}))
+    """Records the base model and the split rule beside weights."""
+    origin: dict[str, Any] = {}
+    if base:
+        origin = msgspec.structs.asdict(base)
+        origin["folder"] = ""  # the weights may be passed on, so they name no path of this machine
+    origin["split"] = split_rule
+    (weights / ORIGIN).write_bytes(msgspec.json.encode(origin))
 
 
 def read_base(weights: Path) -> BaseIdentity | None:
+    """Returns the model that these weights were trained from, if Tercet wrote them."""
     with suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode((weights / MANIFEST).read_bytes(), type=Manifest).base
+        return _read_manifest(weights).base
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode((weights / ORIGIN).read_bytes(), type=BaseIdentity)
     return None
 
 
 def is_copy(folder: Path, checkpoint: Path) -> bool:
-    """Whether it has the checkpoint's weights, by the hashes that the checkpoint lists."""
-    listed = msgspec.json.decode((checkpoint / MANIFEST).read_bytes(), type=Manifest).sha256
-    wanted = {name: digest for name, digest in listed.items() if _is_of_weights(name)}
-    return all((folder / name).is_file() and _digest(folder / name) == digest for name, digest in wanted.items())
+    """Tells whether the folder holds the checkpoint's weights, by the hashes that the checkpoint lists."""
+    for name, digest in _read_manifest(checkpoint).sha256.items():
+        if not _belongs_to_weights(name):
+            continue
+        file = folder / name
+        if not file.is_file() or _sha256(file) != digest:
+            return False
+    return True
 
 
 def prune(folder: Path, keep_last: int, spared: Collection[int | None] = ()) -> None:
-    held = files.by_step(folder)
-    for step in _all_but_the_last(held, keep_last):
+    """Deletes the folder's step_N entries, except the newest `keep_last` and the spared ones. -1 keeps all."""
+    if keep_last < 0:
+        return
+    paths = files.by_step(folder)
+    newest_first = sorted(paths, reverse=True)
+    for step in newest_first[keep_last:]:
         if step not in spared:
-            files.remove(held[step])
+            files.remove(paths[step])
 
 
 def copy_weights(source: Path, target: Path) -> None:
-    """An adapter or a whole model, without what else a checkpoint holds."""
+    """Copies an adapter or a full model, without the other files of a checkpoint."""
     target.mkdir(parents=True, exist_ok=True)
     for path in source.iterdir():
-        if path.is_file() and _is_of_weights(path.name):
+        if path.is_file() and _belongs_to_weights(path.name):
             shutil.copyfile(path, target / path.name)
 
 
 def tensor_files(model: Path) -> list[Path]:
-    """Mistral's folders hold the weights a second time, in another format."""
+    """Returns the safetensors files that hold a model's weights."""
+    # Mistral's folders hold the weights a second time, in another format, as consolidated*.safetensors.
     return sorted(path for path in model.glob("*.safetensors") if not path.name.startswith(("consolidated", OPTIMIZER)))
 
 
-def _is_of_weights(name: str) -> bool:
+def _read_manifest(checkpoint: Path) -> Manifest:
+    return msgspec.json.decode((checkpoint / MANIFEST).read_bytes(), type=Manifest)
+
+
+def _belongs_to_weights(name: str) -> bool:
     return name not in (MANIFEST, CONFIG, STATE) and not name.startswith(OPTIMIZER) and "/" not in name
 
 
-def _all_but_the_last(steps: Iterable[int], count: int) -> list[int]:
-    return [] if count < 0 else sorted(steps, reverse=True)[count:]
-
-
-def _digest(path: Path) -> str:
+def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,35 +1,42 @@
-"""The run's record of the data and the environments that it was trained with, and from which step on."""
+"""A run records fingerprints of its data and its environments, so that a resume can tell what has changed."""
 
 import msgspec
 
 from rl_core import files
 from rl_core.run.folder import RunFolder
 
-NAMES = {"train": "training examples", "eval": "eval examples", "source": "source"}
+DESCRIPTIONS = {"train": "training examples", "eval": "eval examples", "source": "source"}
 
 
 def record(folder: RunFolder, step: int, label: str, fingerprints: dict[str, str]) -> list[str]:
-    """Returns the keys whose fingerprints differ from the run's last."""
-    last = latest(folder).get(label, {})
-    if last != fingerprints:
+    """Records an environment's fingerprints if they are new, and returns the keys whose fingerprint has changed."""
+    previous = latest(folder).get(label, {})
+    if previous != fingerprints:
+        row = {"step": step, "label": label, "fingerprints": fingerprints}
         with folder.fingerprints.open("ab") as file:
-            file.write(msgspec.json.encode({"step": step, "label": label, "fingerprints": fingerprints}) + b"\n")
-    return [key for key in fingerprints if last.get(key, fingerprints[key]) != fingerprints[key]]
+            file.write(msgspec.json.encode(row) + b"\n")
+    return [key for key in fingerprints if key in previous and previous[key] != fingerprints[key]]
 
 
 def latest(folder: RunFolder) -> dict[str, dict[str, str]]:
-    """By environment, or under "sft"."""
+    """Returns the newest fingerprints by the environment's label. Those of SFT's data are under "sft"."""
     return {row["label"]: row["fingerprints"] for row in files.read_rows(folder.fingerprints)}
 
 
 def last_change(folder: RunFolder, label: str, key: str) -> int:
-    """Returns the step after which this fingerprint has been what it is now."""
-    step, current = 0, None
+    """Returns the step after which this fingerprint has been what it is now, or 0 if it has never changed."""
+    changed_after = 0
+    current = None
     for row in files.read_rows(folder.fingerprints):
-        if row["label"] == label and row["fingerprints"].get(key) != current:
-            step, current = row["step"] if current else 0, row["fingerprints"].get(key)
-    return step
+        if row["label"] != label:
+            continue
+        fingerprint = row["fingerprints"].get(key)
+        if fingerprint != current:
+            changed_after = row["step"] if current else 0
+            current = fingerprint
+    return changed_after
 
 
 def in_words(keys: list[str]) -> str:
-    return " and ".join(NAMES[key] for key in keys)
+    """Names these keys for a message, as in "training examples and source"."""
+    return " and ".join(DESCRIPTIONS[key] for key in keys)

@@ -1,4 +1,4 @@
-"""Where a run keeps things, and who may write there."""
+"""This module says where a run keeps each thing, and keeps two launches from writing into one folder."""
 
 import re
 import shutil
@@ -6,7 +6,6 @@ import time
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import Literal
 
@@ -18,19 +17,22 @@ from rl_core.config import Config
 from rl_core.errors import InputError
 
 FORMAT = 2
-REAPING_SECONDS = 15  # within which the processes of a killed launcher have ended
+REAPING_SECONDS = 15  # the processes of a killed launcher have ended within this time
 
-
-SplitRule = Literal["by-row", "drawn"]  # see rl_envs/_splits.py
-OWN_WEIGHTS = re.compile(r"\.?(policy|probe|adapter)-[0-9a-f-]+(\.partial)?")
+SplitRule = Literal["by-row", "drawn"]  # how held-out examples are chosen; see rl_envs/_data/splits.py
+PUBLISHED_WEIGHTS = re.compile(r"\.?(policy|probe|adapter)-[0-9a-f-]+(\.partial)?")  # names under weights/
 
 
 class Stamp(msgspec.Struct, forbid_unknown_fields=True):
+    """The stamp is `run.json`, which marks a folder as a run of Tercet's."""
+
     format: int
     split: SplitRule = "drawn"  # which is the only rule of format 1
 
 
 class RunFolder:
+    """A run folder knows the path of everything that a run stores. Making one does not touch the disk."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.stamp = self.path / "run.json"
@@ -61,14 +63,16 @@ class RunFolder:
 
     @property
     def is_run(self) -> bool:
-        """Other tools write a run.json too. A later format may have more fields, and `check_format` refuses it."""
+        """Tells whether Tercet wrote this folder. Other tools write a run.json too."""
         try:
             stored = msgspec.json.decode(self.stamp.read_bytes(), type=dict[str, object])
         except (OSError, ValueError):
             return False
-        stated = stored.get("format")
-        is_later = isinstance(stated, int) and stated > FORMAT and self.config.exists() and self.logs.exists()
-        return is_later or (stated in (1, 2) and stored.keys() <= {"format", "split"})
+        stored_format = stored.get("format")
+        if isinstance(stored_format, int) and stored_format > FORMAT:
+            # A later format may have more fields. It is a run all the same, which `check_format` refuses.
+            return self.config.exists() and self.logs.exists()
+        return stored_format in (1, 2) and stored.keys() <= {"format", "split"}
 
     def read_stamp(self) -> Stamp:
         try:
@@ -83,8 +87,8 @@ class RunFolder:
         return self.read_stamp().split
 
     def published(self) -> list[Path]:
-        """What Tercet has put under weights/."""
-        return [path for path in self.weights.glob("*") if OWN_WEIGHTS.fullmatch(path.name)]
+        """Returns what Tercet has put under weights/, and nothing that a user has."""
+        return [path for path in self.weights.glob("*") if PUBLISHED_WEIGHTS.fullmatch(path.name)]
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step_{step}"
@@ -93,7 +97,7 @@ class RunFolder:
         return self.logs / f"{name}.log"
 
     def events_of(self, machine: str) -> Path:
-        """Machines cannot append to one file over NFS, so each has its own."""
+        """Returns a machine's events file. Each has its own, since machines cannot append to one file over NFS."""
         return self.logs / f"events-{machine}.jsonl" if machine else self.events
 
     def read_config(self, path: Path | None = None) -> Config:
@@ -104,42 +108,55 @@ class RunFolder:
             raise InputError(f"{path} is no valid config. See why with: rl config @ {path}") from None
 
     def save_source(self, kind: str, first_step: int, text: str) -> bool:
-        """Returns whether it replaces another text. The same text as before is not stored again."""
+        """Stores the source of a loss or an advantage if it is new, and tells whether it replaces another."""
         self.sources.mkdir(exist_ok=True)
-        before = None
+        previous = None
         with suppress(InputError):
-            before = self.source_at(kind, first_step).read_text("utf-8")
-        if text != before:
-            files.replace_file(self.sources / f"{kind}-step_{first_step}.py", text.encode())
-        return before not in (None, text)
+            previous = self.source_at(kind, first_step).read_text("utf-8")
+        if text == previous:
+            return False
+        files.replace_file(self._source_path(kind, first_step), text.encode())
+        return previous is not None
 
     def source_at(self, kind: str, step: int) -> Path:
-        """The copy of the loss's or the advantage's file that was in use at that step."""
-        saved = (self.sources / f"{kind}-step_{first}.py" for first in range(step, 0, -1))
-        if not (path := next(filter(Path.exists, saved), None)):
-            raise InputError(f"{self.sources} holds no {kind} for step {step}.")
-        return path
+        """Returns the copy of the loss's or the advantage's file that was in use at that step."""
+        for first_step in range(step, 0, -1):
+            path = self._source_path(kind, first_step)
+            if path.exists():
+                return path
+        raise InputError(f"{self.sources} holds no {kind} for step {step}.")
+
+    def _source_path(self, kind: str, first_step: int) -> Path:
+        return self.sources / f"{kind}-step_{first_step}.py"
 
     def check_free(self) -> None:
-        """Only a new folder, an empty one, or a run that ended before its first batch may be trained into."""
+        """Raises unless the folder is new, is empty, or holds a run that ended before its first batch."""
         check_outside_runs(self.path, "--output-dir")
-        if not self.path.exists() or (self.path.is_dir() and not any(self.path.iterdir())):
+        if not self.path.exists():
+            return
+        if self.path.is_dir() and not any(self.path.iterdir()):
             return
         if not self.is_run:
             raise InputError(f"output_dir {self.path} already holds other files. Choose a new --output-dir.")
         with self.locked():
-            # A training run's baseline alone is not worth keeping. `rl eval` has no baseline.
-            evaluated = any(self.eval_rollouts.glob("*-eval-step_*" if self.baselines.exists() else "*"))
-            trained = any(files.read_rows(self.metrics)) or self.final.exists() or any(self.rollouts.glob("*"))
+            has_results = self._has_trained() or self._has_evaluated()
         if files.by_step(self.checkpoints):
             raise InputError(
                 f"output_dir {self.path} already holds a run. Continue it with --resume, or choose a new --output-dir."
             )
-        if trained or evaluated:
+        if has_results:
             raise InputError(f"output_dir {self.path} already holds a run. Choose a new --output-dir.")
 
+    def _has_trained(self) -> bool:
+        return any(files.read_rows(self.metrics)) or self.final.exists() or any(self.rollouts.glob("*"))
+
+    def _has_evaluated(self) -> bool:
+        # A training run's baseline alone is not worth keeping. `rl eval` has no baseline, so all of its files count.
+        pattern = "*-eval-step_*" if self.baselines.exists() else "*"
+        return any(self.eval_rollouts.glob(pattern))
+
     def mark(self, split_rule: SplitRule = "by-row") -> None:
-        """Makes it a run's folder."""
+        """Creates the folder, and writes the stamp that makes it a run's."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.stamp.write_bytes(msgspec.json.encode(Stamp(FORMAT, split_rule)) + b"\n")
@@ -147,6 +164,7 @@ class RunFolder:
             raise _unwritable(error, self.path) from None
 
     def check_format(self) -> None:
+        """Raises if this version of Tercet cannot read the folder."""
         self.read_stamp()
 
     @contextmanager
@@ -155,22 +173,28 @@ class RunFolder:
         lock = FileLock(self.path / ".lock")
         try:
             lock.acquire(blocking=False)
-            if self.reaper_lock.exists():
-                with FileLock(self.reaper_lock, timeout=REAPING_SECONDS):
-                    pass
+            self._wait_for_earlier_launch()
+        except Timeout:
+            lock.release()
+            raise InputError(
+                f"output_dir {self.path} is in use by a live run. Stop that, or choose a new --output-dir."
+            ) from None
         except OSError as error:
             lock.release()
-            if isinstance(error, Timeout):
-                raise InputError(
-                    f"output_dir {self.path} is in use by a live run. Stop that, or choose a new --output-dir."
-                ) from None
             raise _unwritable(error, self.path) from None
         try:
             yield
         finally:
             lock.release()
 
+    def _wait_for_earlier_launch(self) -> None:
+        """Waits for the processes of a launcher that was killed, which outlive it for a moment."""
+        if self.reaper_lock.exists():
+            with FileLock(self.reaper_lock, timeout=REAPING_SECONDS):
+                pass
+
     def lay_out(self, config: Config) -> None:
+        """Creates the inner folders, and stores the config."""
         for inner in (self.logs, self.rollouts, self.tokens, self.weights, self.checkpoints):
             inner.mkdir(exist_ok=True)
         # Without output_dir, running the saved config again makes a new folder.
@@ -178,18 +202,18 @@ class RunFolder:
 
 
 def write_config(path: Path, text: str) -> None:
-    """Only its owner may read a config into which a credential was typed."""
+    """Writes a config. If a credential was typed into it, only the file's owner may read it."""
     if any(secrets.literals(tomllib.loads(text))):
         files.partial(path).touch(0o600)
     files.replace_file(path, text.encode())
 
 
 def check_outside_runs(path: Path, flag: str) -> None:
-    """A run clears and rewrites its own folders, so nothing else may be put there."""
+    """Raises if the path lies in one of a run's own places, since the run clears and rewrites those."""
     path = path.resolve()
     for run in map(RunFolder, path.parents):
-        own = [each for each in vars(run).values() if each != run.path]
-        if any(path.is_relative_to(each) for each in own) and run.is_run:
+        places = [place for place in vars(run).values() if place != run.path]
+        if any(path.is_relative_to(place) for place in places) and run.is_run:
             raise InputError(f"{path} is a place that the run {run.path} writes and clears. Choose another {flag}.")
 
 
@@ -197,14 +221,17 @@ def check_outside_runs(path: Path, flag: str) -> None:
 def claim(config: Config, split_rule: SplitRule = "by-row") -> Iterator[RunFolder]:
     """Lays out a new run's folder, and keeps other launches out of it while the block lasts."""
     try:
-        folder = RunFolder(Path(config.output_dir).expanduser().absolute() if config.output_dir else new_folder(config))
+        if config.output_dir:
+            folder = RunFolder(Path(config.output_dir).expanduser().absolute())
+        else:
+            folder = RunFolder(new_folder(config))
         folder.check_free()
         folder.path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise _unwritable(error, config.output_dir) from None
     with folder.locked():
         folder.mark(split_rule)
-        for path in folder.published():  # of a start that failed
+        for path in folder.published():  # a start that failed may have left these
             shutil.rmtree(path, ignore_errors=True)
         for path in (folder.evals, folder.metrics, folder.tracking, folder.fingerprints):
             path.unlink(missing_ok=True)
@@ -217,18 +244,26 @@ def _unwritable(error: OSError, path: object) -> InputError:
 
 
 def run_name(config: Config) -> str:
-    """What a default folder's name starts with."""
-    name = config.name or ("sft" if config.is_sft else Path(config.env[0].label).stem)
-    return re.sub(r"[^\w.]+", "-", name).strip("-.")[:60] or "run"
+    """Returns the word with which the name of a default run folder starts."""
+    if config.name:
+        name = config.name
+    elif config.is_sft:
+        name = "sft"
+    else:
+        name = Path(config.env[0].label).stem
+    safe_name = re.sub(r"[^\w.]+", "-", name).strip("-.")
+    return safe_name[:60] or "run"
 
 
 def new_folder(config: Config, prefix: str = "") -> Path:
-    first = Path("outputs", f"{prefix}{run_name(config)}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()
-    path = first
-    for attempt in count(2):
+    """Creates outputs/NAME-DATE-TIME. If that exists, the name ends in -2, -3 and so on."""
+    name = f"{prefix}{run_name(config)}-{time.strftime('%Y%m%d-%H%M%S')}"
+    path = Path("outputs", name).absolute()
+    attempt = 1
+    while True:
         try:
             path.mkdir(parents=True)
-            break
+            return path
         except FileExistsError:
-            path = first.with_name(f"{first.name}-{attempt}")
-    return path
+            attempt += 1
+            path = path.with_name(f"{name}-{attempt}")

@@ -113,8 +113,8 @@ def eval_rollouts(folder: RunFolder, record: EvalRecord) -> Iterator[dict[str, A
 
 def evals_since_best(folder: RunFolder, env: str, fingerprint: str) -> int:
     """Counts the scores of this test that have followed its best one. `eval.patience` limits that count."""
-    own = [record for record in evals(folder) if (record.env, record.fingerprint) == (env, fingerprint)]
-    scores = {record.step: record.score for record in own if record.score is not None}
+    records = [record for record in evals(folder) if (record.env, record.fingerprint) == (env, fingerprint)]
+    scores = {record.step: record.score for record in records if record.score is not None}
     best = _step_of_highest(scores)
     return 0 if best is None else sum(step > best for step in scores)
 

@@ -1,6 +1,6 @@
-"""The run's `state.json`: what its launcher last said of it.
+"""The launcher records in `state.json` whether a run is queued, running or over, and why it ended.
 
-A launcher that was killed says nothing, so whoever needs the true state also looks at the run's locks.
+A launcher that was killed records nothing, so whoever needs the true state also looks at the run's locks.
 """
 
 import os
@@ -37,7 +37,14 @@ class RunState(msgspec.Struct):
 
 
 def write(folder: RunFolder, state: State, text: str = "", follow_up: str = "") -> None:
-    stored = RunState(state, _clean(text), os.getpid(), socket.gethostname(), time.time(), follow_up=_clean(follow_up))
+    stored = RunState(
+        state=state,
+        text=_storable(text),
+        pid=os.getpid(),
+        host=socket.gethostname(),
+        time=time.time(),
+        follow_up=_storable(follow_up),
+    )
     with suppress(OSError):  # the disk may be full
         files.replace_file(folder.state, msgspec.json.encode(stored))
 
@@ -72,5 +79,6 @@ def recording_failure(folder: RunFolder) -> Iterator[None]:
         raise
 
 
-def _clean(text: str) -> str:
+def _storable(text: str) -> str:
+    """Removes secrets, and the lone surrogates that UTF-8 cannot encode."""
     return redact(text).encode(errors="replace").decode()

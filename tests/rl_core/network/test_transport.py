@@ -6,7 +6,7 @@ import pytest
 import zmq.asyncio
 
 from rl_core.messages import Batch, Finish
-from rl_core.network.auth import curve_pair
+from rl_core.network.auth import curve_keys
 from rl_core.network.transport import AsyncChannel, Channel, decode, encode
 from support.batches import random_batch
 
@@ -44,7 +44,7 @@ async def test_over_tcp_only_a_peer_with_the_key_is_heard(peer, monkeypatch):
     with zmq.Context() as context, context.socket(zmq.DEALER) as raw:
         raw.linger = 0
         if "public" in peer:
-            raw.curve_serverkey = curve_pair("orchestrator/first")[0]
+            raw.curve_serverkey = curve_keys("orchestrator/first").public
             raw.curve_publickey, raw.curve_secretkey = zmq.curve_keypair()
         if peer == "plain" or "public" in peer:
             raw.connect(address)
