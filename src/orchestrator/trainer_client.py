@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from orchestrator.checkpoints import Checkpointer
 from orchestrator.signals import Signals
 from rl_core.events import Reporter
-from rl_core.messages import Batch, Finish, Saved, StepDone, Weights
+from rl_core.messages import Batch, Finish, Saved, StepDone, TrainBatch, Weights
 from rl_core.network.transport import AsyncChannel
 
 
@@ -24,7 +24,7 @@ class TrainerClient:
 
     async def send(self, batch: Batch) -> None:
         self.checkpoints.note_batch(batch)
-        await self.trainer.send(batch)
+        await self.trainer.send(TrainBatch.of(batch))
 
     @asynccontextmanager
     async def open(self, signals: Signals) -> AsyncIterator[None]:

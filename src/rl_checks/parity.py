@@ -8,6 +8,7 @@ from rl_checks.bench import Bench, Result, under
 from rl_checks.engine import decode, start_engine
 from rl_checks.training import gradient, start_policy
 from rl_core.config import Sampling
+from rl_core.messages import TrainBatch
 from trainer.batching.packing import to_sequences
 
 
@@ -34,12 +35,12 @@ def engine_error(bench: Bench, kind: str) -> Result:
 
 def never_waits(bench: Bench) -> Result:
     policy = start_policy(*bench.tiny("olmo3"), bench.device, bench.dtype)
-    sequences = [each for rollout in random_trees(1).groups[0].rollouts for each in to_sequences(rollout.turns)]
+    sequences = [each for rollout in TrainBatch.of(random_trees(1)).groups[0] for each in to_sequences(rollout)]
     with policy.sharding.passes():
         for mode in ("default", "error"):  # the first pass may compile
             torch.cuda.set_sync_debug_mode(mode)
             try:
-                policy(sequences, Sampling(top_p=0.9))[0].sum().backward()
+                policy(sequences, Sampling(top_p=0.9)).logprobs.sum().backward()
             finally:
                 torch.cuda.set_sync_debug_mode("default")
     return Result("none", True)

@@ -17,7 +17,7 @@ from rl_checks.bench import Bench, Result
 from rl_checks.engine import decode, start_engine
 from rl_checks.training import GRPO, start_policy
 from rl_core.config import Config
-from rl_core.messages import Batch, Group, Rollout, Turn
+from rl_core.messages import Batch, Group, Rollout, TrainBatch, Turn
 from trainer.batching.flops import matmul_rate
 from trainer.gradient import accumulate_gradient
 from trainer.optimizer import AdamW
@@ -72,7 +72,7 @@ class Speeds:
         self, name: str, groups: int, size: int, prompt: int, sampled: int, share_prefixes: bool = True
     ) -> tuple[int, float, str, bool | None]:
         """Whole updates, with the sizes that a run would choose for a device of its own."""
-        folder, batch = self._model(name), _batch(groups, size, prompt, sampled)
+        folder, batch = self._model(name), TrainBatch.of(_batch(groups, size, prompt, sampled))
         settings = {"model": str(folder), "env": [{"id": "none"}], "lora": {"r": 16}, "max_seq_len": prompt + sampled}
         rollouts = {"batch_size": 8, "rollouts_per_example": max(size, 2), "sampling": {"max_tokens": sampled}}
         config = Config.model_validate(settings | rollouts)
@@ -85,7 +85,8 @@ class Speeds:
         optimizer, rate = AdamW(policy.trained().values(), config.optimizer), matmul_rate(policy.device, policy.dtype)
 
         def step() -> TokenBatch:
-            tokens = accumulate_gradient(policy, batch, GRPO, config.sampling, sizes.micro_batch_tokens)
+            tokens = TokenBatch.of(batch)
+            accumulate_gradient(policy, batch, tokens, GRPO, config.sampling, sizes.micro_batch_tokens)
             optimizer.update(config.learning_rate)
             return tokens
 

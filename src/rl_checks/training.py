@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rl_core.config import Lora, Sampling
 from rl_core.config.schema import Loss
-from rl_core.messages import Batch
+from rl_core.messages import Batch, TrainBatch
 from trainer.gradient import accumulate_gradient
 from trainer.losses.builtin import grpo
 from trainer.losses.objective import Objective
@@ -48,7 +48,9 @@ def gradient(
     policy: Policy, batch: Batch, budget: int, loss: Objective = GRPO, **sampling: Any
 ) -> tuple[dict[str, Tensor], TokenBatch]:
     policy.zero_grad()
-    tokens = accumulate_gradient(policy, batch, loss, Sampling(**sampling), budget)
+    train_batch = TrainBatch.of(batch)
+    tokens = TokenBatch.of(train_batch)
+    accumulate_gradient(policy, train_batch, tokens, loss, Sampling(**sampling), budget)
     return gradient_of(policy), tokens
 
 

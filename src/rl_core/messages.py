@@ -1,15 +1,17 @@
-"""The domain as the orchestrator and the trainer exchange it.
+"""Defines rollouts, groups and batches, and the messages that the orchestrator and the trainer exchange.
 
-orchestrator -> trainer:         ProbeSamples,             Batch, ...                  Finish
-trainer -> orchestrator:  Ready,               ProbeScores,       StepDone, Saved, ...        Saved, Finish
+orchestrator -> trainer:         ProbeSamples,             TrainBatch, ...                  Finish
+trainer -> orchestrator:  Ready,               ProbeScores,            StepDone, Saved, ...        Saved, Finish
 
-SFT has no proof: a Validation goes first, and Ready never comes.
+The first three messages are the weight-sync check. SFT has no such check, and begins with a Validation instead.
 From the first StepDone on, the trainer answers on a second channel, from the thread that writes the weights.
 """
 
 import math
+from collections.abc import Sequence
+from itertools import pairwise
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from msgspec import Struct
 
@@ -17,15 +19,22 @@ ChatMessage = dict[str, Any]
 Metrics = dict[str, int | float | None]
 
 
+# The domain, as the orchestrator and an advantage function see it.
+
+
 class Turn(Struct):
+    """One request to the inference server, and its reply."""
+
     prompt_ids: list[int]
     sampled_ids: list[int]
     logprobs: list[float]  # the sampler's, one for each sampled id
     finish_reason: Literal["stop", "length"]
-    version: int
+    version: int  # of the weights that sampled it
 
 
 class Rollout(Struct):
+    """One attempt of the model at an example, with its reward."""
+
     turns: list[Turn]
     reward: float
     reward_parts: dict[str, float] = {}  # by reward function, before weighting
@@ -43,13 +52,16 @@ class Rollout(Struct):
 
     @property
     def rewritten(self) -> bool:
-        """Whether some turn's prompt does not extend the turn before, so that it trains as several sequences."""
-        seen = [turn.prompt_ids + turn.sampled_ids for turn in self.turns[:-1]]
-        return any(turn.prompt_ids[: len(ids)] != ids for ids, turn in zip(seen, self.turns[1:], strict=True))
+        """Tells whether some turn's prompt does not extend the turn before, so that it trains as several sequences."""
+        for earlier, later in pairwise(self.turns):
+            history = earlier.prompt_ids + earlier.sampled_ids
+            if later.prompt_ids[: len(history)] != history:
+                return True
+        return False
 
 
 class Group(Struct):
-    """The rollouts of one example, except those that an outage has taken."""
+    """Holds the rollouts of one example, except those that an outage has taken. Advantages compare them."""
 
     env: str
     example_id: int
@@ -73,12 +85,13 @@ class Group(Struct):
 
     @property
     def flat(self) -> bool:
+        """Tells whether all rewards are equal, so that the group has nothing to teach."""
         rewards = self.rewards
         return not rewards or math.isclose(min(rewards), max(rewards), abs_tol=1e-12)  # 0.1 + 0.2 is not 0.3
 
 
-class Batch(Struct, tag=True):
-    """What step N trains on. It turns version N - 1 into version N."""
+class Batch(Struct):
+    """Holds the groups that step N trains on. That step turns version N - 1 into version N."""
 
     step: int
     groups: list[Group]
@@ -86,47 +99,123 @@ class Batch(Struct, tag=True):
     validate: bool = False  # whether SFT's validation loss is taken after it
 
 
-class Validation(Struct, tag=True):
-    """SFT's held-out examples."""
-
-    groups: list[Group]
-
-
 class Weights(Struct, frozen=True):
-    """A folder under `weights/`, or without a name the base model. Names key the prefix cache, so none repeats."""
+    """Names a folder under `weights/`. An empty name is the base model. Names key the prefix cache, so none repeats."""
 
     name: str
     version: int
 
 
+# The same batch as the trainer gets it: no chat text, and no token that the turn before has already sent.
+
+
+class TrainTurn(Struct, array_like=True):
+    """A turn whose prompt is the first `kept` tokens of the turn before, followed by `new_prompt_ids`."""
+
+    kept: int
+    new_prompt_ids: list[int]
+    sampled_ids: list[int]
+    logprobs: list[float]
+    version: int
+
+
+class TrainRollout(Struct, array_like=True):
+    """Holds what the trainer needs of a rollout. Its size grows with its tokens, however many turns it has."""
+
+    turns: list[TrainTurn]
+    reward: float
+    advantage: float
+    truncated: bool
+
+    @classmethod
+    def of(cls, rollout: Rollout) -> Self:
+        turns = []
+        history: list[int] = []
+        for turn in rollout.turns:
+            kept = common_prefix_length(history, turn.prompt_ids)
+            turns.append(TrainTurn(kept, turn.prompt_ids[kept:], turn.sampled_ids, turn.logprobs, turn.version))
+            history = turn.prompt_ids + turn.sampled_ids
+        return cls(turns, rollout.reward, rollout.advantage, rollout.truncated)
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(turn.sampled_ids) for turn in self.turns)
+
+
+class TrainBatch(Struct, tag=True):
+    """Asks the trainer for one step."""
+
+    step: int
+    groups: list[list[TrainRollout]]
+    checkpoint: bool = False
+    validate: bool = False
+
+    @classmethod
+    def of(cls, batch: Batch) -> Self:
+        groups = [[TrainRollout.of(rollout) for rollout in group.rollouts] for group in batch.groups]
+        return cls(batch.step, groups, batch.checkpoint, batch.validate)
+
+    @property
+    def rollouts(self) -> list[TrainRollout]:
+        """Lists the rollouts of all groups. The trainer refers to a rollout by its index in this list."""
+        return [rollout for group in self.groups for rollout in group]
+
+
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Counts the leading tokens that two sequences share."""
+    shorter = min(len(first), len(second))
+    if first[:shorter] == second[:shorter]:  # the common case, at the speed of C
+        return shorter
+    return next(position for position in range(shorter) if first[position] != second[position])
+
+
+# The other messages.
+
+
+class Validation(Struct, tag=True):
+    """Gives the trainer SFT's held-out examples."""
+
+    examples: list[TrainRollout]
+
+    @classmethod
+    def of(cls, groups: list[Group]) -> Self:
+        return cls([TrainRollout.of(rollout) for group in groups for rollout in group.rollouts])
+
+
 class Ready(Struct, tag=True):
+    """Says that the trainer has published its first version."""
+
     weights: Weights
-    probe: Weights  # a random non-zero adapter, for the start-up proof
-    advantage: str = "grpo"  # that the loss declares
+    probe: Weights  # the same weights with a random change, for the weight-sync check
+    advantage: str = "grpo"  # that the loss declares. Only the trainer can import a loss, since that needs torch
 
 
 class ProbeSamples(Struct, tag=True):
+    """Gives the trainer what the servers have sampled from the probe."""
+
     turns: list[Turn]
     temperature: float
 
 
 class ProbeScores(Struct, tag=True):
-    """The trainer's logprobs of the samples' tokens, end to end."""
+    """Holds the trainer's logprobs of the samples' tokens, end to end."""
 
     without_probe: list[float]
     with_probe: list[float]
 
 
 class StepDone(Struct, tag=True):
+    """Says that a step is trained, and that its version is written."""
+
     weights: Weights
     metrics: Metrics
 
 
 class Saved(Struct, tag=True):
-    """The trainer's part of this step's checkpoint is written."""
+    """Says that the trainer's part of this step's checkpoint is written."""
 
     step: int
 
 
 class Finish(Struct, tag=True):
-    """It overtakes any batch that waits. The trainer saves the step that it has reached, and sends it back."""
+    """Ends training, and overtakes any batch that waits. The trainer saves its last step, and sends this back."""

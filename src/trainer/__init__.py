@@ -1,1 +1,1 @@
-"""Batches to weights."""
+"""The trainer turns batches of rollouts into new weights. Start reading at `loop.py`, and then `gradient.py`."""

@@ -1,4 +1,4 @@
-"""One rank of `rl doctor`'s all-reduce. Its arguments are the device, the meeting file and a deadline in seconds."""
+"""Runs one rank of `rl doctor`'s all-reduce. Its arguments are the device, the rendezvous file and a deadline."""
 
 import signal
 import sys
@@ -11,9 +11,10 @@ from trainer import distributed
 NUMBERS = 2**22  # enough to take the transports that a gradient takes
 
 
-def main(device_type: str, meeting_file: str, seconds: str) -> None:
+def main(device_type: str, rendezvous_file: str, seconds: str) -> None:
     signal.alarm(int(seconds))  # with no handler, it also ends a process that hangs in native code
-    values = torch.ones(NUMBERS, device=distributed.join(device_type, meeting_file))
+    device = distributed.join(device_type, rendezvous_file)
+    values = torch.ones(NUMBERS, device=device)
     dist.all_reduce(values)
     if not (values == dist.get_world_size()).all():
         sys.exit("The sum is wrong.")

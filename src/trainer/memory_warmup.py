@@ -1,4 +1,4 @@
-"""A run that would run out of memory in its hundredth step finds out while the first rollouts are sampled."""
+"""Tries the largest micro-batch at start-up, so that a run does not run out of memory in its hundredth step."""
 
 import time
 
@@ -6,47 +6,68 @@ import torch.distributed as dist
 
 from rl_core.config import Config
 from rl_core.events import Reporter
-from rl_core.messages import Batch, Group, Rollout, Turn
+from rl_core.messages import Batch, Group, Rollout, TrainBatch, Turn
 from trainer.batching.packing import to_sequences
 from trainer.gradient import accumulate_gradient
 from trainer.losses.objective import Objective
 from trainer.model.policy import Policy
 from trainer.oom import OomBackoff, failing_together
+from trainer.token_batch import TokenBatch
 
 NOTICEABLE_SECONDS = 10
+ID_BASE, ID_DIGITS = 64, 4  # every vocabulary has this many tokens
 
 
-def try_the_worst(policy: Policy, objective: Objective, config: Config, tokens: int, reporter: Reporter) -> OomBackoff:
+def warm_up_memory(
+    policy: Policy, objective: Objective, config: Config, max_sampled_tokens: int, budget: int, reporter: Reporter
+) -> OomBackoff:
+    """Returns the back-off, with the budget that has proved to fit. It runs while the first rollouts are sampled."""
     reporter.status("trying the largest micro-batch")
-    # On a CPU the backward pass would take most of the time, and add only one block's memory.
-    forward_only = policy.device.type == "cpu" and not policy.sharding.in_lockstep
 
-    def attempt(tokens: int) -> None:
-        ranks = 1 if forward_only else dist.get_world_size()
-        sampled = config.max_seq_len if config.is_sft else config.sampling.max_tokens
-        batch = worst_batch(tokens, config.max_seq_len, sampled, ranks)
-        if forward_only:
-            with policy.sharding.passes(), failing_together(policy):
-                policy([to_sequences(rollout.turns)[0] for rollout in batch.groups[0].rollouts], config.sampling)
-        else:
-            accumulate_gradient(policy, batch, objective, config.sampling, tokens)
-        policy.zero_grad()
+    def forward_only(budget: int) -> None:
+        batch = TrainBatch.of(largest_batch(budget, config.max_seq_len, max_sampled_tokens, ranks=1))
+        sequences = [sequence for rollout in batch.rollouts for sequence in to_sequences(rollout)]
+        with policy.sharding.passes(), failing_together(policy):
+            policy(sequences, config.sampling)
 
-    began, budget = time.monotonic(), OomBackoff(policy, tokens, config.max_seq_len, reporter.warn)
-    budget.run(attempt)
-    if (seconds := time.monotonic() - began) > NOTICEABLE_SECONDS:
+    def forward_and_backward(budget: int) -> None:
+        batch = TrainBatch.of(largest_batch(budget, config.max_seq_len, max_sampled_tokens, dist.get_world_size()))
+        accumulate_gradient(policy, batch, TokenBatch.of(batch), objective, config.sampling, budget)
+
+    began = time.monotonic()
+    backoff = OomBackoff(policy, budget, config.max_seq_len, reporter.warn)
+    if policy.device.type == "cpu" and not policy.sharding.in_lockstep:
+        backoff.run(forward_only)  # the backward pass would take most of the time, and add only one block's memory
+    else:
+        backoff.run(forward_and_backward)
+    policy.zero_grad()
+
+    seconds = time.monotonic() - began
+    if seconds > NOTICEABLE_SECONDS:
         reporter.stage(
             f"the largest micro-batch fits. Trying it took {seconds:.0f} s of step 1; a lower max_seq_len takes less"
         )
-    return budget
+    return backoff
 
 
-def worst_batch(budget: int, max_seq_len: int, max_tokens: int, ranks: int) -> Batch:
-    """For each rank, a full micro-batch of the longest rollouts, which share nothing."""
-    whole, rest = divmod(max(budget, max_seq_len - 1), max_seq_len - 1)
+def largest_batch(budget: int, max_seq_len: int, max_sampled_tokens: int, ranks: int) -> Batch:
+    """Makes up a full micro-batch of the longest rollouts for each rank."""
+    longest = max_seq_len - 1  # the last token is no input
+    count, rest = divmod(max(budget, longest), longest)
+    input_lengths = [longest] * count
+    if rest:
+        input_lengths.append(rest)
+
     rollouts = []
-    for number, inputs in enumerate(([max_seq_len - 1] * whole + [rest] * bool(rest)) * ranks):
-        ids = [(number >> 6 * (at % 4)) % 64 for at in range(inputs + 1)]
-        sampled = min(max_tokens, inputs)
-        rollouts.append(Rollout([Turn(ids[:-sampled], ids[-sampled:], [0.0] * sampled, "length", 0)], 1, advantage=1))
-    return Batch(0, [Group("", 0, rollouts)])
+    for number, input_length in enumerate(input_lengths * ranks):
+        ids = _distinct_ids(number, input_length + 1)
+        sampled = min(max_sampled_tokens, input_length)
+        turn = Turn(ids[:-sampled], ids[-sampled:], [0.0] * sampled, "length", version=0)
+        rollouts.append(Rollout([turn], reward=1, advantage=1))
+    return Batch(step=0, groups=[Group(env="", example_id=0, rollouts=rollouts)])
+
+
+def _distinct_ids(number: int, length: int) -> list[int]:
+    """Repeats the digits of the rollout's number, so that no two rollouts share a prefix of any size."""
+    digits = [number // ID_BASE**place % ID_BASE for place in range(ID_DIGITS)]
+    return [digits[position % ID_DIGITS] for position in range(length)]

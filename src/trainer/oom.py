@@ -1,6 +1,7 @@
 """Keeps a step within memory: when it runs out, the step starts again with smaller micro-batches."""
 
 import gc
+import math
 import resource
 import sys
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from typing import TypeVar
 import torch
 
 from rl_core.errors import RunError
-from trainer.distributed import max_over_ranks
+from trainer.distributed import on_any_rank
 from trainer.model.policy import Policy
 
 Result = TypeVar("Result")
@@ -18,39 +19,45 @@ SMALLEST_BUDGET = 64
 
 
 class _OutOfMemory(Exception):
-    """On some rank. All of them raise it."""
+    """Every rank raises this when one of them has run out of memory."""
 
 
 class OomBackoff:
-    def __init__(self, policy: Policy, tokens: int, max_seq_len: int, warn: Callable[[str], None]) -> None:
-        self._policy, self.tokens, self._max_seq_len, self._warn = policy, tokens, max_seq_len, warn
+    """Retries work that runs out of memory, and asks less of it each time. What it gives up stays so."""
+
+    def __init__(self, policy: Policy, budget: int, max_seq_len: int, warn: Callable[[str], None]) -> None:
+        self.budget = budget  # the most tokens that a micro-batch may have
+        self._policy = policy
+        self._max_seq_len = max_seq_len
+        self._warn = warn
 
     def run(self, work: Callable[[int], Result]) -> Result:
-        """`work` takes the tokens that a micro-batch may have. What had to shrink stays so for later steps."""
+        """Calls `work` with the budget, until it fits."""
         while True:
             try:
-                return work(self.tokens)
+                return work(self.budget)
             except _OutOfMemory:
-                self._shrink()
+                self._back_off()
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _shrink(self) -> None:
-        recomputed, blocks = self._policy.recomputed, len(self._policy.blocks)
-        if self.tokens > self._max_seq_len:
-            self.tokens = max(self.tokens // 2, self._max_seq_len)
-        elif recomputed < blocks:  # one rollout may be that long
-            self._policy.recompute(min(blocks, recomputed + -(-blocks // 4)))
-        elif self.tokens > SMALLEST_BUDGET:
-            self.tokens //= 2
+    def _back_off(self) -> None:
+        policy = self._policy
+        blocks = len(policy.blocks)
+        if self.budget > self._max_seq_len:
+            self.budget = max(self.budget // 2, self._max_seq_len)
+        elif policy.recomputed < blocks:  # a smaller budget may not help, since one rollout can be that long
+            policy.recompute(min(blocks, policy.recomputed + math.ceil(blocks / 4)))
+        elif self.budget > SMALLEST_BUDGET:
+            self.budget //= 2
         else:
             raise RunError(
-                "the trainer ran out of memory on a single rollout, with every block recomputed. "
+                "the trainer ran out of memory on a single rollout, with activation checkpointing in every block. "
                 "Lower max_seq_len, use a smaller model, or free the device of other programs."
             )
         self._warn(
-            f"the trainer ran out of memory. It tries again with micro-batches of {self.tokens:,} tokens, "
-            f"recomputing {self._policy.recomputed} of {blocks} blocks. The gradient is the same."
+            f"the trainer ran out of memory. It tries again with micro-batches of {self.budget:,} tokens, "
+            f"and activation checkpointing in {policy.recomputed} of {blocks} blocks. The gradient is the same."
         )
 
 
@@ -61,7 +68,7 @@ def failing_together(policy: Policy) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+        if not _is_out_of_memory(error):
             raise
         if policy.sharding.in_lockstep:  # the others are waiting for this rank in the middle of a pass
             raise RunError(
@@ -69,11 +76,17 @@ def failing_together(policy: Policy) -> Iterator[None]:
                 "Lower trainer.micro_batch_tokens or max_seq_len, or give it more trainer.ranks."
             ) from error
         failed = True
-    if max_over_ranks(failed):
+    if on_any_rank(failed):
         raise _OutOfMemory
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    """torch's CPU allocator raises no type of its own, so only its text tells."""
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 def peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024  # Linux counts KiB

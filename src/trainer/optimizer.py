@@ -1,4 +1,4 @@
-"""AdamW with clipping, warm-up and decay."""
+"""Updates the weights by AdamW, with gradient clipping and a schedule for the learning rate."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,38 +8,45 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rl_core.config import Optimizer
-from trainer.distributed import local, shard_count
+from trainer.distributed import local_shard, shard_count
 
 
 def learning_rate_at(step: int, peak: float, max_steps: int, settings: Optimizer) -> float:
     """Steps count from 1. Decay would reach 0 one step after the last, so that every step trains."""
     if step <= settings.warmup_steps:
         return peak * step / settings.warmup_steps
-    done = (step - 1 - settings.warmup_steps) / (max_steps - settings.warmup_steps)
-    return peak * {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.decay]
+    progress = (step - 1 - settings.warmup_steps) / (max_steps - settings.warmup_steps)
+    factors = {
+        "none": 1.0,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+    }
+    return peak * factors[settings.decay]
 
 
 class AdamW:
-    """It works on each rank's own shards as plain tensors: DTensor would plan the first update for seconds."""
+    """Runs torch's AdamW on this rank's shards, as plain tensors. On DTensors, the first update would take seconds.
+
+    That is right only for an optimizer that treats each number by itself. One that needs whole matrices must gather.
+    """
 
     def __init__(self, parameters: Iterable[nn.Parameter], settings: Optimizer) -> None:
-        self._parameters, self._max_norm = list(parameters), settings.max_grad_norm
-        self._shards = [local(parameter) for parameter in self._parameters]
-        betas = settings.betas[0], settings.betas[1]
-        self._adam = torch.optim.AdamW(self._shards, betas=betas, weight_decay=settings.weight_decay, fused=True)
+        self._parameters = list(parameters)
+        self._shards = [local_shard(parameter) for parameter in self._parameters]
+        self._max_norm = settings.max_grad_norm
+        beta1, beta2 = settings.betas
+        self._adam = torch.optim.AdamW(
+            self._shards, betas=(beta1, beta2), weight_decay=settings.weight_decay, fused=True
+        )
 
     def update(self, learning_rate: float) -> float:
         """Applies and clears the gradient, and returns its norm before clipping.
 
         No gradient, or one that is not finite, changes nothing: not even momentum or weight decay.
         """
-        for parameter, shard in zip(self._parameters, self._shards, strict=True):
-            shard.data = local(parameter)  # FSDP may move a shard, to pad it
-            shard.grad, parameter.grad = None if parameter.grad is None else local(parameter.grad), None
-        gradients = [shard.grad for shard in self._shards if shard.grad is not None]
-        dist.all_reduce(squares := nn.utils.get_total_norm(gradients, foreach=True).cpu().double() ** 2)
-        copies = dist.get_world_size() // shard_count(self._parameters[0])
-        if 0 < (norm := (squares / copies).sqrt()) < math.inf:
+        self._move_gradients_to_shards()
+        norm = self._gradient_norm()
+        if 0 < norm < math.inf:
             nn.utils.clip_grads_with_norm_(self._shards, self._max_norm, norm.float(), foreach=True)
             self._adam.param_groups[0]["lr"] = learning_rate
             self._adam.step()
@@ -47,9 +54,23 @@ class AdamW:
         return norm.item()
 
     def state(self) -> list[dict[str, Tensor]]:
-        """For each parameter, its count of updates and this rank's rows of its moments. Empty before any update."""
+        """Returns each parameter's count of updates and this rank's rows of its moments, or nothing before any."""
         return [self._adam.state.get(shard, {}) for shard in self._shards]
 
     def load(self, states: Sequence[dict[str, Tensor]]) -> None:
         stored = {index: state for index, state in enumerate(states) if state}
         self._adam.load_state_dict(self._adam.state_dict() | {"state": stored})
+
+    def _move_gradients_to_shards(self) -> None:
+        for parameter, shard in zip(self._parameters, self._shards, strict=True):
+            shard.data = local_shard(parameter)  # FSDP may move a shard, to pad it
+            shard.grad = None if parameter.grad is None else local_shard(parameter.grad)
+            parameter.grad = None
+
+    def _gradient_norm(self) -> Tensor:
+        """Returns the norm of the whole gradient, over all ranks' shards."""
+        gradients = [shard.grad for shard in self._shards if shard.grad is not None]
+        squared_norm = nn.utils.get_total_norm(gradients, foreach=True).cpu().double() ** 2
+        dist.all_reduce(squared_norm)
+        copies = dist.get_world_size() // shard_count(self._parameters[0])  # with HSDP, the sum has each shard so often
+        return (squared_norm / copies).sqrt()

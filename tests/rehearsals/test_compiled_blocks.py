@@ -12,7 +12,7 @@ from rl_checks.batches import random_trees
 from rl_checks.training import GRPO, gradient
 from rl_core.config import Config, Lora
 from support.rehearsal.flash import flash_attention_on_the_cpu
-from trainer.memory_warmup import try_the_worst
+from trainer.memory_warmup import warm_up_memory
 from trainer.model.attention import FlashTreeAttention
 from trainer.model.fast_paths import enable_fast_paths
 from trainer.model.policy import Policy
@@ -50,7 +50,7 @@ def rehearse(one_rank, tiny, adapter):
         with flash_attention_on_the_cpu(), torch.compiler.set_stance(force_backend=graphs):
             assert enable_fast_paths(policy, ON_A_GPU) == []
             Probe(policy)
-            try_the_worst(policy, GRPO, CONFIG, 300, Mock())
+            warm_up_memory(policy, GRPO, CONFIG, CONFIG.sampling.max_tokens, 300, Mock())
             at_start_up = graphs.compiled
             graphs.runs.clear()
             for batch in map(random_trees, range(steps)):
@@ -79,7 +79,8 @@ def test_a_graph_that_depends_on_the_length_fails_the_rehearsal(rehearse, monkey
 
 def test_a_call_that_the_operators_schema_refuses_fails_the_rehearsal(rehearse, monkeypatch):
     def attend(self, query, key, value, scale, window):
-        return torch.ops.aten._flash_attention_forward(query, key, value, *self._starts, *self._longest, causal=True)[0]
+        sizes = self._query_starts, self._key_starts, self._most_queries, self._most_keys
+        return torch.ops.aten._flash_attention_forward(query, key, value, *sizes, causal=True)[0]
 
     monkeypatch.setattr(FlashTreeAttention, "attend", attend)
     with torch._dynamo.config.patch(disable=True), pytest.raises(AssertionError, match="FlashAttention"):

@@ -1,4 +1,4 @@
-"""One of the ranks that `trainer/test_full.py` starts. It trains, saves, resumes and trains again."""
+"""One of the ranks that `trainer/test_full_finetune.py` starts. It trains, saves, resumes and trains again."""
 
 import sys
 from pathlib import Path
@@ -28,7 +28,7 @@ if __name__ == "__main__":
     for (kind, spread), base in zip(SPREADS.items(), sys.argv[2:], strict=True):
         for step in (1, 2):
             policy = start_policy(base, lora=FULL, shards=spread)
-            assert all(len(distributed.local(each)) < len(each) for each in policy.parameters())
+            assert all(len(distributed.local_shard(each)) < len(each) for each in policy.parameters())
             optimizer = AdamW(policy.trained().values(), Optimizer())
             if step == 2:
                 policy.load(earlier := files.partial(folder / f"{kind}-1"))

@@ -18,7 +18,7 @@ from rl.supervision.rewind import release_weights, rewind
 from rl_core import files
 from rl_core.config import Config
 from rl_core.launch import Launch
-from rl_core.messages import Batch, Finish, ProbeSamples, ProbeScores, Ready, Saved, StepDone, Weights
+from rl_core.messages import Finish, ProbeSamples, ProbeScores, Ready, Saved, StepDone, TrainBatch, Weights
 from rl_core.network.transport import decode, encode
 from rl_core.run.folder import RunFolder, claim
 from rl_core.sizes import Sizes
@@ -126,7 +126,7 @@ async def _train(launch, on_step):
         await socket.send(encode(Ready(publish(step), publish(step, "probe"))))
         tokens = sum(len(turn.sampled_ids) for turn in decode(await socket.recv(), ProbeSamples).turns)
         await socket.send(encode(ProbeScores([-1.0] * tokens, [-2.0] * tokens)))
-        while isinstance(batch := decode(await socket.recv(), Batch | Finish), Batch):
+        while isinstance(batch := decode(await socket.recv(), TrainBatch | Finish), TrainBatch):
             await steps.send(encode(StepDone(publish(batch.step), {"entropy": 1.0})))
             step = batch.step
             saved = await save() if batch.checkpoint else saved

@@ -50,8 +50,8 @@ if __name__ == "__main__":
             with run_out_of_memory(policy, lambda positions, short=short: short and positions > 64):
                 loss = objective(reinforce, **SETTINGS[name]) if name in SETTINGS else GRPO
                 work = partial(gradient, policy, batch_named(name), loss=loss, temperature=0.7)
-                found, tokens = (limit := OomBackoff(policy, budget, 32, print)).run(work)
-            assert (limit.tokens < budget) == (name == "short of memory")
+                found, tokens = (backoff := OomBackoff(policy, budget, 32, print)).run(work)
+            assert (backoff.budget < budget) == (name == "short of memory")
             if dist.get_rank() == 0:
                 save_file(
                     found, folder / f"{label}-{name}-{budget}.safetensors", {"metrics": json.dumps(tokens.metrics())}

@@ -13,12 +13,14 @@ from rl_checks import reference
 from rl_checks.batches import random_trees
 from rl_checks.training import GRPO, gradient, objective, start_policy
 from rl_core.config import Lora, Sampling
+from rl_core.messages import TrainBatch
 from support.batches import random_batch
 from support.objectives import SETTINGS
 from support.objectives import plain as plain_objective
 from support.training import batch_named
 from trainer.gradient import accumulate_gradient
 from trainer.losses.builtin import grpo
+from trainer.token_batch import TokenBatch
 
 KINDS = ["llama", "qwen3", "qwen3.5", "olmo3"]
 BUDGETS = [1, 60, 10_000]
@@ -110,7 +112,9 @@ def test_bfloat16_keeps_the_adapter_and_logprobs_in_fp32_and_the_gradient_close(
 def test_a_flat_group_is_not_computed(one_rank, tiny):
     policy, batch = start_policy(tiny()), random_batch(0)
     batch.groups = [batch.groups[1]]
-    tokens = accumulate_gradient(policy, batch, GRPO, Sampling(), 60)
+    batch = TrainBatch.of(batch)
+    tokens = TokenBatch.of(batch)
+    accumulate_gradient(policy, batch, tokens, GRPO, Sampling(), 60)
     assert all(parameter.grad is None for parameter in policy.trained().values())
     assert tokens.metrics() == dict.fromkeys(["entropy", "mismatch_kl", "mismatch_median"]) | {
         "loss": 0,

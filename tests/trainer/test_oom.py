@@ -13,17 +13,17 @@ from rl_core.config import Config
 from rl_core.errors import RunError
 from rl_core.sizes import Sizes
 from support.training import run_out_of_memory
-from trainer.memory_warmup import worst_batch
+from trainer.memory_warmup import largest_batch
 from trainer.oom import OomBackoff
 
 
 def test_a_step_that_runs_out_of_memory_starts_again_and_gives_the_same_gradient(one_rank, tiny, adapter):
     policy, batch, warnings, passes = start_policy(tiny(), adapter()), random_trees(1), [], []
     run_out_of_memory(policy, lambda positions: passes.append(positions) or len(passes) in (2, 4))
-    budget = OomBackoff(policy, 128, 64, warnings.append)
-    found, _ = budget.run(partial(gradient, policy, batch))
+    backoff = OomBackoff(policy, 128, 64, warnings.append)
+    found, _ = backoff.run(partial(gradient, policy, batch))
     assert reference.relative_error(found, reference.grpo_gradient(reference.load(tiny(), adapter()), batch)) < 1e-4
-    assert (budget.tokens, policy.recomputed, len(warnings)) == (64, 1, 2)
+    assert (backoff.budget, policy.recomputed, len(warnings)) == (64, 1, 2)
 
 
 def test_when_nothing_fits_the_error_names_the_cure(one_rank, tiny):
@@ -43,7 +43,7 @@ def test_the_plan_counts_what_the_worst_micro_batch_keeps(one_rank, tmp_path, ki
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        assert gradient(policy, worst_batch(2048, 512, 64, ranks=1), 2048)[1].computed == 2048
+        assert gradient(policy, largest_batch(2048, 512, 64, ranks=1), 2048)[1].computed == 2048
     memory = MemoryModel(
         Config(model="m", env=[{"id": "e"}], max_seq_len=512, lora={"r": 4}), describe_model(str(folder), 512), "cpu", 4
     )

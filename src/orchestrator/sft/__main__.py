@@ -72,7 +72,7 @@ async def teach(config: Config, launch: Launch, reporter: Reporter) -> None:
             f"{supply.held_out:,} are held out, and {len(held_out):,} of those give the validation loss"
         )
         reporter.status("waiting for the trainer")
-        await trainer.send(Validation(held_out))
+        await trainer.send(Validation.of(held_out))
         if launch.dry_run:
             supply.take(config.batch_size)
             await trainer.send(Finish())

@@ -1,113 +1,176 @@
-"""Turns rollouts into token sequences, and deals them out as micro-batches. No tensors here."""
+"""Turns rollouts into token sequences, and partitions them over the ranks and into micro-batches. No tensors here."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Literal
 
-from rl_core.messages import Turn
+from rl_core.messages import TrainRollout, common_prefix_length
 from rl_core.sizes import SHARED_TOKEN_WEIGHT
-from trainer.batching.flops import FlopsModel
-from trainer.batching.prefix_tree import common_length
+from trainer.batching.flops import FlopsModel, Span
 
-# Shared tokens once; sequences end to end; or a padded row for each.
+# "tree" computes shared tokens once. "flat" packs sequences end to end. "padded" gives each a padded row.
 Layout = Literal["tree", "flat", "padded"]
+BISECTION_STEPS = 40
 
 
 @dataclass
 class TokenSequence:
+    """Holds tokens that the model reads in one go, and says which of them are trained."""
+
     ids: list[int]
     sampled: list[int]  # the positions in `ids` that the policy chose
 
     @property
     def inputs(self) -> list[int]:
-        """The last token is only ever predicted."""
+        """The last token is only ever predicted, so it is no input."""
         return self.ids[:-1]
 
 
-def to_sequences(turns: Sequence[Turn]) -> list[TokenSequence]:
+@dataclass
+class MicroBatch:
+    """Holds the whole rollouts that one rank puts through one forward and one backward pass."""
+
+    rollouts: list[int]  # their indices in the batch
+    sequences: list[TokenSequence]
+
+    @property
+    def is_filler(self) -> bool:
+        return not self.rollouts
+
+
+# A rank that has no work left runs this, when it must still join the other ranks' passes.
+FILLER = MicroBatch(rollouts=[], sequences=[TokenSequence([0, 0, 0], sampled=[2])])
+
+
+def to_sequences(rollout: TrainRollout) -> list[TokenSequence]:
     """A turn whose prompt extends the tokens so far continues their sequence. Any other starts a new one."""
     sequences: list[TokenSequence] = []
-    for turn in turns:
-        if not sequences or turn.prompt_ids[: len(sequences[-1].ids)] != sequences[-1].ids:
-            sequences.append(TokenSequence([], []))
+    for turn in rollout.turns:
+        if not sequences:
+            sequences.append(TokenSequence(ids=[], sampled=[]))
+        elif turn.kept < len(sequences[-1].ids):
+            sequences.append(TokenSequence(ids=sequences[-1].ids[: turn.kept], sampled=[]))
         sequence = sequences[-1]
-        sequence.ids = turn.prompt_ids + turn.sampled_ids
-        sequence.sampled += range(len(turn.prompt_ids), len(sequence.ids))
+        sequence.ids += turn.new_prompt_ids
+        sequence.sampled += range(len(sequence.ids), len(sequence.ids) + len(turn.sampled_ids))
+        sequence.ids += turn.sampled_ids
     return sequences
 
 
 @dataclass
-class _Piece:
-    """A rollout in a line of them. Sizes are pairs: when it comes first, and when it follows its neighbour."""
+class _RolloutCost:
+    """Says what a rollout costs when it comes first, and when it shares a prefix with the rollout before it."""
 
-    rollout: int
-    rows: list[int]
-    tokens: tuple[float, float]
-    flops: tuple[float, float]
+    index: int
+    lengths: list[int]  # of its sequences' inputs
+    tokens_first: float
+    tokens_following: float
+    flops_first: float
+    flops_following: float
 
 
 def partition(
-    rollouts: dict[int, list[TokenSequence]], ranks: int, budget: int, layout: Layout, work: FlopsModel
+    rollouts: dict[int, list[TokenSequence]], ranks: int, budget: int, layout: Layout, flops_model: FlopsModel
 ) -> list[list[list[int]]]:
-    """For each rank, micro-batches of rollout numbers. A rollout is never split: one above the budget goes alone."""
-    line = _line_up(rollouts, layout, work)
-    # Padded rows stand by length, so every rank takes some of each.
-    shares = [line[rank::ranks] for rank in range(ranks)] if layout == "padded" else _split_evenly(line, ranks)
-    return [_fill(share, budget, layout) for share in shares]
+    """Returns each rank's micro-batches, as lists of rollouts. None is split, so one above the budget goes alone."""
+    costs = _sorted_costs(rollouts, layout, flops_model)
+    split = _split_in_turn if layout == "padded" else _split_evenly
+    return [_cut_into_micro_batches(share, budget, layout) for share in split(costs, ranks)]
 
 
-def _line_up(rollouts: dict[int, list[TokenSequence]], layout: Layout, work: FlopsModel) -> list[_Piece]:
-    """In a tree, relatives stand side by side. Otherwise the longest come first."""
-    inputs = {number: [sequence.inputs for sequence in sequences] for number, sequences in rollouts.items()}
-    order = sorted(inputs, key=lambda number: inputs[number] if layout == "tree" else -max(map(len, inputs[number])))
-    line, before = [], list[int]()
-    for number in order:
-        rows, share = inputs[number], layout == "tree"
-        shared = [common_length(*pair) * share for pair in pairwise([before, *rows])]
-        lengths, sampled = [len(row) for row in rows], sum(len(each.sampled) for each in rollouts[number])
-        first, later = (list(zip(starts, lengths, strict=True)) for starts in ([0, *shared[1:]], shared))
-        flops = work.flops(first, sampled), work.flops(later, sampled)
-        line.append(_Piece(number, lengths, (_tokens(first), _tokens(later)), flops))
-        before = rows[0]
-    return line
+def _sorted_costs(
+    rollouts: dict[int, list[TokenSequence]], layout: Layout, flops_model: FlopsModel
+) -> list[_RolloutCost]:
+    """For a tree, rollouts with the same prefix become neighbours. Otherwise the longest come first."""
+    inputs = {index: [sequence.inputs for sequence in sequences] for index, sequences in rollouts.items()}
+    if layout == "tree":
+        order = sorted(inputs, key=lambda index: inputs[index])
+    else:
+        order = sorted(inputs, key=lambda index: -max(map(len, inputs[index])))
+
+    costs = []
+    neighbour: list[int] = []  # the first sequence of the rollout before
+    for index in order:
+        rows = inputs[index]
+        spans_following = []
+        for before, row in pairwise([neighbour, *rows]):
+            shared = common_prefix_length(before, row) if layout == "tree" else 0
+            spans_following.append(Span(shared, len(row)))
+        spans_first = [Span(0, len(rows[0])), *spans_following[1:]]
+
+        sampled = sum(len(sequence.sampled) for sequence in rollouts[index])
+        cost = _RolloutCost(
+            index=index,
+            lengths=[len(row) for row in rows],
+            tokens_first=_budget_used(spans_first),
+            tokens_following=_budget_used(spans_following),
+            flops_first=flops_model.flops(spans_first, sampled),
+            flops_following=flops_model.flops(spans_following, sampled),
+        )
+        costs.append(cost)
+        neighbour = rows[0]
+    return costs
 
 
-def _tokens(spans: list[tuple[int, int]]) -> float:
-    return sum(end - start + start * SHARED_TOKEN_WEIGHT for start, end in spans)
+def _budget_used(spans: list[Span]) -> float:
+    """A shared token takes a little memory too, since attention copies its key and value."""
+    return sum(span.end - span.start + span.start * SHARED_TOKEN_WEIGHT for span in spans)
 
 
-def _split_evenly(line: list[_Piece], ranks: int) -> list[list[_Piece]]:
-    """Cuts the line where the busiest rank has the least to do."""
-    totals = [0.0, *accumulate(piece.flops[1] for piece in line)]
+def _split_in_turn(costs: list[_RolloutCost], ranks: int) -> list[list[_RolloutCost]]:
+    """Padded rollouts are sorted by length, so this gives every rank some of each length."""
+    return [costs[rank::ranks] for rank in range(ranks)]
 
-    def cuts(limit: float) -> list[int]:
-        found = [0]
+
+def _split_evenly(costs: list[_RolloutCost], ranks: int) -> list[list[_RolloutCost]]:
+    """Cuts the list into a share for each rank, so that the busiest has the least to do. It bisects on that load."""
+    running_flops = [0.0, *accumulate(cost.flops_following for cost in costs)]
+
+    def boundaries(max_load: float) -> list[int]:
+        """Gives each rank in turn as many rollouts as the load allows."""
+        cuts = [0]
         for _ in range(ranks):
-            start = found[-1]
-            extra = line[start].flops[0] - line[start].flops[1] if start < len(line) else 0
-            found.append(max(start, bisect_left(totals, totals[start] + limit - extra) - 1))
-        return found
+            start = cuts[-1]
+            unshared = costs[start].flops_first - costs[start].flops_following if start < len(costs) else 0
+            end = bisect_left(running_flops, running_flops[start] + max_load - unshared) - 1
+            cuts.append(max(start, end))
+        return cuts
 
-    low, high = 0.0, 1 + 2 * sum(piece.flops[0] for piece in line)
-    for _ in range(40):
-        middle = (low + high) / 2
-        low, high = (low, middle) if cuts(middle)[-1] == len(line) else (middle, high)
-    return [line[start:end] for start, end in pairwise(cuts(high))]
+    too_little = 0.0
+    enough = 1 + 2 * sum(cost.flops_first for cost in costs)
+    for _ in range(BISECTION_STEPS):
+        load = (too_little + enough) / 2
+        if boundaries(load)[-1] == len(costs):
+            enough = load
+        else:
+            too_little = load
+    return [costs[start:end] for start, end in pairwise(boundaries(enough))]
 
 
-def _fill(line: list[_Piece], budget: int, layout: Layout) -> list[list[int]]:
-    micro_batches, start = [], 0
-    while start < len(line):
-        end, tokens, rows = start + 1, line[start].tokens[0], len(line[start].rows)
-        while end < len(line):
-            tokens, rows = tokens + line[end].tokens[1], rows + len(line[end].rows)
-            if (rows * max(line[start].rows) if layout == "padded" else tokens) > budget:
-                # What is shared across a cut is computed twice, so step back to where that is least.
-                end = min(range(end, (start + end) // 2, -1), key=lambda at: line[at].tokens[0] - line[at].tokens[1])
-                break
-            end += 1
-        micro_batches.append([piece.rollout for piece in line[start:end]])
+def _cut_into_micro_batches(costs: list[_RolloutCost], budget: int, layout: Layout) -> list[list[int]]:
+    micro_batches = []
+    start = 0
+    while start < len(costs):
+        end = _end_within_budget(costs, start, budget, layout)
+        if end < len(costs):
+            # What is shared across a cut is computed twice, so step back by up to half, to where that is least.
+            candidates = range(end, (start + end) // 2, -1)
+            end = min(candidates, key=lambda cut: costs[cut].tokens_first - costs[cut].tokens_following)
+        micro_batches.append([cost.index for cost in costs[start:end]])
         start = end
     return micro_batches
+
+
+def _end_within_budget(costs: list[_RolloutCost], start: int, budget: int, layout: Layout) -> int:
+    """Returns the first rollout that does not fit in a micro-batch which begins at `start`."""
+    tokens = costs[start].tokens_first
+    rows = len(costs[start].lengths)
+    padded_width = max(costs[start].lengths)
+    for end in range(start + 1, len(costs)):
+        tokens += costs[end].tokens_following
+        rows += len(costs[end].lengths)
+        size = rows * padded_width if layout == "padded" else tokens
+        if size > budget:
+            return end
+    return len(costs)

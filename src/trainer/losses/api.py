@@ -1,4 +1,4 @@
-"""What a loss is given, and what it may declare."""
+"""Defines what a loss is given, and what it may declare."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from rl_core.plugins import Average, LossDeclaration, Need
 
 @dataclass(frozen=True)
 class LossBatch:
-    """A micro-batch of whole rollouts. A row holds one rollout's sampled tokens, padded with zeros."""
+    """Holds a micro-batch of whole rollouts. A row holds one rollout's sampled tokens, padded with zeros."""
 
     # [rollouts, tokens]
     logprobs: Tensor  # with gradient
@@ -46,9 +46,9 @@ def loss(
     `zero_on_flat` says that it is 0 wherever the advantages are, so that flat groups can be skipped.
     """
     wanted = frozenset([needs] if isinstance(needs, str) else needs)
-    for key, values, allowed in (("average", {average}, get_args(Average)), ("needs", wanted, get_args(Need))):
-        if unknown := set(values) - set(allowed):
-            raise ValueError(f"@loss: {key} cannot be {unknown.pop()!r}. Choose from: {', '.join(allowed)}.")
+    _check_choice("average", average, get_args(Average))
+    for need in wanted:
+        _check_choice("needs", need, get_args(Need))
     if not isinstance(advantage, str):
         raise ValueError('@loss: advantage must be a name, such as "mean" or "file.py:function".')
 
@@ -61,3 +61,8 @@ def loss(
         return copy
 
     return declare(function) if function else declare
+
+
+def _check_choice(key: str, value: str, allowed: tuple[str, ...]) -> None:
+    if value not in allowed:
+        raise ValueError(f"@loss: {key} cannot be {value!r}. Choose from: {', '.join(allowed)}.")

@@ -1,4 +1,4 @@
-"""The built-in losses. To change one, copy this file, and name yours as "file.py:function"."""
+"""These are the built-in losses. To change one, copy this file, and name yours as "file.py:function"."""
 
 from typing import Literal
 
@@ -20,10 +20,10 @@ def grpo(
     off_policy: OffPolicy = "truncate",
     weight_cap: PositiveFloat = 2.0,
 ) -> Result:
-    """PPO's clipped objective on each token (Shao et al. 2024)."""
+    """GRPO applies PPO's clipped objective to each token (Shao et al. 2024)."""
     ratio = _log_ratio(batch.logprobs, batch.old_logprobs).exp()
     values, clipped = _ppo(ratio, batch.advantages, clip_low, clip_high)
-    weight, capped = _weight(batch, off_policy, weight_cap)
+    weight, capped = _importance_weight(batch, off_policy, weight_cap)
     return values * weight, {"clipped": clipped, "capped": capped}
 
 
@@ -35,7 +35,7 @@ def dr_grpo(
     off_policy: OffPolicy = "truncate",
     weight_cap: PositiveFloat = 2.0,
 ) -> Result:
-    """GRPO that divides by neither lengths nor the group's deviation (Liu et al. 2025)."""
+    """Dr. GRPO divides by neither lengths nor the group's deviation (Liu et al. 2025)."""
     return grpo(batch, clip_low, clip_high, off_policy, weight_cap)
 
 
@@ -47,7 +47,7 @@ def dapo(
     off_policy: OffPolicy = "truncate",
     weight_cap: PositiveFloat = 2.0,
 ) -> Result:
-    """GRPO with more room upward, and no loss on truncated rollouts (Yu et al. 2025)."""
+    """DAPO clips higher than GRPO, and gives truncated rollouts no loss (Yu et al. 2025)."""
     values, metrics = grpo(batch, clip_low, clip_high, off_policy, weight_cap)
     return values * ~batch.truncated[:, None], metrics
 
@@ -60,24 +60,24 @@ def gspo(
     off_policy: OffPolicy = "truncate",
     weight_cap: PositiveFloat = 2.0,
 ) -> Result:
-    """One ratio for a whole rollout: the geometric mean of its tokens' (Zheng et al. 2025)."""
+    """GSPO takes one ratio for a whole rollout: the geometric mean of its tokens' (Zheng et al. 2025)."""
     log_ratio = _log_ratio(batch.logprobs, batch.old_logprobs) * batch.mask
     ratio = (log_ratio.sum(1, keepdim=True) / batch.mask.sum(1, keepdim=True)).exp()
     values, clipped = _ppo(ratio, batch.advantages, clip_low, clip_high)
-    weight, capped = _weight(batch, off_policy, weight_cap)
+    weight, capped = _importance_weight(batch, off_policy, weight_cap)
     return values * weight, {"clipped": clipped, "capped": capped}
 
 
 @loss(zero_on_flat=True)
 def cispo(batch: LossBatch, cap: PositiveFloat = 5.0) -> Result:
-    """REINFORCE with a capped importance weight, so that no token loses its gradient (MiniMax 2025)."""
+    """CISPO is REINFORCE with a capped importance weight, so that no token loses its gradient (MiniMax 2025)."""
     ratio = _log_ratio(batch.logprobs, batch.sampler_logprobs).exp().detach()
     return -ratio.clamp(max=cap) * batch.advantages * batch.logprobs, {"clipped": ratio > cap}
 
 
 @loss
 def dppo(batch: LossBatch, max_move: PositiveFloat = 0.2, penalty: NonNegativeFloat = 1e-3) -> Result:
-    """Bounds how far a token's probability moves from the sampler's, instead of its ratio (Qi et al. 2026)."""
+    """DPPO bounds how far a token's probability moves from the sampler's, instead of its ratio (Qi et al. 2026)."""
     log_ratio = _log_ratio(batch.logprobs, batch.sampler_logprobs)
     moved = (batch.logprobs.exp() - batch.sampler_logprobs.exp()) * batch.advantages.sign()
     keep = moved <= max_move
@@ -89,13 +89,16 @@ def _log_ratio(logprobs: Tensor, other: Tensor) -> Tensor:
 
 
 def _ppo(ratio: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    plain, clipped = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
-    return -torch.minimum(plain, clipped), clipped < plain
+    """Returns PPO's loss for each token, and where the clip took effect."""
+    unclipped = ratio * advantages
+    clipped = ratio.clamp(1 - low, 1 + high) * advantages
+    return -torch.minimum(unclipped, clipped), clipped < unclipped
 
 
-def _weight(batch: LossBatch, off_policy: OffPolicy, cap: float) -> tuple[Tensor, Tensor]:
-    """Corrects for a sampler that lags or rounds differently. Above the cap it is cut, or the token is dropped."""
+def _importance_weight(batch: LossBatch, off_policy: OffPolicy, cap: float) -> tuple[Tensor, Tensor]:
+    """Corrects for a sampler that is stale or rounds differently. Also returns where the weight is above the cap."""
     weight = _log_ratio(batch.old_logprobs, batch.sampler_logprobs).exp()
     if off_policy == "off":
         return torch.ones_like(weight), torch.zeros_like(batch.mask)
-    return weight.where(weight <= cap, cap if off_policy == "truncate" else 0), weight > cap
+    above_the_cap = cap if off_policy == "truncate" else 0  # "mask" drops the token
+    return weight.where(weight <= cap, above_the_cap), weight > cap

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import fields, replace
 from itertools import product
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ RUNS = "it runs"  # the one rule that no experiment breaks on purpose
 
 
 class Outcome(NamedTuple):
-    """All [rollouts, tokens]. The gradients are of the sum over real tokens."""
+    """Holds a loss's values and gradients, each as [rollouts, tokens]. The gradients are of the real tokens' sum."""
 
     values: Tensor
     gradient: Tensor
@@ -30,14 +31,18 @@ class Outcome(NamedTuple):
 
 
 def example(spread: float = 0.3, stretch: int = 1) -> LossBatch:
-    """Two groups of four. `spread` is how far the old, the sampler's and the reference's logprobs stray."""
-    generator, places = torch.Generator().manual_seed(0), torch.arange(max(LENGTHS) * stretch)
-    mask = places < torch.tensor(LENGTHS)[:, None] * stretch
+    """Makes two groups of four. `spread` is how far the old, the sampler's and the reference's logprobs stray."""
+    generator = torch.Generator().manual_seed(0)
+    positions = torch.arange(max(LENGTHS) * stretch)
+    rollouts = torch.arange(len(LENGTHS))
+    mask = positions < torch.tensor(LENGTHS)[:, None] * stretch
 
     def uniform(low: float, high: float) -> Tensor:
         return (low + (high - low) * torch.rand(mask.shape, generator=generator)) * mask
 
-    logprobs, advantages = uniform(-3, -0.4), torch.tensor(ADVANTAGES)
+    logprobs = uniform(-3, -0.4)
+    advantages = torch.tensor(ADVANTAGES)
+    staleness = rollouts % 3 if spread else torch.zeros_like(rollouts)
     return LossBatch(
         logprobs=logprobs,
         old_logprobs=logprobs + uniform(-spread, spread),
@@ -46,18 +51,19 @@ def example(spread: float = 0.3, stretch: int = 1) -> LossBatch:
         advantages=advantages[:, None] * mask,
         mask=mask,
         token_ids=uniform(0, 100).long(),
-        turn_ids=places // (4 * stretch) * mask,
-        staleness=(torch.arange(len(mask))[:, None] % 3) * mask * bool(spread),
+        turn_ids=positions // (4 * stretch) * mask,
+        staleness=staleness[:, None] * mask,
         entropy=uniform(0.1, 3),
         rewards=(0.5 + advantages / 2).clamp(0, 1),
-        truncated=torch.arange(len(mask)) == 7,
-        group_ids=torch.arange(len(mask)) // 4,
+        truncated=rollouts == 7,
+        group_ids=rollouts // 4,
         step=STEP,
     )
 
 
 def apply(objective: Objective, batch: LossBatch) -> Outcome:
-    logprobs, entropy = (each.clone().requires_grad_() for each in (batch.logprobs, batch.entropy))
+    logprobs = batch.logprobs.clone().requires_grad_()
+    entropy = batch.entropy.clone().requires_grad_()
     reference = batch.ref_logprobs if "ref_logprobs" in objective.needs else None
     values, _ = objective(replace(batch, logprobs=logprobs, entropy=entropy, ref_logprobs=reference))
     total = values[batch.mask].sum() + 0 * (logprobs.sum() + entropy.sum())
@@ -65,7 +71,7 @@ def apply(objective: Objective, batch: LossBatch) -> Outcome:
 
 
 def check(function: Callable[..., Any], args: dict[str, Any], step: int = 1) -> dict[str, str]:
-    """Each rule, with what is wrong, or "" where it holds. It must also run at `step`."""
+    """Returns what is wrong under each rule, or "" where it holds. The loss must also run at `step`."""
     objective = Objective(function, Loss(args=args), max(LENGTHS))
     try:
         apply(objective, replace(example(), step=step))
@@ -73,14 +79,16 @@ def check(function: Callable[..., Any], args: dict[str, Any], step: int = 1) -> 
     except InputError as error:
         return {RUNS: str(error)}
     except Exception as error:
-        hint = '\nTo read ref_logprobs, declare @loss(needs=["ref_logprobs"]).' * ("NoneType" in str(error))
-        return {RUNS: f"The loss raised an error.\n{explain(error)}{hint}"}
+        fault = f"The loss raised an error.\n{explain(error)}"
+        if "NoneType" in str(error):  # ref_logprobs is the only input that can be None
+            fault += '\nTo read ref_logprobs, declare @loss(needs=["ref_logprobs"]).'
+        return {RUNS: fault}
 
 
 def _has_a_gradient(objective: Objective) -> str:
-    if any(apply(objective, batch).gradient.any() for batch in (example(0), example(), example(stretch=LONG))):
+    if any(apply(objective, batch).gradient.any() for batch in (example(spread=0), example(), example(stretch=LONG))):
         return ""
-    value = apply(objective, example(0)).values[0, 0]
+    value = apply(objective, example(spread=0)).values[0, 0]
     return (
         f"A token with advantage {ADVANTAGES[0]} has loss {value:.3g} and gradient 0, as all do at step {STEP}. "
         "Is the loss detached? It must depend on batch.logprobs, outside any .detach() or no_grad()."
@@ -92,7 +100,8 @@ def _points_the_right_way(objective: Objective) -> str:
         return ""
     batch = example(spread=0)
     gradient = apply(objective, batch).gradient
-    if (rising := gradient.where(batch.advantages > 0, 0)).sum() >= 0:
+    rising = gradient.where(batch.advantages > 0, 0)  # of the tokens that should become likelier
+    if rising.sum() >= 0:
         row, at = _largest(rising)
         cure = "The trainer minimises the loss: is a minus sign missing?" if rising.any() else "Is that meant?"
         return (
@@ -100,7 +109,8 @@ def _points_the_right_way(objective: Objective) -> str:
             f"logprob, so a step would not make it likelier. {cure}"
         )
     neutral = apply(objective, replace(batch, advantages=0 * batch.advantages)).gradient
-    if (falling := (gradient - neutral).where(batch.advantages < 0, 0)).sum() < 0:
+    falling = (gradient - neutral).where(batch.advantages < 0, 0)
+    if falling.sum() < 0:
         row, at = _largest(-falling)
         return (
             f"At ratio 1, a token with advantage {ADVANTAGES[row]} has gradient {gradient[row, at]:+.3g} by its "
@@ -110,7 +120,7 @@ def _points_the_right_way(objective: Objective) -> str:
 
 
 def _repeats(objective: Objective) -> str:
-    if text := _difference(*(apply(objective, batch).gradient[batch.mask] for batch in (example(), example()))):
+    if text := _difference(_real_gradient(objective, example()), _real_gradient(objective, example())):
         return (
             f"On a second call, a token's gradient is {text}. The loss is random or keeps state, so it depends on how "
             "the batch is split, a replay will differ, and the next two rules cannot be tested."
@@ -121,9 +131,10 @@ def _repeats(objective: Objective) -> str:
 def _ignores_other_rows(objective: Objective) -> str:
     if _repeats(objective):
         return ""
-    for batch, row in product((example(0), example()), range(len(LENGTHS))):
-        alone = apply(objective, _change(batch, lambda each, row=row: each[row : row + 1])).gradient[0]  # type: ignore[misc]
-        if text := _difference(apply(objective, batch).gradient[row, : LENGTHS[row]], alone[: LENGTHS[row]]):
+    for batch, row in product((example(spread=0), example()), range(len(LENGTHS))):
+        alone = _real_gradient(objective, _change(batch, itemgetter(slice(row, row + 1))))
+        among_others = apply(objective, batch).gradient[row, : LENGTHS[row]]
+        if text := _difference(among_others, alone):
             return (
                 f"The gradient depends on how the batch is split. For one token it is {text} when its rollout is alone "
                 f"in a micro-batch instead of among {len(LENGTHS)}. Take no sum, mean or count across rows, such as "
@@ -135,10 +146,9 @@ def _ignores_other_rows(objective: Objective) -> str:
 def _ignores_padding(objective: Objective) -> str:
     if _repeats(objective):
         return ""
-    for batch in (example(0), example()):
+    for batch in (example(spread=0), example()):
         wider = _change(batch, lambda each: torch.nn.functional.pad(each, (0, 5)) if each.ndim == 2 else each)
-        before, after = (apply(objective, each).gradient[each.mask] for each in (batch, wider))
-        if text := _difference(before, after):
+        if text := _difference(_real_gradient(objective, batch), _real_gradient(objective, wider)):
             return (
                 f"The gradient depends on padding. For one token it is {text} with 5 more columns of it. "
                 "For a rollout's mean, write (x * batch.mask).sum(1) / batch.mask.sum(1), not x.mean(1)."
@@ -147,7 +157,7 @@ def _ignores_padding(objective: Objective) -> str:
 
 
 def _leaves_masked_tokens_alone(objective: Objective) -> str:
-    for batch in (example(0), example()):
+    for batch in (example(spread=0), example()):
         gradient = apply(objective, batch).gradient.where(~batch.mask, 0).nan_to_num(0)  # the trainer drops these
         if gradient.any():
             row, at = _largest(gradient.abs())
@@ -159,11 +169,13 @@ def _leaves_masked_tokens_alone(objective: Objective) -> str:
 
 
 def _stays_finite(objective: Objective) -> str:
-    batch, names = example(0, LONG), ("logprobs", "old_logprobs", "sampler_logprobs", "ref_logprobs")
+    batch = example(spread=0, stretch=LONG)
+    names = ("logprobs", "old_logprobs", "sampler_logprobs", "ref_logprobs")
     for levels in product((-0.5, -100.5), repeat=len(names)):
         extreme: dict[str, Any] = {name: level * batch.mask for name, level in zip(names, levels, strict=True)}
         values, gradient, _ = apply(objective, replace(batch, **extreme))
-        if (broken := ~(values + gradient).isfinite() & batch.mask).any():
+        broken = ~(values + gradient).isfinite() & batch.mask
+        if broken.any():
             row, at = _largest(broken)
             inputs = ", ".join(f"{name} {level}" for name, level in zip(names, levels, strict=True))
             return (
@@ -176,20 +188,33 @@ def _stays_finite(objective: Objective) -> str:
 
 
 def _declares_the_truth(objective: Objective) -> str:
-    batch, declared = example(), objective.declared
     try:
-        PluginSource.find("advantage", declared.advantage)
+        PluginSource.find("advantage", objective.declared.advantage)
     except InputError as error:
         return str(error)
-    for reward in (0, 1) if declared.zero_on_flat else ():
+    return _is_zero_on_flat_if_declared(objective) or _uses_what_it_needs(objective)
+
+
+def _is_zero_on_flat_if_declared(objective: Objective) -> str:
+    if not objective.declared.zero_on_flat:
+        return ""
+    batch = example()
+    for reward in (0, 1):
         flat = apply(objective, replace(batch, advantages=0 * batch.advantages, rewards=0 * batch.rewards + reward))
-        if (size := torch.stack(flat).abs().sum(0).where(batch.mask, 0)).any():
+        size = torch.stack(flat).abs().sum(0).where(batch.mask, 0)
+        if size.any():
             row, at = _largest(size)
             return (
                 f"It declares zero_on_flat, but with advantage 0 and reward {reward} a token has loss "
                 f"{flat.values[row, at]:.3g} and gradient {flat.gradient[row, at]:.3g}. Flat groups would be skipped "
                 "wrongly: remove the declaration."
             )
+    return ""
+
+
+def _uses_what_it_needs(objective: Objective) -> str:
+    batch = example()
+    declared = objective.declared
     outcome = apply(objective, batch)
     slope = outcome.by_entropy.where(batch.mask, 0).abs().max()
     if slope > 0 and "entropy" not in declared.needs:
@@ -208,17 +233,26 @@ def _declares_the_truth(objective: Objective) -> str:
     return ""
 
 
+def _real_gradient(objective: Objective, batch: LossBatch) -> Tensor:
+    """Returns the gradient by the real tokens' logprobs, end to end."""
+    return apply(objective, batch).gradient[batch.mask]
+
+
 def _change(batch: LossBatch, change: Callable[[Tensor], Tensor]) -> LossBatch:
+    """Applies `change` to each of the batch's tensors."""
     tensors: dict[str, Any] = {each.name: getattr(batch, each.name) for each in fields(batch) if each.name != "step"}
     return LossBatch(**{name: change(tensor) for name, tensor in tensors.items()}, step=batch.step)
 
 
 def _largest(values: Tensor) -> tuple[int, int]:
+    """Returns the row and the column of the largest value."""
     return divmod(int(values.float().argmax()), values.shape[1])
 
 
 def _difference(before: Tensor, after: Tensor) -> str:
-    if torch.allclose(before, after, rtol=1e-4, atol=1e-5 * before.abs().nan_to_num(0).max().item(), equal_nan=True):
+    """Describes the largest difference, if it is more than rounding."""
+    tolerance = 1e-5 * before.abs().nan_to_num(0).max().item()
+    if torch.allclose(before, after, rtol=1e-4, atol=tolerance, equal_nan=True):
         return ""
     at = (before - after).abs().argmax()
     return f"{after[at]:.4g} instead of {before[at]:.4g}"

@@ -1,4 +1,4 @@
-"""Which loss trains each step. With `loss.live`, every rank takes up a saved edit that passes the check."""
+"""Decides which loss trains each step. With `loss.live`, every rank takes up a saved edit that passes the check."""
 
 import torch.distributed as dist
 
@@ -13,48 +13,72 @@ from trainer.losses.objective import Objective
 
 
 class LossReloader:
+    """Loads the loss from its source, and records in the run folder each text that has trained a step."""
+
     def __init__(self, config: Config, launch: Launch, reporter: Reporter) -> None:
-        self._config, self._folder, self._reporter = config, launch.folder, reporter
+        self._config = config
+        self._folder = launch.folder
+        self._reporter = reporter
         self._source = PluginSource.find("loss", config.loss.name)
-        self._text = distributed.gather(launch.saved_source("loss") or self._source.read())[0]
-        self.objective, self._faults = self._load(launch.step + 1)
+        self._text = _of_rank_zero(launch.saved_source("loss") or self._source.read())
+
+        first_step = launch.step + 1
+        self.objective, self._faults = self._load(first_step)
         if self._faults:  # an experiment may break a rule on purpose
             faults = "\n".join(self._faults.values())
             reporter.write("caveat", f"the loss fails `rl loss check`, so training may be wrong.\n{faults}")
-        self._record(launch.step + 1)
+        self._record(first_step)
 
-    def for_step(self, step: int) -> Objective:
-        if self._config.loss.live and (text := distributed.gather(self._read())[0]) not in ("", self._text):
-            self._text = text
-            try:
-                objective, faults = self._load(step)
-                reasons = [fault for rule, fault in faults.items() if rule == RUNS or rule not in self._faults]
-                if objective.declared.advantage != self.objective.declared.advantage:
-                    reasons.append("It declares another advantage, which cannot change during a run.")
-            except InputError as error:
-                reasons = [str(error)]
-            if why := next(filter(None, distributed.gather("\n".join(reasons))), ""):
-                self._reporter.write(
-                    "warning", f"step {step}: the edited loss is refused, and the old one goes on.\n{why}"
-                )
-            else:
-                self.objective, self._faults = objective, faults
-                self._record(step)
+    def objective_for(self, step: int) -> Objective:
+        if self._config.loss.live:
+            text = _of_rank_zero(self._read_if_there())
+            if text and text != self._text:
+                self._text = text
+                self._try_edit(step)
         return self.objective
 
-    def _read(self) -> str:
+    def _try_edit(self, step: int) -> None:
+        """Takes up the edited text, unless some rank finds a fault in it that the loss in use does not have."""
+        try:
+            objective, faults = self._load(step)
+            reasons = [fault for rule, fault in faults.items() if rule == RUNS or rule not in self._faults]
+            if objective.declared.advantage != self.objective.declared.advantage:
+                reasons.append("It declares another advantage, which cannot change during a run.")
+        except InputError as error:
+            reasons = [str(error)]
+
+        refusals = [refusal for refusal in distributed.gather("\n".join(reasons)) if refusal]
+        if refusals:
+            text = f"step {step}: the edited loss is refused, and the old one goes on.\n{refusals[0]}"
+            self._reporter.write("warning", text)
+            return
+        self.objective = objective
+        self._faults = faults
+        self._record(step)
+
+    def _read_if_there(self) -> str:
         try:
             return self._source.read()
         except InputError:  # an editor may be replacing it
             return ""
 
     def _load(self, step: int) -> tuple[Objective, dict[str, str]]:
-        """The check gets a copy of its own, since a loss may keep state."""
-        settings, load = self._config.loss, self._source.load
-        faults = {rule: fault for rule, fault in check(load(self._text), settings.args, step).items() if fault}
-        return Objective(load(self._text), settings, self._config.sampling.max_tokens), faults
+        """Returns the objective, and the rules that it breaks. The check gets a copy, since a loss may keep state."""
+        settings = self._config.loss
+        findings = check(self._source.load(self._text), settings.args, step)
+        faults = {rule: fault for rule, fault in findings.items() if fault}
+        return Objective(self._source.load(self._text), settings, self._config.sampling.max_tokens), faults
 
     def _record(self, step: int) -> None:
-        edited = dist.get_rank() == 0 and self._folder.save_source("loss", step, self._text) and step > 1
-        title = f"the edited loss trains from step {step} on" if edited else f"loss {self._config.loss.name}"
+        if dist.get_rank() > 0:
+            return
+        is_new_text = self._folder.save_source("loss", step, self._text)
+        title = f"loss {self._config.loss.name}"
+        if is_new_text and step > 1:
+            title = f"the edited loss trains from step {step} on"
         self._reporter.stage(f"{title}: {self.objective.describe(self._config.advantage.name)}")
+
+
+def _of_rank_zero(text: str) -> str:
+    """Ranks may read a file at different moments, and all must use the same text."""
+    return distributed.gather(text)[0]

@@ -1,1 +1,1 @@
-"""The policy: a transformers model with its adapter, sharded by FSDP2, as a function from tokens to logprobs."""
+"""The policy is a transformers model with any adapter, sharded by FSDP2, that turns tokens into logprobs."""

@@ -1,8 +1,9 @@
-"""Attention over a prefix tree in one row. Its cost follows the branches, not the square of the row.
+"""Computes attention over a prefix tree in one row. Its cost follows the branches, not the square of the row.
 
 Each branch attends to a copy of the keys on its path. Autograd sums the copies' gradients back into the shared nodes.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,78 +14,135 @@ from transformers import AttentionInterface
 from trainer.batching.prefix_tree import Branch, Tree
 from trainer.batching.transfer import upload
 
-TREE = "tercet_tree"
-TILE = 128  # short branches go together, up to this many queries, since each call has a price
+TREE_ATTENTION = "tercet_tree"  # the name under which transformers finds it
+TILE_QUERIES = 128  # short branches go together, up to this many queries, since each call has a price
 
 
 class FlashTreeAttention:
-    """One call of FlashAttention for all branches. It needs CUDA and 16 bits."""
+    """Makes one call of FlashAttention for all branches. It needs CUDA and 16 bits."""
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
-        self.keys = upload(np.concatenate([branch.path for branch in tree.branches]), device)
-        sizes = np.array([(0, 0), *((branch.size, len(branch.path)) for branch in tree.branches)])
-        self._starts = [upload(column.cumsum(dtype=np.int32), device) for column in sizes.T]
-        self._longest = sizes.max(0).tolist()
+        self.key_nodes = upload(np.concatenate([branch.path for branch in tree.branches]), device)
+        query_counts = [branch.size for branch in tree.branches]
+        key_counts = [len(branch.path) for branch in tree.branches]
+        self._query_starts = upload(np.cumsum([0, *query_counts], dtype=np.int32), device)
+        self._key_starts = upload(np.cumsum([0, *key_counts], dtype=np.int32), device)
+        self._most_queries = max(query_counts)
+        self._most_keys = max(key_counts)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        # Its causal mask aligns the last query with the last key, so a branch sees all its ancestors.
         limits = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-        return torch.ops.aten._flash_attention_forward(
-            query, key, value, *self._starts, *self._longest, 0.0, True, False, scale=scale, **limits
-        )[0]
+        output, *_ = torch.ops.aten._flash_attention_forward(
+            query,
+            key,
+            value,
+            self._query_starts,
+            self._key_starts,
+            self._most_queries,
+            self._most_keys,
+            0.0,  # dropout
+            True,  # causal. That aligns the last query with the last key, so a branch sees all its ancestors
+            False,  # no debug mask
+            scale=scale,
+            **limits,
+        )
+        return output
+
+
+@dataclass
+class _BranchTile:
+    """Holds neighbouring branches that share one call of SDPA."""
+
+    branches: list[Branch]
+
+    @property
+    def query_count(self) -> int:
+        return sum(branch.size for branch in self.branches)
+
+    @property
+    def key_nodes(self) -> np.ndarray:
+        """In depth-first order, the ancestors of the first branch include those of the others."""
+        first, last = self.branches[0], self.branches[-1]
+        return np.concatenate([first.path, np.arange(first.last_node + 1, last.last_node + 1)])
+
+    @property
+    def is_one_sequence(self) -> bool:
+        return len(self.branches) == 1 and self.branches[0].ancestors == 0
 
 
 class SdpaTreeAttention:
-    """One call of SDPA for each run of branches, on any device."""
+    """Makes one call of SDPA for each tile of branches. It works on any device."""
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
-        runs: list[list[Branch]] = []
+        self._tiles: list[_BranchTile] = []
         for branch in tree.branches:
-            if not runs or branch.path[-1] - runs[-1][0].path[-runs[-1][0].size] >= TILE:
-                runs.append([])
-            runs[-1].append(branch)
-        # In depth-first order, the ancestors of a run's first branch include those of the others.
-        keys = [np.concatenate([run[0].path, np.arange(run[0].path[-1], run[-1].path[-1]) + 1]) for run in runs]
-        self.keys = upload(np.concatenate(keys), device)
-        self._query_counts = [sum(branch.size for branch in run) for run in runs]
-        self._key_counts = [len(each) for each in keys]
-        self._plain = [len(run) == 1 and run[0].size == len(run[0].path) for run in runs]
-        self._ends, self._positions = upload(tree.ends, device), upload(tree.positions, device)
-        self._masks: dict[int | None, list[Tensor | None]] = {}
+            if not self._tiles or branch.last_node - self._tiles[-1].branches[0].first_node >= TILE_QUERIES:
+                self._tiles.append(_BranchTile([]))
+            self._tiles[-1].branches.append(branch)
+
+        key_nodes = [tile.key_nodes for tile in self._tiles]
+        self.key_nodes = upload(np.concatenate(key_nodes), device)
+        self._query_counts = [tile.query_count for tile in self._tiles]
+        self._key_counts = [len(nodes) for nodes in key_nodes]
+        self._ends = upload(tree.ends, device)
+        self._positions = upload(tree.positions, device)
+        self._masks: dict[int | None, list[Tensor | None]] = {}  # by window. All layers with that window share them
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        """The inputs and the result are [nodes, heads, head size]."""
         if window not in self._masks:
             self._masks[window] = self._make_masks(window, query.dtype)
         if key.is_cuda:  # its kernel for masks cannot share keys among heads
-            key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
-        pieces = query.split(self._query_counts), key.split(self._key_counts), value.split(self._key_counts)
+            queries_per_key = query.shape[1] // key.shape[1]
+            key = key.repeat_interleave(queries_per_key, 1)
+            value = value.repeat_interleave(queries_per_key, 1)
+
+        queries = query.split(self._query_counts)
+        keys = key.split(self._key_counts)
+        values = value.split(self._key_counts)
         outputs = []
-        for *parts, mask in zip(*pieces, self._masks[window], strict=True):
-            q, k, v = (part.transpose(0, 1)[None] for part in parts)
+        for tile_query, tile_key, tile_value, mask in zip(queries, keys, values, self._masks[window], strict=True):
             output = nn.functional.scaled_dot_product_attention(
-                q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+                _heads_first(tile_query),
+                _heads_first(tile_key),
+                _heads_first(tile_value),
+                mask,
+                is_causal=mask is None,
+                scale=scale,
+                enable_gqa=query.shape[1] != key.shape[1],
             )
-            outputs.append(output.squeeze(0).transpose(0, 1))
+            outputs.append(_nodes_first(output))
         return torch.cat(outputs)
 
     def _make_masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor | None]:
-        """Additive, since SDPA would convert a boolean mask, and keep the result, once for every layer."""
+        """The masks are additive, since SDPA would convert a boolean one, and keep the result, in every layer."""
         masks: list[Tensor | None] = []
-        for keys, count, plain in zip(self.keys.split(self._key_counts), self._query_counts, self._plain, strict=True):
-            if plain and count <= (window or count):
-                masks.append(None)
+        for tile, key_nodes in zip(self._tiles, self.key_nodes.split(self._key_counts), strict=True):
+            fits_window = not window or tile.query_count <= window
+            if tile.is_one_sequence and fits_window:
+                masks.append(None)  # plain causal attention is right
                 continue
-            queries = keys[-count:, None]
-            hidden = (queries < keys) | (queries >= self._ends[keys])
+            query_nodes = key_nodes[-tile.query_count :, None]
+            is_hidden = (query_nodes < key_nodes) | (query_nodes >= self._ends[key_nodes])  # the key is no ancestor
             if window:
-                hidden |= self._positions[queries] - self._positions[keys] >= window
-            masks.append(torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf))
+                is_hidden |= self._positions[query_nodes] - self._positions[key_nodes] >= window
+            masks.append(torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -torch.inf))
         return masks
+
+
+def _heads_first(states: Tensor) -> Tensor:
+    """Turns [nodes, heads, head size] into [1, heads, nodes, head size]."""
+    return states.transpose(0, 1)[None]
+
+
+def _nodes_first(states: Tensor) -> Tensor:
+    """Turns [1, heads, nodes, head size] into [nodes, heads, head size]."""
+    return states.squeeze(0).transpose(0, 1)
 
 
 def _tree_attention(
     module: nn.Module,
-    query: Tensor,  # [1, heads, nodes, size]
+    query: Tensor,  # [1, heads, nodes, head size]
     key: Tensor,
     value: Tensor,
     mask: None,
@@ -94,11 +152,13 @@ def _tree_attention(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    if len(tree.keys) > len(key):  # through fp32, in which the copies' gradients are then summed
-        key, value = (part.float().index_select(0, tree.keys).to(part.dtype) for part in (key, value))
+    """transformers calls this in every layer, and passes on the `tree` that the policy gave the model."""
+    query, key, value = _nodes_first(query), _nodes_first(key), _nodes_first(value)
+    if len(tree.key_nodes) > len(key):  # they are copied through fp32, in which the copies' gradients are then summed
+        key = key.float().index_select(0, tree.key_nodes).to(key.dtype)
+        value = value.float().index_select(0, tree.key_nodes).to(value.dtype)
     return tree.attend(query, key, value, scaling, sliding_window)[None], None
 
 
 # A compiled block stops at attention, so that no graph depends on a tree's shape.
-AttentionInterface.register(TREE, torch.compiler.disable(_tree_attention))
+AttentionInterface.register(TREE_ATTENTION, torch.compiler.disable(_tree_attention))

@@ -19,9 +19,10 @@ from rl_core.errors import InputError
 from rl_torch.layers import takes_trees
 from rl_torch.precision import SIXTEEN_BITS, other_rounding
 from trainer.batching.packing import TokenSequence
-from trainer.distributed import local, max_over_ranks
-from trainer.model.perturb import first_scale, perturbed, random_ids
-from trainer.model.policy import FastPath, Policy
+from trainer.distributed import local_shard, on_any_rank
+from trainer.model.perturb import perturbed, random_ids
+from trainer.model.policy import Policy
+from trainer.model.tuning import FastPath
 
 # A difference passes if it is at most this floor plus so many times the measured noise.
 LOGPROB_FLOOR = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 2e-2}
@@ -29,7 +30,7 @@ GRADIENT_FLOOR = {torch.float32: 1e-2, torch.float16: 3e-2, torch.bfloat16: 1e-1
 NOISE_FACTOR = 2
 MAX_LENGTH_ERROR = 0.25  # of the whole gradient. Noise points elsewhere, so it hardly changes the length
 MAX_LEAK = 1e-4  # by which a logprob moves when tokens change that it must not see
-WITHOUT: dict[FastPath, str] = {
+COST_WITHOUT: dict[FastPath, str] = {
     "chunked head": "Training needs more memory.",
     "fused adapter": "Training is slower.",
     "packing": "Sequences are padded instead, and share nothing.",
@@ -46,7 +47,7 @@ class _Pass:
 
 @dataclass
 class _Difference:
-    """How far a pass is from the plain one."""
+    """Says how far a pass is from the plain one."""
 
     logprobs: float  # the mean absolute difference
     gradients: Tensor  # the relative error, for each kind of weight
@@ -56,8 +57,9 @@ class _Difference:
 def enable_fast_paths(policy: Policy, wanted: list[FastPath] | None = None) -> list[str]:
     """Turns on each fast path that agrees with the plain one. Returns a warning for each that should have."""
     wanted = wanted or _candidates(policy)
+    tuning = policy.tuning
     # A new adapter is zero, which would hide its term and half of its gradient.
-    with nullcontext() if policy.whole else perturbed(policy, first_scale(policy)):
+    with perturbed(policy, tuning.noise_scale) if tuning.starts_at_zero else nullcontext():
         comparison = _Comparison(policy)
         if comparison.agrees(wanted):
             return []
@@ -67,14 +69,14 @@ def enable_fast_paths(policy: Policy, wanted: list[FastPath] | None = None) -> l
                 good.append(path)
     policy.use(good)
     return [
-        f'the fast path "{path}" fails, or disagrees with the plain model, and is off. {WITHOUT[path]}'
+        f'the fast path "{path}" fails, or disagrees with the plain model, and is off. {COST_WITHOUT[path]}'
         for path in wanted
         if path not in good
     ]
 
 
 def _candidates(policy: Policy) -> list[FastPath]:
-    paths: list[FastPath] = ["chunked head"] if policy.whole else ["chunked head", "fused adapter"]
+    paths = list(policy.tuning.fast_paths)
     if takes_trees(policy.model):
         paths.append("packing")
         if policy.device.type == "cuda" and policy.dtype in SIXTEEN_BITS:
@@ -89,10 +91,11 @@ class _Comparison:
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._sequences, self._altered = _forked_sequences(policy, 0), _forked_sequences(policy, 10)
+        self._sequences = _forked_sequences(policy, seed=0)
+        self._altered = _forked_sequences(policy, seed=10)
         policy.use(())
         self._plain = _run(policy, self._sequences)
-        if policy.dtype == torch.float16 and max_over_ranks(not self._plain.logprobs.isfinite().all().item()):
+        if policy.dtype == torch.float16 and on_any_rank(not self._plain.logprobs.isfinite().all().item()):
             raise InputError('this model overflows in float16. Set dtype = "float32", or "bfloat16" on a newer GPU.')
         with other_rounding(policy.model):
             self._noise = _difference(_run(policy, self._sequences), self._plain)
@@ -102,7 +105,8 @@ class _Comparison:
         self._policy.use(paths)
         try:
             fast = _run(self._policy, self._sequences)
-            logprobs, difference = fast.logprobs, _difference(fast, self._plain)
+            logprobs = fast.logprobs
+            difference = _difference(fast, self._plain)
             del fast  # with all weights, its gradient is as large as the model
             leak = self._leak(logprobs)
         except Exception:
@@ -111,7 +115,8 @@ class _Comparison:
             logging.exception("%s failed", " with ".join(paths))
             return False
         logging.info("%s: %s, leak %.2g", ", ".join(paths), difference, leak)
-        return not max_over_ranks(not (self._is_rounding(difference) and leak <= MAX_LEAK))
+        agrees_here = self._is_rounding(difference) and leak <= MAX_LEAK
+        return not on_any_rank(not agrees_here)
 
     def _is_rounding(self, difference: _Difference) -> bool:
         dtype, noise = self._policy.dtype, self._noise
@@ -123,41 +128,44 @@ class _Comparison:
 
     def _leak(self, logprobs: Tensor) -> float:
         """With the right mask, a token sees no later token and no other sequence. That holds exactly, in any dtype."""
-        pairs = zip(self._sequences, self._altered, strict=True)
-        unchanged = [one.ids[: at + 1] == other.ids[: at + 1] for one, other in pairs for at in one.sampled]
+        has_same_past = []
+        for original, altered in zip(self._sequences, self._altered, strict=True):
+            for position in original.sampled:
+                has_same_past.append(original.ids[: position + 1] == altered.ids[: position + 1])
         moved = _run(self._policy, self._altered).logprobs - logprobs
-        return moved.cpu()[torch.tensor(unchanged)].abs().max().item()
+        return moved.cpu()[torch.tensor(has_same_past)].abs().max().item()
 
 
-def _difference(found: _Pass, plain: _Pass) -> _Difference:
+def _difference(fast: _Pass, plain: _Pass) -> _Difference:
     sums = []
     for kind, expected in plain.gradients.items():
-        gradient = found.gradients[kind]
-        sums.append(torch.stack([(gradient - expected).square().sum(), gradient @ expected, expected @ expected]))
+        gradient = fast.gradients[kind]
+        squared_error = (gradient - expected).square().sum()
+        sums.append(torch.stack([squared_error, gradient @ expected, expected @ expected]))
     totals = torch.stack(sums).cpu()
     dist.all_reduce(totals)
-    errors, products, squares = totals.unbind(1)
+    squared_errors, dot_products, squared_norms = totals.unbind(1)
     return _Difference(
-        logprobs=(found.logprobs - plain.logprobs).abs().mean().item(),
-        gradients=(errors / squares.clamp(min=1e-30)).sqrt(),
-        length=(products.sum() / squares.sum()).item(),
+        logprobs=(fast.logprobs - plain.logprobs).abs().mean().item(),
+        gradients=(squared_errors / squared_norms.clamp(min=1e-30)).sqrt(),
+        length=(dot_products.sum() / squared_norms.sum()).item(),
     )
 
 
 def _run(policy: Policy, sequences: list[TokenSequence]) -> _Pass:
-    """The logprobs, and the gradient of their sum."""
+    """Returns the logprobs, and the gradient of their sum."""
 
     def backward(scale: float) -> Tensor:
         with policy.sharding.passes():
             failure = None
             try:
-                logprobs = policy(sequences, Sampling())[0]
+                logprobs = policy(sequences, Sampling()).logprobs
                 (logprobs.sum() * scale).backward()
             except Exception as error:
                 if policy.sharding.in_lockstep:
                     raise
                 failure = error
-            if max_over_ranks(failure is not None):  # before the others wait for this rank's gradient
+            if on_any_rank(failure is not None):  # before the others wait for this rank's gradient
                 raise failure or RuntimeError("the pass failed on another rank")
         return logprobs.detach()
 
@@ -166,13 +174,14 @@ def _run(policy: Policy, sequences: list[TokenSequence]) -> _Pass:
     for name, weight in policy.trained().items():
         if weight.grad is not None:
             kind = re.sub(r"\.\d+\.", ".", name) if weight.ndim > 1 else "biases and norms"
-            by_kind[kind].append(local(weight.grad).flatten())
+            by_kind[kind].append(local_shard(weight.grad).flatten())
     policy.zero_grad()
+    # Each list is dropped once it is joined, so that the gradient is never held twice.
     return _Pass(logprobs, {kind: torch.cat(by_kind.pop(kind)) for kind in list(by_kind)})
 
 
 def _forked_sequences(policy: Policy, seed: int) -> list[TokenSequence]:
-    """A short sequence, then two that fork. The seed changes the ends of the first two, and not the tree's shape."""
+    """Makes a short sequence and two that fork. The seed changes the ends of the first two, not the tree's shape."""
     trunk = [2, *random_ids(policy, 6, seed=0)]
     rows = [
         [1, *random_ids(policy, 6, seed + 1)],

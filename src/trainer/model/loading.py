@@ -10,9 +10,11 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rl_core.errors import InputError
+from rl_core.model_families import needs_eager_attention
 from rl_core.run.checkpoints import ADAPTER_WEIGHTS
+from rl_core.weight_names import name_without_adapter, without_text_prefix
 from rl_torch.stored import Stored
-from trainer.distributed import local, own_rows
+from trainer.distributed import local_rows, local_shard
 
 
 def build(folder: str, dtype: torch.dtype, empty: bool, trust_remote_code: bool) -> Any:
@@ -24,41 +26,48 @@ def build(folder: str, dtype: torch.dtype, empty: bool, trust_remote_code: bool)
         model.tie_weights()
     else:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=trust_remote_code)
-    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # SDPA would drop the cap
+    if needs_eager_attention(model.config.get_text_config().to_dict()):
+        model.set_attn_implementation("eager")
     return model.eval()  # the sampler has no dropout, so the base must have none
 
 
-def own_tensors(model: Any) -> dict[str, Tensor]:
-    """The model's parameters and stored buffers, without any adapter's, under their names without one."""
+def base_tensors(model: Any) -> dict[str, Tensor]:
+    """Returns the model's parameters and stored buffers, as they would be named without an adapter."""
     tensors = model.state_dict(keep_vars=True)
-    return {name.replace(".base_layer.", "."): tensor for name, tensor in tensors.items() if ".lora_" not in name}
+    return {name_without_adapter(name): tensor for name, tensor in tensors.items() if ".lora_" not in name}
 
 
 @torch.no_grad()
 def fill_model(model: Any, folder: str | Path) -> None:
+    """Reads this rank's rows of a sharded model, and the whole of its buffers."""
     with Stored(folder) as stored:
-        for name, tensor in own_tensors(model).items():
+        for name, tensor in base_tensors(model).items():
             if not isinstance(tensor, torch.nn.Parameter):
                 tensor.copy_(stored.read(name, model))
-            elif rows := own_rows(tensor):
-                if (values := stored.read(name, model, rows)).shape != local(tensor).shape:
-                    raise InputError(f"{folder} is of another model, as the shape of {name} shows.")
-                local(tensor).copy_(values)
+                continue
+            rows = local_rows(tensor)
+            if not rows:  # there are more ranks than rows
+                continue
+            values = stored.read(name, model, rows)
+            if values.shape != local_shard(tensor).shape:
+                raise InputError(f"{folder} is of another model, as the shape of {name} shows.")
+            local_shard(tensor).copy_(values)
 
 
-def read_adapter(folder: str | Path, shards: dict[str, Any]) -> dict[str, Tensor]:
+def read_adapter(folder: str | Path, parameters: dict[str, Any]) -> dict[str, Tensor]:
+    """Reads an adapter's tensors, which must have just the names and shapes of these parameters."""
     file = Path(folder, ADAPTER_WEIGHTS)
-    stored = {name.replace(".language_model.", "."): tensor for name, tensor in load_file(file).items()}
-    shapes = [{(name, tensor.shape) for name, tensor in each.items()} for each in (stored, shards)]
-    if odd := shapes[0] ^ shapes[1]:
-        raise InputError(
-            f"start_from: {file} is for another model or other lora.target_modules, as {min(odd)[0]} shows."
-        )
+    stored = {without_text_prefix(name): tensor for name, tensor in load_file(file).items()}
+    stored_shapes = {(name, tensor.shape) for name, tensor in stored.items()}
+    expected_shapes = {(name, parameter.shape) for name, parameter in parameters.items()}
+    if stored_shapes != expected_shapes:
+        name, _ = min(stored_shapes ^ expected_shapes)
+        raise InputError(f"start_from: {file} is for another model or other lora.target_modules, as {name} shows.")
     return stored
 
 
-def fill(shards: dict[str, Any], whole: dict[str, Tensor]) -> None:
-    for name, shard in shards.items():
-        rows = own_rows(shard)
-        local(shard).copy_(whole[name][rows.start : rows.stop])
+def fill(parameters: dict[str, Any], values: dict[str, Tensor]) -> None:
+    """Copies this rank's rows of each unsharded tensor in `values` into the parameter of that name."""
+    for name, tensor in values.items():
+        rows = local_rows(parameters[name])
+        local_shard(parameters[name]).copy_(tensor[rows.start : rows.stop])

@@ -1,64 +1,112 @@
-"""From hidden states to the logprobs of sampled tokens, under the distribution that the sampler used."""
+"""Turns hidden states into the logprobs of sampled tokens, under the distribution that the sampler used.
 
-from collections.abc import Iterator
-from functools import cache, partial
+`token_logprobs` is the plain way, and defines the result. `chunked_logprobs` gives the same without ever holding
+the logits of a whole micro-batch, which can be larger than the model. For that it writes the derivative out by hand.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
+from rl_core import model_families
 from rl_core.config import Sampling
 from rl_core.sizes import CHUNK_LOGITS
 from rl_torch.matmul import fp32_logits, linear
+from trainer.model.truncation import truncate
 
-NUCLEUS_GUESS = 256  # sorting a whole vocabulary is slow, and top_p nearly always ends within this many tokens
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """Says how a model scales and caps the output of its head. The start-up check catches any other rule."""
+
+    scale: float = 1
+    cap: float | None = None
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        text_config = model.config.get_text_config().to_dict()
+        return cls(model_families.logit_scale(text_config), model_families.logit_cap(text_config))
+
+
+class _Scores(NamedTuple):
+    """Holds the results for one chunk of tokens. The gradients are by the logits, short of scale and temperature."""
+
+    logprobs: Tensor  # [chunk]
+    entropy: Tensor  # [chunk]
+    minus_logprob_grad: Tensor  # [chunk, vocabulary]
+    minus_entropy_grad: Tensor | None  # [chunk, vocabulary], if the entropy is trained
+
+
+Scorer = Callable[[Tensor, Tensor], _Scores]  # it takes a chunk's logits and its sampled tokens
 
 
 def token_logprobs(
     logits: Tensor, tokens: Tensor, sampling: Sampling, train_entropy: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Logprobs of `tokens` [n], and the entropy before top_k and top_p, from fp32 `logits` [n, vocabulary]."""
+    """Returns the logprobs of `tokens` [n], and the entropy before top_k and top_p, from `logits` [n, vocabulary]."""
     logprobs = (logits / sampling.temperature).log_softmax(-1)
-    seen = logprobs if train_entropy else logprobs.detach()
-    entropy = -(seen.exp() * seen.nan_to_num()).sum(-1)
-    return _truncate(logprobs, tokens, sampling).gather(1, tokens[:, None])[:, 0], entropy
+    for_entropy = logprobs if train_entropy else logprobs.detach()
+    entropy = -(for_entropy.exp() * for_entropy.nan_to_num()).sum(-1)
+    return truncate(logprobs, tokens, sampling).gather(1, tokens[:, None])[:, 0], entropy
 
 
 def chunked_logprobs(
     hidden: Tensor,
     head: nn.Linear,
-    model_config: Any,
+    transform: LogitTransform,
     tokens: Tensor,
     sampling: Sampling,
     compiled: bool = False,
     train_entropy: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`token_logprobs` from `hidden` [n, size] through the head, a chunk of tokens at a time.
-
-    A token's logprob depends on its own hidden state alone. So with a frozen head each chunk's derivative,
-    which is as small as `hidden`, is taken at once, and no logits are kept or computed again for the backward pass.
-    """
-    chunks = -(-len(hidden) // max(1, CHUNK_LOGITS[hidden.device.type] // len(head.weight)))
-    scale, cap = _after_the_head(model_config)
+    """Returns what `token_logprobs` would, from `hidden` [n, hidden size], a chunk of tokens at a time."""
+    tokens_per_chunk = max(1, CHUNK_LOGITS[hidden.device.type] // len(head.weight))
+    chunks = math.ceil(len(hidden) / tokens_per_chunk)
     score = _compiled_score() if compiled and not sampling.truncates else _score
-    if head.weight.requires_grad and torch.is_grad_enabled():
-        settings: dict[str, Any] = {"sampling": sampling, "scale": scale, "cap": cap, "dtype": hidden.dtype}
-        scorer = partial(score, **settings, train_entropy=train_entropy)
-        found = _TrainedHead.apply(hidden, head.weight, head.bias, tokens, chunks, scorer, scale / sampling.temperature)
-        return found[0], found[1] if train_entropy else found[1].detach()
-    trained = hidden.requires_grad * (1 + train_entropy)  # how many of the two results get a gradient
-    parts = []
-    for states, targets in zip(hidden.detach().tensor_split(chunks), tokens.tensor_split(chunks), strict=True):
-        chosen, entropy, *descents = score(
-            fp32_logits(states, head), targets, sampling, scale, cap, hidden.dtype, train_entropy
-        )
-        slopes = [linear(descent, head.weight.T) for descent in descents[:trained]]
-        parts.append([chosen, entropy, *slopes])
-    results = [torch.cat(column) for column in zip(*parts, strict=True)]
-    for at, slope in enumerate(results[2:]):  # adds 0, with that derivative
-        results[at] = results[at] - ((hidden - hidden.detach()) * slope).sum(-1) * (scale / sampling.temperature)
-    return results[0], results[1]
+    dtype = hidden.dtype
+
+    def scorer(logits: Tensor, sampled: Tensor) -> _Scores:
+        return _Scores(*score(logits, sampled, sampling, transform.scale, transform.cap, dtype, train_entropy))
+
+    grad_factor = transform.scale / sampling.temperature
+    if not (head.weight.requires_grad and torch.is_grad_enabled()):
+        return _through_frozen_head(hidden, head, tokens, chunks, scorer, grad_factor)
+    logprobs, entropy = _TrainedHead.apply(hidden, head.weight, head.bias, tokens, chunks, scorer, grad_factor)
+    return logprobs, entropy if train_entropy else entropy.detach()
+
+
+def _through_frozen_head(
+    hidden: Tensor, head: nn.Linear, tokens: Tensor, chunks: int, scorer: Scorer, grad_factor: float
+) -> tuple[Tensor, Tensor]:
+    """A token's logprob depends on its own hidden state alone, so its gradient is as small as that state.
+
+    It is taken at once. Then no logits are kept, or computed again, for the backward pass.
+    """
+    logprob_chunks, entropy_chunks = [], []
+    logprob_grads, entropy_grads = [], []  # minus the gradients by `hidden`
+    for states, sampled in zip(hidden.detach().tensor_split(chunks), tokens.tensor_split(chunks), strict=True):
+        scores = scorer(fp32_logits(states, head), sampled)
+        logprob_chunks.append(scores.logprobs)
+        entropy_chunks.append(scores.entropy)
+        if hidden.requires_grad:
+            logprob_grads.append(linear(scores.minus_logprob_grad, head.weight.T))
+            if scores.minus_entropy_grad is not None:
+                entropy_grads.append(linear(scores.minus_entropy_grad, head.weight.T))
+
+    def join(value_chunks: list[Tensor], minus_grads: list[Tensor]) -> Tensor:
+        values = torch.cat(value_chunks)
+        if not minus_grads:
+            return values
+        zero = hidden - hidden.detach()  # it adds nothing, but gives autograd the gradient that we have computed
+        return values - (zero * torch.cat(minus_grads)).sum(-1) * grad_factor
+
+    return join(logprob_chunks, logprob_grads), join(entropy_chunks, entropy_grads)
 
 
 class _TrainedHead(torch.autograd.Function):
@@ -66,113 +114,92 @@ class _TrainedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, *settings: Any
-    ) -> tuple[Tensor, ...]:
+        context: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        tokens: Tensor,
+        chunks: int,
+        scorer: Scorer,
+        grad_factor: float,
+    ) -> tuple[Tensor, Tensor]:
         context.save_for_backward(hidden, weight, bias, tokens)
-        context.settings = settings
-        parts = [scores[:2] for _, scores in _TrainedHead._chunks(hidden, weight, bias, tokens, *settings[:2])]
-        return tuple(torch.cat(column) for column in zip(*parts, strict=True))
+        context.settings = chunks, scorer, grad_factor
+        logprobs, entropy = [], []
+        for _, scores in _score_chunks(hidden, weight, bias, tokens, chunks, scorer):
+            logprobs.append(scores.logprobs)
+            entropy.append(scores.entropy)
+        return torch.cat(logprobs), torch.cat(entropy)
 
     @staticmethod
-    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, weight, bias, tokens), (chunks, score, factor) = context.saved_tensors, context.settings
-        of_hidden, of_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
-        of_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
-        for rows, (_, _, *descents) in _TrainedHead._chunks(hidden, weight, bias, tokens, chunks, score):
-            of_logits, *more = (
-                descent.mul_(-factor * each[rows, None]) for descent, each in zip(descents, upstream, strict=False)
-            )
-            of_logits = sum(more, of_logits)
-            of_hidden[rows] = linear(of_logits, weight.T)
+    def backward(context: Any, logprobs_grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, tokens = context.saved_tensors
+        chunks, scorer, grad_factor = context.settings
+        hidden_grad = torch.empty_like(hidden)
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+        bias_grad = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+
+        for rows, scores in _score_chunks(hidden, weight, bias, tokens, chunks, scorer):
+            logits_grad = scores.minus_logprob_grad.mul_(-grad_factor * logprobs_grad[rows, None])
+            if scores.minus_entropy_grad is not None:
+                logits_grad = logits_grad + scores.minus_entropy_grad.mul_(-grad_factor * entropy_grad[rows, None])
+            hidden_grad[rows] = linear(logits_grad, weight.T)
             if weight.dtype == torch.float32:
-                of_weight.addmm_(of_logits.T, hidden[rows])
+                weight_grad.addmm_(logits_grad.T, hidden[rows])
             else:
-                of_weight += of_logits.T @ hidden[rows]
-            if of_bias is not None:
-                of_bias += of_logits.sum(0)
-        return of_hidden, of_weight, of_bias, None, None, None, None
+                weight_grad += logits_grad.T @ hidden[rows]
+            if bias_grad is not None:
+                bias_grad += logits_grad.sum(0)
+        return hidden_grad, weight_grad, bias_grad, None, None, None, None
 
-    @staticmethod
-    def _chunks(
-        hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, chunks: int, score: Any
-    ) -> Iterator[tuple[slice, list[Tensor]]]:
-        head: Any = SimpleNamespace(weight=weight, bias=bias)
-        size = -(-len(hidden) // chunks)
-        for rows in (slice(at, at + size) for at in range(0, len(hidden), size)):
-            yield rows, score(fp32_logits(hidden[rows].detach(), head), tokens[rows])
+
+def _score_chunks(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, tokens: Tensor, chunks: int, scorer: Scorer
+) -> Iterator[tuple[slice, _Scores]]:
+    head: Any = SimpleNamespace(weight=weight, bias=bias)
+    chunk_size = math.ceil(len(hidden) / chunks)
+    for start in range(0, len(hidden), chunk_size):
+        rows = slice(start, start + chunk_size)
+        yield rows, scorer(fp32_logits(hidden[rows].detach(), head), tokens[rows])
 
 
 def _score(
-    logits: Tensor,
+    logits: Tensor,  # [chunk, vocabulary], in fp32
     tokens: Tensor,
     sampling: Sampling,
     scale: float,
     cap: float | None,
     dtype: torch.dtype,
     train_entropy: bool,
-) -> list[Tensor]:
-    """Logprobs, entropies, and minus their derivatives by the logits, short of scale and temperature."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Returns the fields of `_Scores`. With p = softmax(logits):
+
+    -d logprob / d logits = p - onehot(token)
+    -d entropy / d logits = p * (log p + entropy)
+    """
     if cap:
-        logits, scale = (logits * (scale / cap)).tanh(), cap
+        logits = (logits * (scale / cap)).tanh()
+        scale = cap
     factor = scale / sampling.temperature
     logprobs = (logits if factor == 1 else logits * factor).log_softmax(-1)
-    descent = logprobs.exp()
-    entropy = -torch.linalg.vecdot(descent, logprobs)
-    of_entropy = [descent * (logprobs + entropy[:, None])] if train_entropy else []
+    probabilities = logprobs.exp()
+
+    def through_cap(grad: Tensor) -> Tensor:
+        if cap:
+            grad = grad * (1 - logits**2)  # the derivative of tanh
+        return grad.to(dtype)
+
+    entropy = -torch.linalg.vecdot(probabilities, logprobs)
+    minus_entropy_grad = through_cap(probabilities * (logprobs + entropy[:, None])) if train_entropy else None
+
     if sampling.truncates:
-        logprobs = _truncate(logprobs, tokens, sampling)
-        descent = logprobs.exp()
-    chosen = logprobs.gather(1, tokens[:, None])
-    descent.scatter_(1, tokens[:, None], chosen.expm1())
-    descents = [(each * (1 - logits**2) if cap else each).to(dtype) for each in (descent, *of_entropy)]
-    return [chosen[:, 0], entropy, *descents]
+        logprobs = truncate(logprobs, tokens, sampling)
+        probabilities = logprobs.exp()
+    sampled_logprobs = logprobs.gather(1, tokens[:, None])
+    minus_logprob_grad = through_cap(probabilities.scatter_(1, tokens[:, None], sampled_logprobs.expm1()))
+    return sampled_logprobs[:, 0], entropy, minus_logprob_grad, minus_entropy_grad
 
 
 @cache
 def _compiled_score() -> Any:
     return torch.compile(_score, dynamic=True)
-
-
-def _after_the_head(config: Any) -> tuple[float, float | None]:
-    """The scale and the cap of Cohere, Granite and Gemma. The start-up check catches any other rule."""
-    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    return scale, getattr(config, "final_logit_softcapping", None)
-
-
-def _truncate(logprobs: Tensor, tokens: Tensor, sampling: Sampling) -> Tensor:
-    """The sampler renormalises over the tokens that top_k and top_p keep, so we must too, or every ratio is biased."""
-    if not sampling.truncates:
-        return logprobs
-    kept = _kept(logprobs.detach(), sampling.top_k, sampling.top_p)
-    # Rounding or lag can push the sampled token out of our set, where its ratio would be 0.
-    kept.scatter_(1, tokens[:, None], True)
-    return logprobs.masked_fill(~kept, -torch.inf).log_softmax(-1)
-
-
-def _kept(logprobs: Tensor, top_k: int, top_p: float) -> Tensor:
-    if 0 < top_k < logprobs.shape[1]:
-        best = logprobs.topk(top_k).values
-        if top_p == 1:
-            return logprobs >= best[:, -1:]
-        probabilities = best.softmax(-1)  # top_p applies to what top_k left
-    elif top_p == 1:
-        return torch.ones_like(logprobs, dtype=torch.bool)
-    elif logprobs.is_cuda:
-        return _nucleus_by_bisection(logprobs.exp(), top_p)
-    else:
-        best = logprobs.topk(min(NUCLEUS_GUESS, logprobs.shape[1])).values
-        if (best.exp().sum(-1) < top_p).any():
-            best = logprobs.sort(descending=True).values
-        probabilities = best.exp()
-    last = (probabilities.cumsum(-1)[:, :-1] < top_p).sum(-1, keepdim=True)
-    return logprobs >= best.gather(1, last)
-
-
-def _nucleus_by_bisection(probabilities: Tensor, top_p: float) -> Tensor:
-    """Finds the least probability that is kept, a bit at a time. It neither sorts nor makes the host wait."""
-    bits = probabilities.view(torch.int32)  # floats from 0 to 1 take 30 bits, and order as their bits do
-    least = torch.zeros_like(bits[:, :1])
-    for bit in reversed(range(30)):
-        trial = least + 2**bit
-        least = trial.where(probabilities.where(bits >= trial, 0).sum(-1, keepdim=True) >= top_p, least)
-    return bits >= least

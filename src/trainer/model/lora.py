@@ -15,27 +15,27 @@ from rl_torch.layers import blocks_of, routers_of
 from rl_torch.matmul import linear
 
 
-def adapt(model: Any, lora: Lora) -> LoraConfig:
-    """In place. The adapter is fp32, whatever the model is."""
-    settings = LoraConfig(
+def add_adapter(model: Any, lora: Lora) -> LoraConfig:
+    """Changes the model in place, and returns PEFT's config. The adapter is fp32, whatever the model is."""
+    requested = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.r,
         lora_alpha=int(lora.alpha) if float(lora.alpha).is_integer() else lora.alpha,
         lora_dropout=lora.dropout,
-        target_modules=_targets(model, lora.target_modules),
+        target_modules=_target_layers(model, lora.target_modules),
     )
-    targets = set(settings.target_modules)
-    stored = get_peft_model(model, settings).peft_config["default"]
+    full_names = set(requested.target_modules)
+    peft_config = get_peft_model(model, requested).peft_config["default"]
     if routers_of(model):  # PEFT shortens the names, and on loading would take "down_proj" for the experts too
-        stored.target_modules = targets
-    return stored
+        peft_config.target_modules = full_names
+    return peft_config
 
 
-def draw_adapter(model: nn.Module) -> None:
-    """On an empty model PEFT drops the adapter that it drew. This draws the same from the same seed."""
-    for layer in (layer for layer in model.modules() if isinstance(layer, Linear)):
-        for part in (layer.lora_A, layer.lora_B):
-            part["default"].to_empty(device="cpu").float().reset_parameters()
+def initialise_adapter(model: nn.Module) -> None:
+    """On an empty model, PEFT drops the random values that it drew. This draws the same from the same seed."""
+    for layer in _lora_layers(model):
+        for matrix in (layer.lora_A, layer.lora_B):
+            matrix["default"].to_empty(device="cpu").float().reset_parameters()
         layer.reset_lora_parameters("default", True)
 
 
@@ -46,22 +46,24 @@ class _FusedLinear(Linear):
         if self.disable_adapters:
             return linear(inputs, self.base_layer.weight, self.base_layer.bias)
         rows = inputs.flatten(0, -2)
-        down, up = (part["default"].weight.to(rows.dtype) for part in (self.lora_A, self.lora_B))
+        down = self.lora_A["default"].weight.to(rows.dtype)
+        up = self.lora_B["default"].weight.to(rows.dtype)
         low_rank = self.lora_dropout["default"](rows) @ down.T
         base = linear(rows, self.base_layer.weight, self.base_layer.bias)
         return base.addmm_(low_rank, up.T, alpha=self.scaling["default"]).unflatten(0, inputs.shape[:-1])
 
 
 def set_fused(model: nn.Module, fused: bool) -> None:
-    for layer in model.modules():
-        if isinstance(layer, Linear) and type(layer.base_layer) is nn.Linear:
+    """Switches every adapted layer between our forward pass and PEFT's."""
+    for layer in _lora_layers(model):
+        if type(layer.base_layer) is nn.Linear:
             layer.__class__ = _FusedLinear if fused else Linear
 
 
 @contextmanager
-def switched_off(model: nn.Module) -> Iterator[None]:
-    """PEFT's own switch also changes requires_grad, which FSDP has already read."""
-    layers = [layer for layer in model.modules() if isinstance(layer, Linear)]
+def adapter_disabled(model: nn.Module) -> Iterator[None]:
+    """PEFT's own switch would also change requires_grad, which FSDP has already read."""
+    layers = _lora_layers(model)
     for layer in layers:
         layer._disable_adapters = True
     try:
@@ -71,16 +73,21 @@ def switched_off(model: nn.Module) -> Iterator[None]:
             layer._disable_adapters = False
 
 
-def _targets(model: Any, wanted: list[str] | None) -> list[str]:
-    inside = {module for block in blocks_of(model) for module in block.modules()}
-    names = [name for name, layer in model.named_modules() if layer in inside and type(layer) in (nn.Linear, Conv1D)]
-    if wanted in (None, ["all-linear"]):
+def _lora_layers(model: nn.Module) -> list[Any]:
+    return [layer for layer in model.modules() if isinstance(layer, Linear)]
+
+
+def _target_layers(model: Any, wanted: list[str] | None) -> list[str]:
+    """Returns the full name of each linear layer in the blocks whose name ends in one of `wanted`."""
+    in_blocks = {module for block in blocks_of(model) for module in block.modules()}
+    names = [name for name, layer in model.named_modules() if layer in in_blocks and type(layer) in (nn.Linear, Conv1D)]
+    if wanted is None or wanted == ["all-linear"]:
         return names
     targets = []
-    for ending in wanted or ():
+    for ending in wanted:
         matches = [name for name in names if f".{name}".endswith(f".{ending}")]
         if not matches:
-            cure = suggest(ending, {name.rpartition(".")[2] for name in names})
-            raise InputError(f'lora.target_modules: the model\'s blocks have no linear layer "{ending}". {cure}')
+            advice = suggest(ending, {name.split(".")[-1] for name in names})
+            raise InputError(f'lora.target_modules: the model\'s blocks have no linear layer "{ending}". {advice}')
         targets += matches
     return targets

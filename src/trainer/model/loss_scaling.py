@@ -1,4 +1,4 @@
-"""Dynamic loss scaling. In fp16 a small gradient rounds to zero, so the backward pass runs on a multiple of the loss.
+"""Scales the loss in fp16, where a small gradient would round to zero: the backward pass runs on a multiple of it.
 
 torch's GradScaler skips the update when that multiple overflows. A batch of rollouts is expensive, so we compute its
 gradient again with a smaller multiple. No batch is lost, and a checkpoint need not store the scale.
@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from trainer.distributed import local, max_over_ranks
+from trainer.distributed import local_shard, max_over_ranks
 
 Result = TypeVar("Result")
 
@@ -22,7 +22,7 @@ GROWTH_INTERVAL = 50  # gradients in a row without an overflow
 
 
 class NoScaling:
-    """bf16 and fp32 have the range for any gradient."""
+    """Leaves the loss as it is, since bf16 and fp32 have the range for any gradient."""
 
     def run(self, backward: Callable[[float], Result], token_weight: float) -> Result:
         return backward(1.0)
@@ -45,8 +45,9 @@ class LossScaler(NoScaling):
         while True:
             scale = scaled_weight * 2.0 ** -math.ceil(math.log2(token_weight))
             result = backward(scale)
-            gradients = [local(each.grad) for each in self._parameters if each.grad is not None]
-            if math.isfinite(max_over_ranks(nn.utils.get_total_norm(gradients, foreach=True).item())):
+            gradients = [local_shard(weight.grad) for weight in self._parameters if weight.grad is not None]
+            norm = max_over_ranks(nn.utils.get_total_norm(gradients, foreach=True).item())
+            if math.isfinite(norm):
                 torch._foreach_div_(gradients, scale)
                 self._remember(scaled_weight)
                 return result
@@ -57,7 +58,8 @@ class LossScaler(NoScaling):
                 parameter.grad = None
 
     def _remember(self, scaled_weight: float) -> None:
-        self._finite_in_a_row = self._finite_in_a_row + 1 if scaled_weight == self._scaled_weight else 0
+        has_overflowed = scaled_weight != self._scaled_weight
+        self._finite_in_a_row = 0 if has_overflowed else self._finite_in_a_row + 1
         self._scaled_weight = scaled_weight
         if self._finite_in_a_row >= GROWTH_INTERVAL:
             self._scaled_weight = min(scaled_weight * GROWTH, LARGEST)

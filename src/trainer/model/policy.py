@@ -1,10 +1,11 @@
-"""The model, with any adapter, as a function from token sequences to the logprobs of their sampled tokens."""
+"""The policy is the model, with any adapter, as a function from token sequences to their sampled tokens' logprobs."""
 
 from collections.abc import Collection, Sequence
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import MethodType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,22 +14,41 @@ from torch.utils.checkpoint import checkpoint
 
 from rl_core.config import Lora, Sampling
 from rl_torch.layers import blocks_of, routers_of
-from trainer.batching.flops import FlopsModel
+from trainer.batching.flops import FlopsModel, Span
 from trainer.batching.packing import Layout, TokenSequence
 from trainer.batching.prefix_tree import build_tree
 from trainer.batching.transfer import upload
 from trainer.model import loading
-from trainer.model.attention import TREE, FlashTreeAttention, SdpaTreeAttention
-from trainer.model.logprobs import chunked_logprobs, token_logprobs
-from trainer.model.lora import adapt, draw_adapter, set_fused, switched_off
+from trainer.model.attention import TREE_ATTENTION, FlashTreeAttention, SdpaTreeAttention
+from trainer.model.logprobs import LogitTransform, chunked_logprobs, token_logprobs
+from trainer.model.lora import set_fused
 from trainer.model.loss_scaling import LossScaler, NoScaling
 from trainer.model.sharding import ReplicatedBase, ShardedBase, ShardingOptions
+from trainer.model.tuning import FastPath, FullTuning, LoraTuning, Tuning
 
-FastPath = Literal["chunked head", "fused adapter", "packing", "FlashAttention", "compilation"]
+# What never trains: a mixture's routers, those and its routed experts, or everything, as in a reference model.
+Frozen = Literal["routers", "experts", "all"]
+
+
+class PolicyOutput(NamedTuple):
+    logprobs: Tensor  # [sampled tokens], in fp32, the sequences end to end
+    entropy: Tensor  # [sampled tokens]
+    spans: list[Span]  # the positions that went through the model
+
+
+@dataclass
+class _ModelInputs:
+    arguments: dict[str, Any]  # for the model's forward pass
+    paths: list[np.ndarray]  # for each sequence, where its tokens are among the model's flattened positions
+    spans: list[Span]
 
 
 class Policy(nn.Module):
-    """It starts on the plain path: PEFT's layers, a padded row for each sequence, and the model's own head."""
+    """Computes logprobs with the weights that are being trained.
+
+    It starts on the plain path: PEFT's layers, a padded row for each sequence, and the model's own head.
+    `fast_paths.py` then turns on whatever gives the same results faster.
+    """
 
     def __init__(
         self,
@@ -39,131 +59,160 @@ class Policy(nn.Module):
         seed: int,
         shards: ShardingOptions | None = None,
         trust_remote_code: bool = False,
-        frozen: Literal["routers", "experts", "all"] = "routers",
+        frozen: Frozen = "routers",
     ) -> None:
-        """Without `shards`, every rank holds the whole base. Without LoRA there are always shards."""
+        """Without `shards`, every rank holds the whole base, if that is frozen."""
         super().__init__()
-        self.whole, shards = not lora.enabled, shards or (None if lora.enabled else ShardingOptions())
-        kept_as = torch.float32 if self.whole and frozen != "all" else dtype
-        self.model = model = loading.build(model_dir, kept_as, bool(shards), trust_remote_code)
-        self._plain_attention = model.config._attn_implementation
-        if lora.enabled:
-            torch.manual_seed(seed)  # every rank must start from the same adapter
-            self.lora_config = adapt(model, lora)
-            if shards:
-                torch.manual_seed(seed)
-                draw_adapter(model)
-            model.eval()
-        experts = [
-            module for name, module in model.named_modules() if name.endswith(".experts") and frozen == "experts"
-        ]
-        for module in [model] if frozen == "all" else routers_of(model) + experts:
-            module.requires_grad_(False)
-        self.device, self.dtype, self.blocks, self.work = device, dtype, blocks_of(model), FlopsModel.of(model)
-        if shards:
-            drawn = {} if self.whole else {name: each.detach() for name, each in self.trained().items()}
-            self.sharding: ShardedBase | ReplicatedBase = ShardedBase(self, self.blocks, device, dtype, shards)
-            loading.fill_model(model, model_dir)
-            loading.fill(self.trained() if drawn else {}, drawn)
-        else:
-            self.sharding = ReplicatedBase(self, device)
-        self._base = cache(partial(Policy, model_dir, lora, dtype, device, seed, shards, trust_remote_code, "all"))
-        self.loss_scaler = LossScaler(self.trained().values()) if dtype == torch.float16 else NoScaling()
+        self.device = device
+        self.dtype = dtype  # in which it computes
         self.fast_paths: Collection[FastPath] = ()
-        self.recomputed = 0
+        self.recomputed = 0  # how many blocks have activation checkpointing
         self.share_prefixes = True
-        self.spans: list[tuple[int, int]] = []  # the positions that went through the model in the latest pass
+
+        load_frozen_base = partial(Policy, model_dir, lora, dtype, device, seed, shards, trust_remote_code, "all")
+        self.tuning: Tuning = LoraTuning(lora) if lora.enabled else FullTuning(load_frozen_base)
+        if self.tuning.always_sharded and shards is None:
+            shards = ShardingOptions()
+
+        # A sharded model is built empty, so that no rank ever holds all of it.
+        is_empty = shards is not None
+        base_dtype = dtype if frozen == "all" else self.tuning.base_dtype(dtype)
+        self.model = loading.build(model_dir, base_dtype, is_empty, trust_remote_code)
+        self._plain_attention = self.model.config._attn_implementation
+        initial_values = self.tuning.prepare(self.model, seed, is_empty)
+        _freeze(self.model, frozen)
+        self.blocks = blocks_of(self.model)
+        self.flops_model = FlopsModel.of(self.model)
+        self._logit_transform = LogitTransform.of(self.model)
+
+        self.sharding: ShardedBase | ReplicatedBase
+        if shards is None:
+            self.sharding = ReplicatedBase(self, device)
+        else:
+            self.sharding = ShardedBase(self, self.blocks, device, dtype, shards)
+            loading.fill_model(self.model, model_dir)
+            loading.fill(self.trained(), initial_values)
+        self.loss_scaler = LossScaler(self.trained().values()) if dtype == torch.float16 else NoScaling()
+
+    def forward(
+        self, sequences: Sequence[TokenSequence], sampling: Sampling, train_entropy: bool = False
+    ) -> PolicyOutput:
+        """Call it within `sharding.passes()`. The entropy has a gradient only with `train_entropy`."""
+        rows = [sequence.inputs for sequence in sequences]
+        inputs = self._padded_inputs(rows) if self.layout == "padded" else self._tree_inputs(rows)
+        predictions = _distinct_predictions(sequences, inputs.paths)
+        nodes, tokens = upload(predictions.nodes_and_tokens, self.device)
+
+        if "chunked head" in self.fast_paths:
+            hidden = self.model.base_model(**inputs.arguments, use_cache=False).last_hidden_state
+            logprobs, entropy = chunked_logprobs(
+                hidden.flatten(0, 1).index_select(0, nodes),
+                self.model.get_output_embeddings(),
+                self._logit_transform,
+                tokens,
+                sampling,
+                compiled="compilation" in self.fast_paths,
+                train_entropy=train_entropy,
+            )
+        else:
+            logits = self.model(**inputs.arguments, use_cache=False).logits
+            logits = logits.flatten(0, 1).index_select(0, nodes).float()
+            logprobs, entropy = token_logprobs(logits, tokens, sampling, train_entropy)
+
+        of_each_token = upload(predictions.of_each_token, self.device)
+        return PolicyOutput(
+            logprobs.index_select(0, of_each_token), entropy.index_select(0, of_each_token), inputs.spans
+        )
+
+    @torch.no_grad()
+    def reference_logprobs(self, sequences: Sequence[TokenSequence], sampling: Sampling) -> Tensor:
+        """Returns the base model's logprobs, under the same temperature, top_p and top_k."""
+        with self.tuning.reference(self) as base:
+            return base(sequences, sampling).logprobs
 
     @property
     def layout(self) -> Layout:
-        return "padded" if "packing" not in self.fast_paths else "tree" if self.share_prefixes else "flat"
+        if "packing" not in self.fast_paths:
+            return "padded"
+        return "tree" if self.share_prefixes else "flat"
 
     def trained(self) -> dict[str, nn.Parameter]:
-        """An adapter's parameters go by PEFT's names for them on disk."""
-        prefix = "" if self.whole else "base_model.model."
-        return {
-            prefix + name.replace(".default.", "."): parameter
-            for name, parameter in self.model.named_parameters()
-            if parameter.requires_grad
-        }
+        """Returns the parameters that train, by the names under which they are saved."""
+        parameters = self.model.named_parameters()
+        return {self.tuning.stored_name(name): weight for name, weight in parameters if weight.requires_grad}
 
     def load(self, folder: str | Path) -> None:
-        """An adapter, or without LoRA a model."""
-        if self.whole:
-            loading.fill_model(self.model, folder)
-        else:
-            loading.fill(self.trained(), loading.read_adapter(folder, self.trained()))
+        """Loads an adapter, or in a full fine-tune a model."""
+        self.tuning.load(self, folder)
 
     def use(self, fast_paths: Collection[FastPath]) -> None:
+        """Turns these fast paths on, and all others off."""
         self.fast_paths = fast_paths
         set_fused(self.model, "fused adapter" in fast_paths)
-        self.model.set_attn_implementation(TREE if "packing" in fast_paths else self._plain_attention)
+        self.model.set_attn_implementation(TREE_ATTENTION if "packing" in fast_paths else self._plain_attention)
         self.recompute(self.recomputed)
 
     def recompute(self, blocks: int) -> None:
-        """The first so many blocks keep no activations, and run again in the backward pass."""
+        """Turns on activation checkpointing for the first so many blocks, which then run again in the backward pass."""
         self.recomputed = blocks
         for number, block in enumerate(self.blocks):
             forward: Any = MethodType(type(block).forward, block)
             if "compilation" in self.fast_paths:
                 forward = torch.compile(forward, dynamic=True)
-            # transformers' own switch needs train mode, which would turn the base's dropout on.
-            block.forward = partial(checkpoint, forward, use_reentrant=False) if number < blocks else forward
+            if number < blocks:  # transformers' own switch needs train mode, which would turn the base's dropout on
+                forward = partial(checkpoint, forward, use_reentrant=False)
+            block.forward = forward
 
     def set_dropout(self, on: bool) -> None:
+        """Switches the adapter's dropout. The base never has any."""
         for name, module in self.named_modules():
             if name.endswith("lora_dropout"):
                 module.train(on)
 
-    @torch.no_grad()
-    def reference(self, sequences: Sequence[TokenSequence], sampling: Sampling) -> Tensor:
-        """The base model's logprobs, under the same temperature, top_p and top_k."""
-        if self.whole:  # a second model, loaded only if a loss needs it
-            (base := self._base()).share_prefixes = self.share_prefixes
-            if base.fast_paths != self.fast_paths:
-                base.use(self.fast_paths)
-            return base(sequences, sampling)[0]
-        with switched_off(self.model):
-            return self(sequences, sampling)[0]
+    def _padded_inputs(self, rows: list[list[int]]) -> _ModelInputs:
+        """Padding on the right needs no mask, since no real token comes after it."""
+        width = max(map(len, rows))
+        padded = [row + [0] * (width - len(row)) for row in rows]
+        return _ModelInputs(
+            arguments={"input_ids": upload(padded, self.device)},
+            paths=list(np.arange(len(rows) * width).reshape(-1, width)),
+            spans=[Span(0, width)] * len(rows),
+        )
 
-    def forward(
-        self, sequences: Sequence[TokenSequence], sampling: Sampling, train_entropy: bool = False
-    ) -> tuple[Tensor, Tensor]:
-        """Logprobs and entropies, in fp32, of the sequences' sampled tokens end to end. Call it within `passes()`."""
-        inputs, paths = self._lay_out([sequence.inputs for sequence in sequences])
-        pairs = [
-            np.stack([path[np.array(sequence.sampled) - 1], np.array(sequence.ids)[sequence.sampled]])
-            for path, sequence in zip(paths, sequences, strict=True)
-        ]
-        # Rollouts that chose the same token at the same node need its logprob once.
-        distinct, inverse = np.unique(np.concatenate(pairs, 1), axis=1, return_inverse=True)
-        (nodes, tokens), spread = upload(distinct, self.device), upload(inverse.ravel(), self.device)
-        if "chunked head" in self.fast_paths:
-            hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
-            head, config = self.model.get_output_embeddings(), self.model.config.get_text_config()
-            compiled = "compilation" in self.fast_paths
-            found = chunked_logprobs(
-                hidden.index_select(0, nodes), head, config, tokens, sampling, compiled, train_entropy
-            )
-        else:
-            logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)
-            found = token_logprobs(logits.index_select(0, nodes).float(), tokens, sampling, train_entropy)
-        return found[0].index_select(0, spread), found[1].index_select(0, spread)
-
-    def _lay_out(self, rows: list[list[int]]) -> tuple[dict[str, Any], list[np.ndarray]]:
-        """The model's inputs, and where each sequence's tokens are among their flattened positions."""
-        if self.layout == "padded":
-            width = max(map(len, rows))  # padding on the right needs no mask: no real token comes after it
-            self.spans = [(0, width)] * len(rows)
-            padded = upload([row + [0] * (width - len(row)) for row in rows], self.device)
-            return {"input_ids": padded}, list(np.arange(len(rows) * width).reshape(-1, width))
+    def _tree_inputs(self, rows: list[list[int]]) -> _ModelInputs:
         tree = build_tree(rows, self.share_prefixes)
-        self.spans = [(len(branch.path) - branch.size, len(branch.path)) for branch in tree.branches]
-        inputs = {
-            "input_ids": upload(tree.ids[None], self.device),
-            "position_ids": upload(tree.positions[None], self.device),
-            "tree": (FlashTreeAttention if "FlashAttention" in self.fast_paths else SdpaTreeAttention)(
-                tree, self.device
-            ),
-        }
-        return inputs, tree.paths
+        attention = FlashTreeAttention if "FlashAttention" in self.fast_paths else SdpaTreeAttention
+        return _ModelInputs(
+            arguments={
+                "input_ids": upload(tree.ids[None], self.device),
+                "position_ids": upload(tree.positions[None], self.device),
+                "tree": attention(tree, self.device),
+            },
+            paths=tree.paths,
+            spans=[Span(branch.ancestors, len(branch.path)) for branch in tree.branches],
+        )
+
+
+class _Predictions(NamedTuple):
+    nodes_and_tokens: np.ndarray  # [2, predictions]: a position of the model's output, and a token to score there
+    of_each_token: np.ndarray  # [sampled tokens], which of those it is
+
+
+def _distinct_predictions(sequences: Sequence[TokenSequence], paths: list[np.ndarray]) -> _Predictions:
+    """Rollouts that chose the same token after the same prefix need its logprob only once."""
+    pairs = []
+    for sequence, path in zip(sequences, paths, strict=True):
+        sampled = np.array(sequence.sampled)
+        nodes = path[sampled - 1]  # a token is predicted at the position before it
+        tokens = np.array(sequence.ids)[sampled]
+        pairs.append(np.stack([nodes, tokens]))
+    distinct, inverse = np.unique(np.concatenate(pairs, axis=1), axis=1, return_inverse=True)
+    return _Predictions(distinct, inverse.ravel())
+
+
+def _freeze(model: nn.Module, frozen: Frozen) -> None:
+    modules = [model] if frozen == "all" else routers_of(model)
+    if frozen == "experts":
+        modules += [module for name, module in model.named_modules() if name.endswith(".experts")]
+    for module in modules:
+        module.requires_grad_(False)

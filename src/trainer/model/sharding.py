@@ -1,4 +1,4 @@
-"""How FSDP2 spreads the policy over the ranks. What trains, its gradient and its moments are always fp32 shards."""
+"""Spreads the policy over the ranks with FSDP2. What trains, its gradient and its moments are always fp32 shards."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,32 +8,31 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 
 @dataclass(frozen=True)
 class ShardingOptions:
-    copies: int = 1
-    offload: bool = False
+    copies: int = 1  # above 1 it is HSDP: the ranks form so many groups, each of which shards the whole model
+    offload: bool = False  # whether the shards live on the CPU
 
 
 class ReplicatedBase:
     """Every rank holds the frozen base. The adapter is gathered once a step, and its gradient reduced once."""
 
-    in_lockstep = False
+    in_lockstep = False  # whether all ranks must run the same number of passes
 
     def __init__(self, policy: nn.Module, device: torch.device) -> None:
-        self._adapter = _Adapter(
-            module for module in policy.to(device).modules() if any(w.requires_grad for w in module.parameters(False))
-        )
+        policy.to(device)
+        self._adapter: Any = _AdapterModules(module for module in policy.modules() if _has_trained_weights(module))
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         fully_shard(self._adapter, mesh=mesh, reshard_after_forward=False)
 
     @contextmanager
     def passes(self) -> Iterator[None]:
         """To FSDP, all the passes in here lie between one forward and one backward, so ranks need not keep step."""
-        zero = self._adapter()
+        zero = self._adapter()  # FSDP gathers the adapter
         try:
             yield
         except BaseException:
@@ -41,19 +40,25 @@ class ReplicatedBase:
             raise
         else:
             if zero.requires_grad:
-                zero.backward()
+                zero.backward()  # FSDP averages over the ranks the gradient that the passes have left
         finally:
-            self._adapter.reshard()  # type: ignore[operator]
+            self._adapter.reshard()
 
 
-class _Adapter(nn.ModuleList):
+class _AdapterModules(nn.ModuleList):
+    """Gives FSDP the adapter's matrices as one module, although they lie all over the model."""
+
     def forward(self) -> Tensor:
-        """Zero, with a gradient for every weight, so that a rank with no work has something to reduce."""
+        """Returns zero, with a gradient for every weight, so that a rank with no work has something to reduce."""
         return torch.cat([weight.flatten() for weight in self.parameters()]).sum() * 0
 
 
+def _has_trained_weights(module: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters(recurse=False))
+
+
 class ShardedBase:
-    """For a base that trains, or is too large. Each block is gathered in every pass, which all ranks must join."""
+    """Shards a base that trains, or is too large. Each block is gathered in every pass, which all ranks must join."""
 
     in_lockstep = True
 
@@ -66,21 +71,28 @@ class ShardedBase:
         shards: ShardingOptions,
     ) -> None:
         """The parameters must be on the meta device. Each rank's rows are allocated, and left for it to fill."""
-        ranks, copies = dist.get_world_size(), shards.copies
-        shape = {"copy": copies, "shard": ranks // copies} if copies > 1 else {"shard": ranks}
-        mesh = init_device_mesh(device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+        mesh = _mesh(device, shards.copies)
         offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if shards.offload else OffloadPolicy()
         precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in (*blocks, policy):
             fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
         self._root: Any = policy
-        buffers = [(module, dict(module.named_buffers(recurse=False))) for module in policy.modules()]
+
+        # `to_empty` would also wipe the buffers, such as the rotary frequencies, which no file holds.
+        buffers = {module: dict(module.named_buffers(recurse=False)) for module in policy.modules()}
         policy.to_empty(device="cpu" if shards.offload else device)
-        for module, own in buffers:
-            for name, buffer in own.items():
+        for module, by_name in buffers.items():
+            for name, buffer in by_name.items():
                 setattr(module, name, buffer.to(device))
 
     @contextmanager
     def passes(self) -> Iterator[None]:
         yield
-        self._root.reshard()  # without a backward pass it would stay whole, and miss the next change of its shards
+        self._root.reshard()  # without a backward pass it would stay gathered, and miss the next change of its shards
+
+
+def _mesh(device: torch.device, copies: int) -> DeviceMesh:
+    ranks = dist.get_world_size()
+    if copies == 1:
+        return init_device_mesh(device.type, (ranks,), mesh_dim_names=("shard",))
+    return init_device_mesh(device.type, (copies, ranks // copies), mesh_dim_names=("copy", "shard"))

@@ -7,26 +7,24 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from rl_core.model_families import KEPT_IN_FP32
 from rl_core.run import checkpoints
 from rl_torch.saving import save_tensors
 from trainer.weights.writers import with_dtype
-
-KEPT_IN_FP32 = ("e_score_correction_bias", "A_log")
 
 
 def main(source: Path, target: Path, dtype: str) -> None:
     checkpoints.copy_weights(source, target)
     for path in checkpoints.tensor_files(source):
-        tensors = {
-            name: each.to(getattr(torch, dtype))
-            if each.is_floating_point() and not name.endswith(KEPT_IN_FP32)
-            else each
-            for name, each in load_file(path).items()
-        }
+        tensors = load_file(path)
+        for name, tensor in tensors.items():
+            if tensor.is_floating_point() and not name.endswith(KEPT_IN_FP32):
+                tensors[name] = tensor.to(getattr(torch, dtype))
         save_tensors(tensors, target / path.name)
-    config = with_dtype(json.loads((source / "config.json").read_bytes()), dtype)
-    (target / "config.json").write_text(json.dumps(config, indent=2))
+    config = json.loads((source / "config.json").read_bytes())
+    (target / "config.json").write_text(json.dumps(with_dtype(config, dtype), indent=2))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
+    source, target, dtype = sys.argv[1:]
+    main(Path(source), Path(target), dtype)

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 from rl_core.run.checkpoints import ADAPTER_WEIGHTS
+from rl_core.weight_names import adapted_layers, lora_names, without_text_prefix
 
 SAMPLE = "The tide came in at six, and by seven the path to the island was gone. We waited, and counted 14 boats."
 MAX_FP32_ERROR = 1e-3
@@ -30,17 +31,21 @@ def main(base: Path, adapter: Path, target: Path, dtype: torch.dtype, trust_remo
     model = AutoModelForCausalLM.from_pretrained(base, **options)
     untrained = _logprobs(model, ids)
     model = PeftModel.from_pretrained(model, adapter)
-    trained, settings = _logprobs(model, ids), model.peft_config["default"]
+    trained = _logprobs(model, ids)
+    peft_config = model.peft_config["default"]
     del model
     gc.collect()
 
-    # With any vision tower, so that whatever serves the base model serves this one.
+    # Any vision tower is kept, so that whatever serves the base model serves this one.
     multimodal = hasattr(AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code), "vision_config")
-    model = (AutoModelForImageTextToText if multimodal else AutoModelForCausalLM).from_pretrained(base, **options)
-    _add(model, load_file(adapter / ADAPTER_WEIGHTS), settings.lora_alpha / settings.r)
+    model_class = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+    model = model_class.from_pretrained(base, **options)
+    _add_adapter_to_weights(model, load_file(adapter / ADAPTER_WEIGHTS), peft_config.lora_alpha / peft_config.r)
     for weight in model.parameters():
         weight.copy_(weight.to(dtype))
-    error, effect = ((each - trained).abs().mean().item() for each in (_logprobs(model, ids), untrained))
+
+    error = (_logprobs(model, ids) - trained).abs().mean().item()
+    effect = (untrained - trained).abs().mean().item()
     print(f"on a sample text, logprobs differ from the trained model's by {error:.1g}; the base's, by {effect:.1g}")
     if dtype == torch.float32 and not error < MAX_FP32_ERROR:
         sys.exit("error: the merged model is not the trained one.")
@@ -57,15 +62,16 @@ def _logprobs(model: Any, ids: Tensor) -> Tensor:
     return model(input_ids=ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])
 
 
-def _add(model: Any, tensors: dict[str, Tensor], scale: float) -> None:
+def _add_adapter_to_weights(model: Any, tensors: dict[str, Tensor], scale: float) -> None:
     """PEFT's own merge would not find the layers of a text model that lies inside a multimodal one."""
-    layers = {name.replace("language_model.", ""): layer for name, layer in model.named_modules()}
-    for name in [name for name in tensors if name.endswith(".lora_A.weight")]:
-        layer = layers[name.removeprefix("base_model.model.").removesuffix(".lora_A.weight")]
-        change = scale * tensors[name.replace("lora_A", "lora_B")] @ tensors[name]
+    layers = {without_text_prefix(path): layer for path, layer in model.named_modules()}
+    for path in adapted_layers(list(tensors)):
+        down_name, up_name = lora_names(path)
+        change = scale * tensors[up_name] @ tensors[down_name]
+        layer = layers[path]
         layer.weight += change.T if isinstance(layer, Conv1D) else change
 
 
 if __name__ == "__main__":
-    folders, precision, trust = map(Path, sys.argv[1:4]), getattr(torch, sys.argv[4]), sys.argv[5] == "True"
-    main(next(folders), next(folders), next(folders), precision, trust)
+    base, adapter, target, dtype, trust_remote_code = sys.argv[1:]
+    main(Path(base), Path(adapter), Path(target), getattr(torch, dtype), trust_remote_code == "True")

@@ -1,9 +1,9 @@
-"""Hands weights to the orchestrator: versions, snapshots and checkpoints. A folder appears whole, or not at all."""
+"""Hands weights to the orchestrator: versions, snapshots and checkpoints. A folder appears complete, or not at all."""
 
 import hashlib
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch.distributed as dist
@@ -11,85 +11,111 @@ import torch.distributed as dist
 from rl_core import files
 from rl_core.config import Config
 from rl_core.launch import Launch
-from rl_core.messages import Finish, Saved, StepDone, Weights
+from rl_core.messages import Finish, Metrics, Saved, StepDone, Weights
 from rl_core.network.transport import Channel
 from rl_core.run import checkpoints
 from trainer.distributed import gather
 from trainer.model.policy import Policy
+from trainer.optimizer import AdamW
 from trainer.token_batch import TokenBatch
-from trainer.weights.writers import AdapterWriter, ModelWriter
+from trainer.weights import checkpoint
+from trainer.weights.writers import Write, writer_for
 
 
 class Publisher:
-    """Every rank must call each method, since the shards are gathered. Rank 0 finishes the work in a thread."""
+    """Writes the weights, and then tells the orchestrator.
 
-    def __init__(self, policy: Policy, config: Config, launch: Launch) -> None:
-        base = launch.model_dir
-        self._weights = ModelWriter(policy, base) if policy.whole else AdapterWriter(policy, config, base)
-        self._folder, self._snapshots, self._is_served = launch.folder, config.adapters, not config.is_sft
+    Every rank must call each method, since the shards are gathered. Rank 0 finishes the work in a thread,
+    so that the next step need not wait for the disk.
+    """
+
+    def __init__(self, policy: Policy, config: Config, launch: Launch, has_inference: bool) -> None:
+        self._policy = policy
+        self._writer = writer_for(policy, config, launch.model_dir)
+        self._folder = launch.folder
+        self._snapshots = config.adapters
+        self._has_inference = has_inference
         self._salt = gather(os.urandom(16))[0]  # a server may outlive a trainer, or serve two runs with one seed
-        self._steps = Channel(launch.address("steps"), launch.attempt) if dist.get_rank() == 0 else None
-        self._writer = ThreadPoolExecutor(1)
-        self._writing: Future[None] = self._writer.submit(lambda: None)
+        self._channel = Channel(launch.address("steps"), launch.attempt) if dist.get_rank() == 0 else None
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: Future[None] = self._thread.submit(lambda: None)
 
     def publish(self, version: int, label: str = "policy") -> Weights:
+        """Writes a version for inference, and returns once it is there."""
         weights, write = self._stage_version(version, label)
-        if self._steps:
+        if dist.get_rank() == 0:
             write()
         return weights
 
-    def publish_step(self, tokens: TokenBatch, metrics: Mapping[str, float | None]) -> None:
-        """Returns once the weights may change again."""
-        began, step = time.monotonic(), tokens.step
-        weights, write_version = self._stage_version(step, "policy") if self._is_served else (Weights("", step), None)
-        snapshot = self._folder.adapters / f"step_{step}"
-        due = self._snapshots and step % self._snapshots.interval == 0
-        write_snapshot = self._weights.stage(snapshot, served=False) if due else None
+    def publish_step(self, tokens: TokenBatch, metrics: Metrics) -> None:
+        """Writes what a step leaves behind, and sends StepDone. It returns as soon as the weights may change again."""
+        began = time.monotonic()
+        step = tokens.step
+        weights = Weights("", step)
+        writes: list[Write] = []
+        if self._has_inference:
+            weights, write_version = self._stage_version(step, "policy")
+            writes.append(write_version)
+            writes.append(lambda: tokens.save(self._folder.tokens))
+        if self._snapshots and step % self._snapshots.interval == 0:
+            writes.append(self._stage_snapshot(step, self._snapshots.keep_last))
 
-        def write(steps: Channel) -> None:
-            if write_version:
-                write_version()
-                tokens.save(self._folder.tokens)
-            if write_snapshot and self._snapshots:
-                write_snapshot()
-                files.commit(snapshot)
-                checkpoints.prune(self._folder.adapters, self._snapshots.keep_last)
-            steps.send(StepDone(weights, tokens.metrics() | dict(metrics) | {"time/publish": time.monotonic() - began}))
+        def write_and_report(channel: Channel) -> None:
+            for write in writes:
+                write()
+            all_metrics = tokens.metrics() | metrics | {"time/publish": time.monotonic() - began}
+            channel.send(StepDone(weights, all_metrics))
 
-        self._in_background(write)
+        self._in_background(write_and_report)
 
-    def complete_checkpoint(self, step: int) -> None:
-        """Adds the weights to what the ranks have written, and hands the checkpoint to the orchestrator."""
-        write_weights = self._weights.stage(self._folder.checkpoint(step), served=False)  # it waits for every rank
+    def save_checkpoint(self, step: int, optimizer: AdamW) -> None:
+        """Writes the trainer's part of a checkpoint, and sends Saved. The orchestrator adds its own, and commits."""
+        folder = self._folder.checkpoint(step)
+        checkpoint.write(folder, self._policy, optimizer)
+        write_weights = self._writer.stage(folder, served=False)  # it also waits until every rank has written
 
-        def write(steps: Channel) -> None:
+        def write_and_report(channel: Channel) -> None:
             write_weights()
-            steps.send(Saved(step))
+            channel.send(Saved(step))
 
-        self._in_background(write)
+        self._in_background(write_and_report)
 
-    def check(self) -> None:
-        """Raises the error of a write that has failed."""
-        if self._writing.done():
-            self._writing.result()
+    def raise_if_failed(self) -> None:
+        """Raises the error of a write that has failed in the thread."""
+        if self._pending.done():
+            self._pending.result()
 
     def finish(self) -> None:
-        self._writing.result()
-        if self._steps:
-            self._steps.send(Finish())
-            self._steps.close()
+        self._pending.result()
+        if self._channel:
+            self._channel.send(Finish())
+            self._channel.close()
 
-    def _in_background(self, write: Callable[[Channel], None]) -> None:
-        if self._steps:
-            self._writing.result()
-            self._writing = self._writer.submit(write, self._steps)
+    def _in_background(self, work: Callable[[Channel], None]) -> None:
+        """Only rank 0 does the work, after the work before it."""
+        if self._channel:
+            self._pending.result()
+            self._pending = self._thread.submit(work, self._channel)
 
-    def _stage_version(self, version: int, label: str) -> tuple[Weights, Callable[[], None]]:
-        name = f"{label}-{version}-{hashlib.sha256(self._salt + str(version).encode()).hexdigest()[:12]}"
-        write = self._weights.stage(folder := self._folder.weights / name, served=True)
+    def _stage_version(self, version: int, label: str) -> tuple[Weights, Write]:
+        suffix = hashlib.sha256(self._salt + str(version).encode()).hexdigest()[:12]
+        weights = Weights(f"{label}-{version}-{suffix}", version)
+        folder = self._folder.weights / weights.name
+        write_weights = self._writer.stage(folder, served=True)
 
-        def finish() -> None:
-            write()
+        def write() -> None:
+            write_weights()
             files.partial(folder).rename(folder)
 
-        return Weights(name, version), finish
+        return weights, write
+
+    def _stage_snapshot(self, step: int, keep_last: int) -> Write:
+        folder = self._folder.adapters / f"step_{step}"
+        write_weights = self._writer.stage(folder, served=False)
+
+        def write() -> None:
+            write_weights()
+            files.commit(folder)
+            checkpoints.prune(self._folder.adapters, keep_last)
+
+        return write

@@ -13,14 +13,16 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from rl.planning.memory import GIB
 from rl_checks.training import GRPO
+from rl_core.messages import TrainBatch
 from support.rehearsal import plan, run_cases
 from support.rehearsal.fake_cuda import DEVICE, fake_cuda
 from trainer.gradient import accumulate_gradient
-from trainer.memory_warmup import worst_batch
+from trainer.memory_warmup import largest_batch
 from trainer.model import fast_paths, loading
 from trainer.model.policy import Policy
 from trainer.model.sharding import ShardingOptions
 from trainer.optimizer import AdamW
+from trainer.token_batch import TokenBatch
 
 FAULTS = {
     "a tensor left on the CPU": ("trainer.gradient.upload", lambda values, device: values),
@@ -55,7 +57,7 @@ def rehearse(arguments, gpus, gib, capability=89, fault=None):
         stack.callback(dist.destroy_process_group)
         stack.enter_context(fake_cuda(divmod(capability, 10)))
         stack.enter_context(patch.multiple(loading, build=build_fake, fill_model=do_nothing, fill=do_nothing))
-        stack.enter_context(patch("trainer.gradient.gather", lambda value: [value]))  # the other ranks say nothing
+        stack.enter_context(patch("trainer.rank_results.gather", lambda value: [value]))  # the other ranks say nothing
         if fault:
             stack.enter_context(patch(*FAULTS[fault]))
 
@@ -70,11 +72,13 @@ def rehearse(arguments, gpus, gib, capability=89, fault=None):
 
         # Two micro-batches for each rank: the second runs beside the gradient of the first.
         budget = sizes.micro_batch_tokens
-        batch = worst_batch(budget, config.max_seq_len, config.sampling.max_tokens, 2 * placement.ranks)
+        batch = TrainBatch.of(
+            largest_batch(budget, config.max_seq_len, config.sampling.max_tokens, 2 * placement.ranks)
+        )
         tracker = PeakTracker()
         tracker.track_external(*policy.parameters(), *(each for state in optimizer.state() for each in state.values()))
         with tracker:
-            accumulate_gradient(policy, batch, GRPO, config.sampling, budget)
+            accumulate_gradient(policy, batch, TokenBatch.of(batch), GRPO, config.sampling, budget)
             optimizer.update(config.learning_rate)
     planned = placement.needs["trainer"]
     return {

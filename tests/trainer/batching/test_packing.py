@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rl_core.messages import Turn
+from rl_core.messages import Rollout, TrainRollout, Turn
 from trainer.batching.flops import FlopsModel
 from trainer.batching.packing import TokenSequence, partition, to_sequences
 
@@ -11,7 +11,8 @@ WORK = FlopsModel(per_token=1, per_sampled_token=0, per_attended_pair={})
 
 def test_a_turn_that_extends_its_history_joins_the_sequence_and_one_that_rewrites_it_does_not():
     turns = [([1, 2], [3]), ([1, 2, 3, 4], [5, 6]), ([1, 2, 9], [7])]
-    assert to_sequences([Turn(prompt, sampled, [], "stop", 0) for prompt, sampled in turns]) == [
+    rollout = Rollout([Turn(prompt, sampled, [], "stop", 0) for prompt, sampled in turns], reward=0)
+    assert to_sequences(TrainRollout.of(rollout)) == [
         TokenSequence([1, 2, 3, 4, 5, 6], [2, 4, 5]),
         TokenSequence([1, 2, 9, 7], [3]),
     ]
@@ -60,3 +61,18 @@ def test_ranks_are_balanced_by_cost_and_not_by_count():
 def test_work_counts_attention_within_the_window():
     work = FlopsModel(per_token=1000, per_sampled_token=100, per_attended_pair={float("inf"): 10, 3: 1})
     assert work.flops([(1, 5)], sampled=2) == 4 * 1000 + 2 * 100 + 10 * (2 + 3 + 4 + 5) + (2 + 3 + 3 + 3)
+
+
+def test_every_sampled_token_is_trained_after_just_the_prompt_that_the_sampler_saw():
+    rng = random.Random(0)
+    for _ in range(300):
+        turns, history = [], []
+        for _ in range(rng.randint(1, 6)):
+            kept = rng.choice([len(history), rng.randint(0, len(history))])
+            prompt = history[:kept] + rng.choices(range(3), k=rng.randint(0 if kept else 1, 4))
+            turns.append(Turn(prompt, rng.choices(range(3), k=rng.randint(1, 4)), [], "stop", 0))
+            history = prompt + turns[-1].sampled_ids
+        sequences = to_sequences(TrainRollout.of(Rollout(turns, reward=0)))
+        assert [sequence.ids[: position + 1] for sequence in sequences for position in sequence.sampled] == [
+            turn.prompt_ids + turn.sampled_ids[: count + 1] for turn in turns for count in range(len(turn.sampled_ids))
+        ]

@@ -3,6 +3,7 @@ import pytest
 from rl_checks import reference
 from rl_checks.training import GRPO, gradient, gradient_of, objective, start_policy
 from rl_core.config import Sampling
+from rl_core.messages import TrainBatch
 from support.batches import random_batch
 from support.objectives import SETTINGS, plain, reinforce
 from trainer.gradient import accumulate_gradient
@@ -30,9 +31,9 @@ def test_a_penalty_reaches_flat_groups(one_rank, tiny, adapter, name):
 
 def test_a_later_update_is_clipped_against_the_logprobs_before_the_first(one_rank, tiny, adapter):
     batch, models = random_batch(0), [reference.load(tiny(), each) for each in (None, adapter())]
-    _, first = gradient(start_policy(tiny()), batch, 60)
-    loss, moved = first.loss, start_policy(tiny(), adapter())
-    second = accumulate_gradient(moved, batch, GRPO, Sampling(), 60, earlier=first)
+    _, tokens = gradient(start_policy(tiny()), batch, 60)
+    loss, moved = tokens.loss, start_policy(tiny(), adapter())
+    accumulate_gradient(moved, TrainBatch.of(batch), tokens, GRPO, Sampling(), 60)
 
     turns = [(turn, rollout) for group in batch.groups for rollout in group.rollouts for turn in rollout.turns]
     old, new = (reference.logprobs(model, [turn for turn, _ in turns]) for model in models)
@@ -45,5 +46,5 @@ def test_a_later_update_is_clipped_against_the_logprobs_before_the_first(one_ran
         name.replace(".default", ""): each.grad for name, each in models[1].named_parameters() if "lora_" in name
     }
     assert reference.relative_error(gradient_of(moved), expected) < 1e-4
-    assert second.loss == loss
-    assert second.metrics()["loss/clipped"] > 0
+    assert tokens.loss == loss
+    assert tokens.metrics()["loss/clipped"] > 0

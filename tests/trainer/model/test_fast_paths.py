@@ -22,7 +22,7 @@ def test_packing_that_leaks_between_sequences_is_turned_off(one_rank, tiny, monk
 
 
 def test_a_head_that_disagrees_with_the_models_own_is_turned_off(one_rank, tiny, monkeypatch):
-    monkeypatch.setattr(logprobs, "_after_the_head", lambda config: (1, None))
+    monkeypatch.setattr(logprobs.LogitTransform, "of", lambda model: logprobs.LogitTransform())
     policy = plain_policy(tiny("gemma2"))
     [warning] = fast_paths.enable_fast_paths(policy)
     assert "chunked head" in warning

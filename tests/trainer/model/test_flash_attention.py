@@ -8,9 +8,10 @@ from rl_checks import reference
 from rl_checks.batches import random_trees
 from rl_checks.training import gradient, start_policy
 from rl_core.config import Sampling
+from rl_core.messages import TrainBatch
 from support.rehearsal.flash import flash_attention_on_the_cpu
 from trainer.batching.packing import to_sequences
-from trainer.model import logprobs
+from trainer.model import truncation
 from trainer.model.fast_paths import enable_fast_paths
 
 
@@ -33,13 +34,13 @@ def test_a_pass_never_reads_a_value_back(one_rank, tiny):
             return function(*args, **kwargs or {})
 
     policy = start_policy(tiny("olmo3"))
-    sequences = [each for rollout in random_trees(1).groups[0].rollouts for each in to_sequences(rollout.turns)]
+    sequences = [each for rollout in TrainBatch.of(random_trees(1)).groups[0] for each in to_sequences(rollout)]
     with policy.sharding.passes(), Watch():
-        policy(sequences, Sampling(top_k=5))[0].sum().backward()
+        policy(sequences, Sampling(top_k=5)).logprobs.sum().backward()
 
 
 @pytest.mark.parametrize("top_p", [0.1, 0.9, 0.999])
 def test_bisection_keeps_the_tokens_that_transformers_keeps(top_p):
     logits = torch.randn(50, 300, generator=torch.Generator().manual_seed(0)) * 3
     expected = reference.distribution(logits, top_p=top_p).isfinite()
-    assert torch.equal(logprobs._nucleus_by_bisection(logits.softmax(-1), top_p), expected)
+    assert torch.equal(truncation._nucleus_by_bisection(logits.softmax(-1), top_p), expected)

@@ -1,5 +1,4 @@
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rl_checks import reference
 from rl_core.config import Sampling
 from trainer.model import logprobs
-from trainer.model.logprobs import chunked_logprobs, token_logprobs
+from trainer.model.logprobs import LogitTransform, chunked_logprobs, token_logprobs
 
 SETTINGS = [{}, {"top_p": 0.7}, {"top_p": 0.99}, {"top_k": 5}, {"top_k": 20, "top_p": 0.6}, {"top_k": 5000}]
 
@@ -37,7 +36,7 @@ def test_the_chunked_head_matches_transformers_warpers_in_value_and_gradient(mon
     plain = reference.distribution(head(hidden), temperature=0.7, **settings)
     tokens, weights = plain.exp().multinomial(1), torch.randn(30)
     expected = plain.gather(1, tokens)[:, 0]
-    found, _ = chunked_logprobs(hidden, head, SimpleNamespace(), tokens[:, 0], Sampling(temperature=0.7, **settings))
+    found, _ = chunked_logprobs(hidden, head, LogitTransform(), tokens[:, 0], Sampling(temperature=0.7, **settings))
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each @ weights, hidden)[0] for each in (found, expected)))
 
@@ -54,6 +53,6 @@ def test_no_tensor_holds_all_the_logits(monkeypatch):
     monkeypatch.setitem(logprobs.CHUNK_LOGITS, "cpu", 10_000)
     head, hidden = torch.nn.Linear(8, 1000).requires_grad_(False), torch.randn(200, 8, requires_grad=True)
     with Largest() as largest:
-        found, _ = chunked_logprobs(hidden, head, SimpleNamespace(), torch.arange(200), Sampling(top_p=0.9))
+        found, _ = chunked_logprobs(hidden, head, LogitTransform(), torch.arange(200), Sampling(top_p=0.9))
         found.sum().backward()
     assert largest.size == 10_000

@@ -1,0 +1,119 @@
+"""Holds what differs between RL and supervised fine-tuning (SFT). The trainer chooses one mode as it starts."""
+
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rl_core.config import Config, Sampling
+from rl_core.config.schema import Loss
+from rl_core.events import Reporter
+from rl_core.launch import Launch
+from rl_core.messages import Metrics, ProbeSamples, Ready, TrainRollout, Validation
+from trainer.batching.packing import to_sequences
+from trainer.gradient import micro_batches_of_this_rank
+from trainer.losses import LossBatch
+from trainer.losses.objective import Objective
+from trainer.losses.reload import LossReloader
+from trainer.model.policy import Policy
+from trainer.orchestrator_link import OrchestratorLink
+from trainer.weights.probe import Probe
+from trainer.weights.publish import Publisher
+
+
+class Mode(Protocol):
+    """Says what the trainer's set-up and loop need from a kind of training."""
+
+    objective: Objective  # of the first step
+    sampling: Sampling  # the temperature, top_p and top_k under which logprobs are computed
+    max_sampled_tokens: int  # in one turn
+    has_inference: bool  # whether servers wait for each new version
+
+    def handshake(self, policy: Policy, publisher: Publisher, orchestrator: OrchestratorLink) -> None:
+        """Exchanges the messages that come before the first batch."""
+
+    def objective_for(self, step: int) -> Objective: ...
+
+    def validate(self, policy: Policy, step: int, budget: int) -> Metrics:
+        """Returns the metrics that the trainer itself takes on held-out data."""
+
+
+class RlMode:
+    """Trains the configured loss on sampled rollouts, and publishes a version for inference after each step."""
+
+    has_inference = True
+
+    def __init__(self, config: Config, launch: Launch, reporter: Reporter) -> None:
+        self._loss = LossReloader(config, launch, reporter)
+        self._first_version = launch.step
+        self._reporter = reporter
+        self.objective = self._loss.objective
+        self.sampling = config.sampling
+        self.max_sampled_tokens = config.sampling.max_tokens
+
+    def handshake(self, policy: Policy, publisher: Publisher, orchestrator: OrchestratorLink) -> None:
+        """Publishes the first version, and does the trainer's part of the weight-sync check."""
+        probe = Probe(policy)
+        with probe.applied():
+            probe_weights = publisher.publish(self._first_version, "probe")
+        first_weights = publisher.publish(self._first_version)
+        orchestrator.send(Ready(first_weights, probe_weights, self.objective.declared.advantage))
+
+        self._reporter.status("waiting for the server's samples of the probe")
+        samples = orchestrator.receive(ProbeSamples)
+        orchestrator.send(probe.score(samples))
+
+    def objective_for(self, step: int) -> Objective:
+        return self._loss.objective_for(step)
+
+    def validate(self, policy: Policy, step: int, budget: int) -> Metrics:
+        return {}  # in RL, the orchestrator runs the evals
+
+
+def cross_entropy(batch: LossBatch) -> Tensor:
+    return -batch.logprobs
+
+
+class SftMode:
+    """Trains cross-entropy on the assistant's tokens of given conversations. No inference server runs."""
+
+    has_inference = False
+
+    def __init__(self, config: Config, launch: Launch, reporter: Reporter) -> None:
+        self._launch = launch
+        self._reporter = reporter
+        self._held_out: list[TrainRollout] = []
+        self.objective = Objective(cross_entropy, Loss(), max_tokens=1)
+        self.sampling = Sampling()
+        self.max_sampled_tokens = config.max_seq_len
+
+    def handshake(self, policy: Policy, publisher: Publisher, orchestrator: OrchestratorLink) -> None:
+        """Receives the held-out examples. A new run also reports their loss before training."""
+        self._reporter.status("waiting for the data")
+        self._held_out = orchestrator.receive(Validation).examples
+        if self._held_out and self._launch.step == 0:
+            loss = self._held_out_loss(policy, self._launch.sizes.micro_batch_tokens)
+            self._reporter.stage(f"validation loss before training: {loss:.4f}")
+
+    def objective_for(self, step: int) -> Objective:
+        return self.objective
+
+    def validate(self, policy: Policy, step: int, budget: int) -> Metrics:
+        self._reporter.status(f"validating step {step}")
+        return {"val/loss": self._held_out_loss(policy, budget)}
+
+    @torch.no_grad()
+    def _held_out_loss(self, policy: Policy, budget: int) -> float:
+        """Returns the mean cross-entropy over the assistant's tokens."""
+        sequences = {index: to_sequences(example) for index, example in enumerate(self._held_out)}
+        total = torch.zeros((), dtype=torch.float64)
+        policy.set_dropout(False)
+        with policy.sharding.passes():
+            for micro_batch in micro_batches_of_this_rank(policy, sequences, budget):
+                logprobs = policy(micro_batch.sequences, self.sampling).logprobs
+                if not micro_batch.is_filler:
+                    total -= logprobs.sum().cpu()
+        policy.set_dropout(True)
+        dist.all_reduce(total)
+        return total.item() / sum(example.sampled_tokens for example in self._held_out)
