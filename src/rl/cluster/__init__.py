@@ -1,1 +1,1 @@
-"""A run over several machines: by hand, under Slurm, or under Kubernetes."""
+"""This folder spreads a run over several machines. The orchestrator's machine leads, and the others follow it."""

@@ -1,135 +1,174 @@
-"""The services as the orchestrator's machine sees them. The supervisor treats a remote trainer like a local one.
+"""Shows the other machines to the supervisor, which treats a remote trainer just like a local one.
 
-Inference machines restart their own servers, and may come and go.
+Nothing is sent to a machine. The leader changes the desired state, and reads the statuses that come back.
 """
 
 import secrets
 import signal
 import time
-from collections.abc import Collection
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Self
 
-import msgspec
-
-from rl.cluster.desired_state import DesiredState
-from rl.cluster.network import Address, guard_servers, take_key
-from rl.services.commands import ServiceCommand
-from rl.services.processes import Processes
-from rl.services.reaper import GRACE_SECONDS
-from rl.supervision.restarts import ServiceFailure
+from rl.cluster.desired_state import ARRIVAL, LEADER, DesiredState
+from rl.cluster.network import Address, export_run_key, export_server_key
+from rl.supervision.decision import ServiceFailure
 from rl_core.config import Config
 from rl_core.events import Reporter
 from rl_core.launch import Launch
-from rl_core.network.heartbeat import SILENT_SECONDS, Heartbeat, HeartbeatReader, MachineStatus, beating, post
+from rl_core.network.heartbeat import (
+    SILENT_SECONDS,
+    Heartbeat,
+    HeartbeatReader,
+    IoBytes,
+    MachineStatus,
+    beating,
+    write_heartbeat,
+)
 from rl_core.run.folder import RunFolder
 
-OBEY_SECONDS = 15  # for a machine to end its trainer
+STOP_SECONDS = 15  # for a machine to end its trainer
+LOST = -signal.SIGHUP  # stands for the exit status of a trainer whose machine has fallen silent
 
 
 def arriving(folder: RunFolder) -> AbstractContextManager[None]:
-    """Keeps the other machines waiting before there are orders: a model's download may outlast their patience."""
+    """Keeps the other machines waiting before there is a desired state: a download may outlast their patience."""
     if not folder.is_run:
         folder.mark()
     folder.cluster.mkdir(exist_ok=True)
-    return beating(partial(post, folder.cluster / "arrival.json", Heartbeat()))
+    return beating(partial(write_heartbeat, folder.cluster / f"{ARRIVAL}.json", Heartbeat()))
 
 
-class Cluster(Processes):
+class Leader:
+    """Publishes the desired state, and keeps the other machines' statuses. It is the run's `OtherMachines`."""
+
     def __init__(self, config: Config, folder: RunFolder, address: Address) -> None:
         assert config.machines
+        trainer_machines, self._inference_machines = config.machines
+        self.folder = folder
         folder.cluster.mkdir(exist_ok=True)
-        self._orders = DesiredState(secrets.token_hex(8), take_key(folder, make=True))
+        self.desired = DesiredState(boot_id=secrets.token_hex(8), key_digest=export_run_key(folder, create=True))
         if not config.inference.url:
-            guard_servers()
-        self.channels = dict(zip(("trainer", "steps"), address.endpoints("tcp", 2), strict=True))
-        super().__init__(folder.reaper_lock)
-        self._folder, (trainers, self._servers_wanted) = folder, config.machines
-        self._trainers = [f"trainer-{number}" for number in range(trainers)]
-        self._board, self._stack = HeartbeatReader(folder.cluster, "*-*", MachineStatus), ExitStack()
-        self._reports: dict[str, MachineStatus] = {}
-        self._alive: dict[str, MachineStatus] = {}
-        self._absent: list[str] = []
+            export_server_key()
+        trainer_channel, steps_channel = address.endpoints("tcp", 2)
+        self.channels = {"trainer": trainer_channel, "steps": steps_channel}
 
-    def start(self, name: str, service: ServiceCommand) -> None:
-        launch = msgspec.json.decode(Path(self.socket_dir, "launch.json").read_bytes(), type=Launch)
-        self._orders.launch = launch
-        if name != "trainer":
-            return super().start(name, service)
-        self.logs[name], self._orders.train, self._absent = service.log, True, []
-        self._look()
+        self.trainer = RemoteTrainer(self, [f"trainer-{number}" for number in range(trainer_machines)])
+        self._heartbeats = HeartbeatReader(folder.cluster, "*-*", MachineStatus)
+        self.statuses: dict[str, MachineStatus] = {}  # of every machine, also of those that are lost
+        self.alive: dict[str, MachineStatus] = {}
 
-    def end(self, name: str, grace: float = GRACE_SECONDS) -> None:
-        if name != "trainer" or not self._orders.train:
-            return super().end(name, grace)
-        self._orders.train, deadline = False, time.monotonic() + OBEY_SECONDS * bool(grace)
-        while any(each.status is None for each in self._working(self._alive).values()) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        for path in self._folder.cluster.glob("ranks-*"):
-            path.unlink(missing_ok=True)
+    @contextmanager
+    def leading(self) -> Iterator[Self]:
+        """Keeps up the heartbeat, and at the end tells the other machines how the run has ended."""
+        with beating(self._beat):
+            outcome, stop_seconds = 1, STOP_SECONDS
+            try:
+                yield self
+                outcome = 0
+            except KeyboardInterrupt:
+                stop_seconds = 0
+                raise
+            finally:
+                self.trainer.stop(stop_seconds)
+                self.desired.outcome = outcome
 
-    def exits(self) -> dict[str, int | None]:
-        if not self._orders.train:
-            return super().exits()
-        statuses = [self._status(name, report) for name, report in self._working(self._reports).items()]
-        return super().exits() | {"trainer": next(filter(None, statuses), None)}
+    def servers(self) -> list[str]:
+        return [url for status in self.alive.values() for url in status.servers]
 
-    def describe_exit(self, name: str, status: int) -> str:
-        for machine, report in self._working(self._reports).items() if name == "trainer" else ():
-            if self._status(machine, report):
-                return f"on machine {machine} {report.trouble or f'has been silent for {SILENT_SECONDS} s.'}"
-        return super().describe_exit(name, status)
+    def suspect(self, url: str) -> None:
+        suspects = self.desired.suspects
+        self.desired.suspects = suspects | {url: suspects.get(url, 0) + 1}  # a new one: a thread may be encoding it
 
-    def moved(self, skipped: Collection[str], with_environments: bool) -> tuple[int, int]:
-        written, read = zip(
-            super().moved(skipped, with_environments), *(report.moved for report in self._alive.values()), strict=True
-        )
-        return sum(written), sum(read)
+    def failure(self) -> ServiceFailure | None:
+        for name, status in self.trainer.of_this_attempt(self.alive).items():
+            if status.trouble:
+                return ServiceFailure("trainer", f"the trainer on machine {name} {status.trouble}", can_still_save=True)
 
-    def remote_servers(self) -> list[str]:
-        return [url for report in self._alive.values() for url in report.servers]
-
-    def suspect(self, address: str) -> None:
-        self._orders.suspects = self._orders.suspects | {address: self._orders.suspects.get(address, 0) + 1}
-
-    def trouble(self) -> ServiceFailure | None:
-        for name, report in self._working(self._alive).items():
-            if report.trouble:
-                return ServiceFailure("trainer", f"the trainer on machine {name} {report.trouble}", stalled=True)
-        failed = [each for each in self._reports.values() if each.attempt == self._orders.life and each.status]
-        if failed and len(failed) >= self._servers_wanted and not self.remote_servers():
-            return ServiceFailure(
-                "inference", f"every inference machine has failed. The last: {failed[-1].trouble}", final=True
-            )
+        # An inference machine outlives attempts, so it marks its failure with our boot id.
+        statuses = self.statuses.values()
+        failed = [status for status in statuses if status.attempt == self.desired.boot_id and status.exit_status]
+        if failed and len(failed) >= self._inference_machines and not self.servers():
+            text = f"every inference machine has failed. The last: {failed[-1].trouble}"
+            return ServiceFailure("inference", text, final=True)
         return None
 
-    def _working(self, reports: dict[str, MachineStatus]) -> dict[str, MachineStatus]:
-        """The trainer's machines that have taken up the current orders."""
-        attempt = self._orders.launch and self._orders.launch.attempt
-        return {name: reports[name] for name in self._trainers if name in reports and reports[name].attempt == attempt}
-
-    def _status(self, name: str, report: MachineStatus) -> int | None:
-        return -signal.SIGHUP if report.status is None and name not in self._alive else report.status
+    def io_bytes(self) -> IoBytes:
+        return sum((status.io_bytes for status in self.alive.values()), IoBytes())
 
     def _beat(self) -> None:
-        post(self._folder.cluster / "orders.json", self._orders)
-        reports = self._board.read()
-        self._alive, self._reports = self._board.alive(), reports
-        self._look()
+        write_heartbeat(self.folder.cluster / f"{LEADER}.json", self.desired)
+        statuses = self._heartbeats.read()
+        self.alive = self._heartbeats.alive()  # first, so that a new machine is never taken for a lost one
+        self.statuses = statuses
+        self.trainer.report_absent_machines()
 
-    def _look(self) -> None:
-        absent = [name for name in self._trainers if name not in self._alive]
-        if absent and absent != self._absent and self._orders.train:
-            Reporter(self._folder.events, "trainer").status(f"waiting for `rl trainer` on {', '.join(absent)}")
-            self._absent = absent
 
-    def __enter__(self) -> Self:
-        self._stack.enter_context(beating(self._beat))
-        return self
+class RemoteTrainer:
+    """Is the trainer's `Service`, when its ranks run on other machines."""
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        with self._stack:
-            super().__exit__(kind, *details)
-            self._orders.outcome = int(kind is not None)
+    def __init__(self, leader: Leader, machines: list[str]) -> None:
+        self._leader = leader
+        self._machines = machines
+        self._reported_absent: list[str] = []
+
+    @property
+    def is_started(self) -> bool:
+        return self._leader.desired.train
+
+    def start(self, launch: Launch) -> None:
+        self._reported_absent = []
+        self._leader.desired.launch = launch
+        self._leader.desired.train = True
+        self.report_absent_machines()
+
+    def poll(self) -> int | None:
+        """Returns the status of the first machine that has failed. The orchestrator knows when all have ended well."""
+        return next(iter(self._failed_machines().values()), None)
+
+    def describe_exit(self, status: int) -> str:
+        for name in self._failed_machines():
+            trouble = self._leader.statuses[name].trouble or f"has been silent for {SILENT_SECONDS} s."
+            return f"on machine {name} {trouble}"
+        return f"exited with status {status}."  # its machine has been replaced meanwhile
+
+    def ask_to_finish(self) -> None:
+        """A trainer ignores this, here as on one machine. It finishes when the orchestrator tells it to."""
+
+    def stop(self, seconds: float = STOP_SECONDS) -> None:
+        if not self.is_started:
+            return
+        self._leader.desired.train = False
+        deadline = time.monotonic() + seconds
+        while self._is_running_anywhere() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        for rendezvous_file in self._leader.folder.cluster.glob("ranks-*"):
+            rendezvous_file.unlink(missing_ok=True)
+
+    def of_this_attempt(self, statuses: dict[str, MachineStatus]) -> dict[str, MachineStatus]:
+        """Picks the trainer's machines that have taken up the current launch."""
+        launch = self._leader.desired.launch
+        if launch is None:
+            return {}
+        ours = {name: statuses[name] for name in self._machines if name in statuses}
+        return {name: status for name, status in ours.items() if status.attempt == launch.attempt}
+
+    def report_absent_machines(self) -> None:
+        absent = [name for name in self._machines if name not in self._leader.alive]
+        if self.is_started and absent and absent != self._reported_absent:
+            reporter = Reporter(self._leader.folder.events, "trainer")
+            reporter.status(f"waiting for `rl trainer` on {', '.join(absent)}")
+            self._reported_absent = absent
+
+    def _is_running_anywhere(self) -> bool:
+        return any(status.exit_status is None for status in self.of_this_attempt(self._leader.alive).values())
+
+    def _failed_machines(self) -> dict[str, int]:
+        failed = {}
+        for name, status in self.of_this_attempt(self._leader.statuses).items():
+            if status.exit_status:
+                failed[name] = status.exit_status
+            elif status.exit_status is None and name not in self._leader.alive:
+                failed[name] = LOST
+        return failed

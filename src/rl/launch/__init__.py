@@ -1,1 +1,1 @@
-"""Takes one run from its config to its result: it prepares, starts or resumes it, and reports its end."""
+"""This folder takes one run from its config to its result: it prepares it, starts or resumes it, and sums it up."""

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from rl.console import RunConsole
 from rl.doctor.preflight import announce, check_inference
-from rl.launch.launcher import run_services
+from rl.launch.start_services import Assignment, run_services
 from rl.launch.summary import shown
 from rl.models.bases import check_base
 from rl.models.find_weights import StoredAdapter
@@ -41,7 +41,9 @@ def evaluate_model(
     with claim(config, split_rule) as folder:
         if adapter:
             task = replace(task, adapter=adapter.copy_for_serving(folder.weights, model.multimodal))
-        run_services(config, folder, model, placement, console, module="orchestrator.evals", eval_task=task)
+        server_url = None if task.endpoint else config.inference.url
+        assignment = Assignment("orchestrator.evals", server_url, eval_task=task)
+        run_services(config, folder, model, placement, assignment, console)
         console.repeat_warnings()
         console.say(f"rollouts: {shown(folder.eval_rollouts)}")
         console.conclude()

@@ -1,4 +1,4 @@
-"""The score that a run ends with: each eval before and after training, and their paired difference."""
+"""Words the score that a run ends with: each eval before and after training, and their paired difference."""
 
 from collections import defaultdict
 from statistics import fmean

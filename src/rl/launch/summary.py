@@ -1,4 +1,4 @@
-"""What the user is told when a run ends, however it does."""
+"""Tells the user how a run has ended and what it has left, however it ends."""
 
 import shlex
 from collections.abc import Iterator
@@ -15,12 +15,12 @@ from rl_core.service import is_disk_full
 
 
 @contextmanager
-def ending(config: Config, folder: RunFolder, view: RunConsole) -> Iterator[None]:
-    """Says how the run ended, and what it has left."""
+def summarised(config: Config, folder: RunFolder, console: RunConsole) -> Iterator[None]:
+    """Records the run's state around the block. It adds what remains to an error, or prints the summary."""
     state.write(folder, "running")
     with state.recording_outcome(folder), _explained(folder):
         yield
-    _summarise(config, folder, view)
+    _print_summary(config, folder, console)
 
 
 @contextmanager
@@ -40,24 +40,30 @@ def _explained(folder: RunFolder) -> Iterator[None]:
         raise RunError(f"the disk that holds {folder.path} is full. Make room.", _what_remains(folder)) from None
 
 
-def _summarise(config: Config, folder: RunFolder, view: RunConsole) -> None:
-    view.repeat_warnings()
+def _print_summary(config: Config, folder: RunFolder, console: RunConsole) -> None:
+    console.repeat_warnings()
     if folder.final.exists():
-        view.say(f"{'adapter' if config.lora.enabled else 'model'}: {shown(folder.final)}")
+        console.say(f"{'adapter' if config.lora.enabled else 'model'}: {shown(folder.final)}")
     best = history.best_step(folder, config)
     if best and (config.eval or config.is_sft):  # otherwise only the last step was evaluated
-        view.say(f"best by {'validation' if config.is_sft else 'eval'}: {shown(folder.checkpoint(best))}")
-    view.conclude(final_scores(folder))
+        console.say(f"best by {'validation' if config.is_sft else 'eval'}: {shown(folder.checkpoint(best))}")
+    console.conclude(final_scores(folder))
 
 
 def _what_remains(folder: RunFolder) -> str:
     if folder.final.exists():
         return f"The result is in {shown(folder.final)}"
-    if step := history.last_saved_step(folder):
-        command = "rl submit" if folder.job.exists() else "rl orchestrator" if folder.cluster.exists() else "rl"
-        return f"Step {step} is saved. Continue with: {command} --resume {shlex.quote(str(shown(folder.path)))}"
-    return ""
+    step = history.last_saved_step(folder)
+    if not step:
+        return ""
+    command = "rl"
+    if folder.job.exists():
+        command = "rl submit"
+    elif folder.cluster.exists():
+        command = "rl orchestrator"
+    return f"Step {step} is saved. Continue with: {command} --resume {shlex.quote(str(shown(folder.path)))}"
 
 
 def shown(path: Path) -> Path:
+    """Returns the path as messages give it: relative, if it lies under the working directory."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

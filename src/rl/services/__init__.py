@@ -1,1 +1,1 @@
-"""The services as processes: their command lines, and how they are started and ended."""
+"""This folder runs the services as processes: it builds their command lines, starts them and ends them."""

@@ -1,4 +1,4 @@
-"""The command and the variables of each service."""
+"""Builds the command line and the environment variables of each service."""
 
 import os
 import sys
@@ -26,7 +26,7 @@ class ServiceCommand:
     command: list[str]
     variables: dict[str, str]
     log: Path
-    leftovers: list[Path]  # of an earlier life, that would be in the way
+    leftovers: list[Path]  # files of an earlier start, which would be in the way
 
 
 def replica_names(count: int) -> list[str]:
@@ -37,33 +37,81 @@ def is_replica(name: str) -> bool:
     return name.startswith("inference")
 
 
+def title(name: str) -> str:
+    """Returns what messages call a service."""
+    return "inference server" if name == "inference" else name.replace("inference-", "inference replica ")
+
+
 def services(config: Config, launch: Launch, placement: Placement, model: ModelInfo) -> dict[str, ServiceCommand]:
-    """The trainer and the replicas that this machine runs."""
-
-    def log(name: str) -> Path:
-        role = name.partition("-")[0]
-        return launch.folder.log(name.replace(role, launch.machine or role))
-
-    found = {"trainer": _trainer(launch, placement, log("trainer"))} if placement.ranks else {}
+    """Returns the commands of the trainer and of the replicas that this machine runs."""
+    commands = {}
+    if placement.ranks:
+        commands["trainer"] = _trainer(launch, placement)
     for number, name in enumerate(replica_names(placement.replicas)):
-        gpus = placement.inference_gpus[number * placement.tensor_parallel :][: placement.tensor_parallel]
-        address, variables = launch.servers[name], confine(gpus, placement.inference_threads)
+        first_gpu = number * placement.tensor_parallel
+        gpus = placement.inference_gpus[first_gpu : first_gpu + placement.tensor_parallel]
+        variables = confine(gpus, placement.inference_threads)
         if placement.backend == "embedded":
             command = [*START, "inference.embedded", str(launch.file), name]
             variables |= _allocator(gpus)
         else:
-            command = vllm.command(config, launch, address, _deployment(placement, gpus, model))
+            command = vllm.command(config, launch, launch.servers[name], _deployment(placement, gpus, model))
             variables |= vllm.variables(config, launch, len(gpus))
-        found[name] = ServiceCommand(command, variables, log(name), [Path(launch.socket_dir, name)])
-    return found
+        commands[name] = ServiceCommand(command, variables, _log(launch, name), [Path(launch.socket_dir, name)])
+    return commands
+
+
+def orchestrator(module: str, launch: Launch) -> ServiceCommand:
+    return ServiceCommand([*START, module, str(launch.file)], {}, launch.folder.log("orchestrator"), [])
+
+
+def confine(gpus: list[Gpu], threads: int) -> dict[str, str]:
+    """Returns the variables that keep a process to these GPUs, and to so many threads."""
+    return {
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "CUDA_VISIBLE_DEVICES": ",".join(str(gpu.index) for gpu in gpus),
+        "OMP_NUM_THREADS": str(threads),
+        "MKL_NUM_THREADS": str(threads),
+    }
+
+
+def _trainer(launch: Launch, placement: Placement) -> ServiceCommand:
+    command = [*START, "trainer", str(launch.file)]
+    if placement.ranks > 1:  # a lone rank has no one to meet, and torchrun costs seconds and half a gigabyte
+        command = [*_torchrun(launch, placement.ranks), *command]
+    variables = {
+        **confine(placement.trainer_gpus, placement.trainer_threads),
+        **_allocator(placement.trainer_gpus),
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        # These are for a lone rank, which must not take a scheduler's. torchrun sets its own.
+        "RANK": "0",
+        "LOCAL_RANK": "0",
+        "WORLD_SIZE": "1",
+    }
+    leftovers = [Path(launch.socket_dir, "torchrun"), Path(launch.socket_dir, "ranks")]
+    return ServiceCommand(command, variables, _log(launch, "trainer"), leftovers)
+
+
+def _torchrun(launch: Launch, ranks: int) -> list[str]:
+    return [
+        *(*PYTHON, "torch.distributed.run"),
+        *("--nproc-per-node", str(ranks)),
+        *("--local-addr", "127.0.0.1"),
+        # The ranks meet through a file, since torchrun's TCP store would listen on every interface.
+        *("--rdzv-backend", "c10d"),
+        *("--rdzv-conf", "store_type=file"),
+        *("--rdzv-endpoint", f"{launch.socket_dir}/torchrun"),
+        *("--log-dir", f"{launch.socket_dir}/torchrun-logs"),
+        "--no-python",
+    ]
 
 
 def _deployment(placement: Placement, gpus: list[Gpu], model: ModelInfo) -> vllm.Deployment:
-    held = placement.needs["inference"]["weights"] + placement.sizes.cache_bytes
+    weights_and_kv_cache = placement.needs["inference"]["weights"] + placement.sizes.cache_bytes
     return vllm.Deployment(
         gpus=len(gpus),
         capability=gpus[0].capability if gpus else (0, 0),
-        memory_share=held / gpus[0].total_bytes if gpus else 0,
+        memory_share=weights_and_kv_cache / gpus[0].total_bytes if gpus else 0,
         multimodal=model.multimodal,
         experts=model.experts > 1,
         recurrent=model.recurrent_state_bytes > 0,
@@ -71,39 +119,14 @@ def _deployment(placement: Placement, gpus: list[Gpu], model: ModelInfo) -> vllm
     )
 
 
-def orchestrator(module: str, launch: Launch) -> ServiceCommand:
-    return ServiceCommand([*START, module, str(launch.file)], {}, launch.folder.log("orchestrator"), [])
-
-
-def _trainer(launch: Launch, placement: Placement, log: Path) -> ServiceCommand:
-    torchrun = [
-        *(*PYTHON, "torch.distributed.run", "--nproc-per-node", str(placement.ranks), "--local-addr", "127.0.0.1"),
-        # Through files: torchrun's TCP store would listen on every interface.
-        *("--rdzv-backend", "c10d", "--rdzv-conf", "store_type=file"),
-        *("--rdzv-endpoint", f"{launch.socket_dir}/torchrun"),
-        *("--log-dir", f"{launch.socket_dir}/torchrun-logs", "--no-python"),
-    ]
-    return ServiceCommand(
-        # A lone rank has no one to meet, and torchrun costs seconds and half a gigabyte.
-        [*torchrun * (placement.ranks > 1), *START, "trainer", str(launch.file)],
-        confine(placement.trainer_gpus, placement.trainer_threads)
-        | _allocator(placement.trainer_gpus)
-        | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"},
-        log,
-        [Path(launch.socket_dir, name) for name in ("torchrun", "ranks")],
-    )
+def _log(launch: Launch, service: str) -> Path:
+    """On another machine than the orchestrator's, the machine's name takes the place of "trainer" or "inference"."""
+    role = service.partition("-")[0]
+    return launch.folder.log(service.replace(role, launch.machine or role))
 
 
 def _allocator(gpus: list[Gpu]) -> dict[str, str]:
-    """On a GPU, fixed segments would fragment, since every pass has another length."""
-    name, value = ("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True") if gpus else ("GLIBC_TUNABLES", KEEP_MEMORY)
-    return {name: os.environ.get(name, value)}
-
-
-def confine(gpus: list[Gpu], threads: int) -> dict[str, str]:
-    return {
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-        "CUDA_VISIBLE_DEVICES": ",".join(str(gpu.index) for gpu in gpus),
-        "OMP_NUM_THREADS": str(threads),
-        "MKL_NUM_THREADS": str(threads),
-    }
+    """Returns our setting for the memory allocator, unless the user has one."""
+    if gpus:  # fixed segments would fragment, since every pass has another length
+        return {"PYTORCH_CUDA_ALLOC_CONF": os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")}
+    return {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", KEEP_MEMORY)}

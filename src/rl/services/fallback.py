@@ -1,4 +1,4 @@
-"""What replaces a vLLM that fails before the first step: vLLM in eager mode, and then the embedded engine.
+"""Plans what replaces a vLLM that fails before the first step: vLLM in eager mode, and then the embedded engine.
 
 Both are slower and sample from the same distribution. Neither replaces a vLLM that the user asked for.
 """
@@ -27,7 +27,7 @@ class Fallback:
 
 
 def fallbacks(config: Config, launch: Launch, placement: Placement, model: ModelInfo) -> list[Fallback]:
-    """In the order in which they are tried."""
+    """Returns the fallbacks in the order in which they are tried."""
     asked_for = config.inference.backend == "vllm" or config.inference.args
     if placement.backend != "vllm" or asked_for or placement.replicas != 1 or placement.tensor_parallel > 1:
         return []
@@ -37,12 +37,12 @@ def fallbacks(config: Config, launch: Launch, placement: Placement, model: Model
         service = services(config, replace(launch, sizes=changed.sizes), changed, model)["inference"]
         return Fallback(name, cost, service, changed.sizes)
 
-    found = []
+    in_order = []
     if placement.inference_gpus:  # on a CPU it is eager already
         sizes = replace(launch.sizes, cache_bytes=max(launch.sizes.cache_bytes // 2, least_cache(memory)))
         eager = dataclasses.replace(placement, sizes=fit_requests(memory, sizes), eager=True)
-        found.append(fallback("vLLM in eager mode", "which samples more slowly, from a smaller KV cache", eager))
+        in_order.append(fallback("vLLM in eager mode", "which samples more slowly, from a smaller KV cache", eager))
     sizes = size_inference(memory, "embedded", launch.sizes, placement.inference_bytes)
     embedded = dataclasses.replace(placement, backend="embedded", sizes=sizes)
     cost = "which may sample several times more slowly" if placement.inference_gpus else "which suits a CPU as well"
-    return [*found, fallback("the embedded engine", cost, embedded)]
+    return [*in_order, fallback("the embedded engine", cost, embedded)]

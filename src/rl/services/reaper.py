@@ -20,33 +20,45 @@ GIVE_UP_SECONDS = 5  # on a process that is stuck in the kernel
 
 
 def members(sessions: Collection[int], marker: str) -> list[psutil.Process]:
-    """The live processes in these sessions, or whose marker starts so, and all that they have started."""
-    places, found = {}, set()
+    """Returns the live processes in these sessions, or whose marker starts so, and all that they have started."""
+    parent_of: dict[psutil.Process, int] = {}
+    group_of: dict[psutil.Process, int] = {}
+    ours = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
-            if process.status() != psutil.STATUS_ZOMBIE:
-                places[process] = process.ppid(), os.getpgid(process.pid)
-                if os.getsid(process.pid) in sessions or process.environ().get(MARKER, "").startswith(marker):
-                    found.add(process)
+            if process.status() == psutil.STATUS_ZOMBIE:
+                continue
+            parent_of[process] = process.ppid()
+            group_of[process] = os.getpgid(process.pid)
+            if os.getsid(process.pid) in sessions or process.environ().get(MARKER, "").startswith(marker):
+                ours.add(process)
+
     while True:
-        parents, own_groups = {process.pid for process in found}, {places[process][1] for process in found}
-        more = {process for process, (parent, group) in places.items() if parent in parents or group in own_groups}
-        if more <= found:
-            return sorted(found, key=lambda process: process.pid)
-        found |= more
+        our_ids = {process.pid for process in ours}
+        our_groups = {group_of[process] for process in ours}
+        related = {process for process in group_of if parent_of[process] in our_ids or group_of[process] in our_groups}
+        if related <= ours:
+            return sorted(ours, key=lambda process: process.pid)
+        ours |= related
 
 
 def end(find: Callable[[], list[psutil.Process]], grace: float, known: Collection[psutil.Process] = ()) -> None:
-    known = {*known, *find()}  # a child that loses its parent may not be found again
-    for process in known:
+    """Terminates the processes that are known or found, and kills those that are left after `grace` seconds."""
+    left = {*known, *find()}  # a child that loses its parent may not be found again
+    for process in left:
         with suppress(psutil.Error):
             process.terminate()
             process.resume()  # if it was stopped
-    deadline = time.monotonic() + grace
-    while (known := {*filter(is_alive, known), *find()}) and time.monotonic() < deadline + GIVE_UP_SECONDS:
-        for process in known if time.monotonic() >= deadline else []:
-            with suppress(psutil.Error):
-                process.kill()
+
+    kill_at = time.monotonic() + grace
+    while time.monotonic() < kill_at + GIVE_UP_SECONDS:
+        left = {*filter(is_alive, left), *find()}
+        if not left:
+            return
+        if time.monotonic() >= kill_at:
+            for process in left:
+                with suppress(psutil.Error):
+                    process.kill()
         time.sleep(0.05)
 
 
@@ -59,7 +71,9 @@ def is_alive(process: psutil.Process) -> bool:
 def main(socket_dir: str, lock: str) -> None:
     """The lock keeps a resume out of the run folder while anything could still write there."""
     with FileLock(lock):
-        sessions = [int(word) for word in ["", *sys.stdin][-1].split()]
+        sessions: list[int] = []
+        for line in sys.stdin:
+            sessions = [int(word) for word in line.split()]
         end(lambda: members(sessions, f"{socket_dir}/"), GRACE_SECONDS)
         shutil.rmtree(socket_dir, ignore_errors=True)
 

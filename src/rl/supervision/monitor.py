@@ -1,16 +1,17 @@
 """Shows what the services report, and finds out when one has failed or all have stalled."""
 
-import shutil
-import time
+from collections.abc import Mapping
 
 import msgspec
 
 from rl.console import RunConsole
-from rl.services.commands import is_replica
-from rl.services.processes import Processes
-from rl.services.stacks import dump_stacks
-from rl.supervision.restarts import ServiceFailure
-from rl.supervision.watchdog import Watchdog, is_stuck
+from rl.services.commands import is_replica, title
+from rl.services.service import Service
+from rl.supervision.clock import Clock
+from rl.supervision.decision import ServiceFailure
+from rl.supervision.inspector import Inspector
+from rl.supervision.remote import OtherMachines
+from rl.supervision.watchdog import Progress, Watchdog
 from rl_core.config import Config
 from rl_core.errors import InputError, NothingToLearn
 from rl_core.events import FATAL_KINDS, Event, decode_events
@@ -20,140 +21,188 @@ from rl_core.logs import quote_log
 from rl_core.run import history
 from rl_core.service import DISK_FULL
 
-NO_SPACE_BYTES = 2**16
+LOG_DELAY_SECONDS = 0.1  # in which a process's last output reaches its log
 
 
 class Monitor:
-    def __init__(self, config: Config, launch: Launch, processes: Processes, view: RunConsole) -> None:
-        self._folder, self._processes, self._view = launch.folder, processes, view
-        self._servers, self._needs_servers = dict(launch.servers), bool(launch.channels) and not config.is_sft
-        self._watchdog = Watchdog(config.stall_timeout, self._folder.logs, self.servers, processes)
-        self._events = {path: Tail(path) for path in self._folder.logs.glob("events*.jsonl")}
-        self._suspects: set[str] = set()
-        self._last_words: dict[str, Event] = {}
+    """Turns exit statuses, events and silence into a `ServiceFailure`. It restarts nothing itself."""
+
+    def __init__(
+        self,
+        config: Config,
+        launch: Launch,
+        services: Mapping[str, Service],
+        other_machines: OtherMachines,
+        inspector: Inspector,
+        console: RunConsole,
+        clock: Clock,
+    ) -> None:
+        self._folder = launch.folder
+        self._services = services
+        self._other_machines = other_machines
+        self._inspector = inspector
+        self._console = console
+        self._clock = clock
+        self._own_servers = dict(launch.servers)  # those of this machine, or the one that the user has attached
+        self._needs_remote_servers = launch.spans_machines and not config.is_sft
+        self._watchdog = Watchdog(config.stall_timeout, self._measure_progress, clock)
+
+        self._event_files = {path: Tail(path) for path in self._folder.logs.glob("events*.jsonl")}
+        self._fatal_events: dict[str, Event] = {}  # the first of each service
+        self._suspects: set[str] = set()  # the addresses of replicas that the orchestrator has stopped waiting for
         self._saw_server_error = False
-        self.has_worked = False  # until then, a crash lies in the set-up
+        self._is_loading_environments = False
+        self.has_trained = False  # until a step is done, a crash lies in the set-up
         self.go_back(launch.step)
 
-    def servers(self) -> dict[str, str]:
-        """The address of each replica."""
-        return self._servers | {f"inference at {url}": url for url in self._processes.remote_servers()}
+    def check(self) -> ServiceFailure | None:
+        """Shows what is new, and returns a failure if there is one."""
+        # The statuses come first, since a service reports its error before it exits.
+        statuses = {name: service.poll() for name, service in self._services.items() if service.is_started}
+        self.catch_up()
+        exits = {name: status for name, status in statuses.items() if status is not None and _is_fault(name, status)}
+        if not exits and not self._fatal_events:
+            return self._other_machines.failure() or self._stuck_replica() or self._stall()
 
-    def give_up(self, replica: str) -> None:
-        self._servers.pop(replica, None)
-        self._last_words.pop(replica, None)
+        if DISK_FULL in exits.values() or self._inspector.is_disk_full():
+            return ServiceFailure("trainer", f"the disk that holds {self._folder.path} is full. Make room.", final=True)
+        if self._fatal_events:
+            return self._reported_failure(next(iter(self._fatal_events.values())))
+        name = max(exits)  # the trainer before the orchestrator, and that before inference
+        return self._silent_exit(name, exits[name])
+
+    def catch_up(self) -> None:
+        """Shows the events and the steps that are new."""
+        for path in set(self._folder.logs.glob("events*.jsonl")) - self._event_files.keys():
+            self._event_files[path] = Tail(path, from_start=True)  # another machine has joined
+        event_lines = [line for tail in self._event_files.values() for line in tail.lines()]
+        step_lines = self._metrics_file.lines()
+
+        for event in decode_events(event_lines):
+            self._console.show_event(event)
+            self._note(event)
+        for row in map(msgspec.json.decode, step_lines):
+            self._console.show_step(row)
+            self.step = row["step"]
+            self.has_trained = True
+            self._saw_server_error = False
+        if event_lines or step_lines:
+            self._watchdog.feed()
+        self._console.refresh()
+
+    def servers(self) -> dict[str, str]:
+        """Returns the address of each replica, by its name."""
+        return self._own_servers | {f"inference at {url}": url for url in self._other_machines.servers()}
+
+    def are_servers_up(self) -> bool:
+        return all(map(self._inspector.is_healthy, self.servers().values()))
 
     def go_back(self, step: int) -> None:
-        self.step, self._metrics = step, Tail(self._folder.metrics)
-        self._view.recall(history.steps(self._folder))
+        """Takes up the run folder as it is now, with `step` as its last step."""
+        self.step = step
+        self._metrics_file = Tail(self._folder.metrics)
+        self._console.recall(history.steps(self._folder))
 
-    def forget(self, service: str) -> None:
-        """It starts anew."""
-        self._last_words.pop(service, None)
+    def forget_failure(self, service: str) -> None:
+        self._fatal_events.pop(service, None)
         self._watchdog.feed()
 
-    def catch_up(self) -> bool:
-        """Shows what is new, and returns whether there was any."""
-        for path in set(self._folder.logs.glob("events*.jsonl")) - self._events.keys():
-            self._events[path] = Tail(path, from_start=True)
-        events, rows = [line for tail in self._events.values() for line in tail.lines()], self._metrics.lines()
-        for event in decode_events(events):
-            self._view.show_event(event)
-            if event.kind == "suspect":
-                self._suspects.add(event.address)
-            elif event.kind == "server_error":
-                self._saw_server_error = True
-            elif event.kind == "status" and event.service == "orchestrator":
-                self._watchdog.trusts_environments = event.subject == "loading environments"
-            elif event.kind in FATAL_KINDS and event.service in self._processes.logs:  # else its machine sees to it
-                self._last_words.setdefault(event.service, event)
-        for row in map(msgspec.json.decode, rows):
-            self._view.show_step(row)
-            self.step, self.has_worked, self._saw_server_error = row["step"], True, False
-        if events or rows:
-            self._watchdog.feed()
-        self._view.refresh()
-        return bool(events or rows)
+    def forget_replica(self, name: str) -> None:
+        self._own_servers.pop(name, None)
+        self._fatal_events.pop(name, None)
 
-    def check(self) -> ServiceFailure | None:
-        self._processes.keep_reaper()
-        # First, since a service reports its error before it exits.
-        exits = self._processes.exits()
+    def quiet_seconds(self) -> float:
+        """Returns for how long nothing has progressed, and says nothing about it."""
         self.catch_up()
-        ended = [name for name in sorted(exits, reverse=True) if exits[name] or (is_replica(name) and exits[name] == 0)]
-        if not (self._last_words or ended):
-            return self._processes.trouble() or self._suspected() or self._stall()
-        if DISK_FULL in exits.values() or shutil.disk_usage(self._folder.path).free < NO_SPACE_BYTES:
-            return ServiceFailure("trainer", f"the disk that holds {self._folder.path} is full. Make room.", final=True)
-        if self._last_words:
-            return self._reported(next(iter(self._last_words.values())))
-        name, status = ended[0], exits[ended[0]] or 0
-        time.sleep(0.1)  # its last output may be on its way to the log
-        text = f"the {title(name)} {self._processes.describe_exit(name, status)}"
-        return ServiceFailure(name, text, final=status > 0 and not self.has_worked)
+        self._watchdog.alarm()
+        return self._watchdog.quiet_seconds
 
-    def may_wait(self, seconds: float | None) -> bool:
-        """For a save. With `seconds` the failure before it has been shown, so nothing more is said."""
+    def has_stalled(self) -> bool:
+        """Tells whether the watchdog's deadline has come, and if so shows why."""
         self.catch_up()
-        if seconds is not None:
-            self._watchdog.alarm()
-            return self._watchdog.quiet < seconds
-        if failure := self._stall():
-            self._view.warn(failure.text)
-        return not failure
+        failure = self._stall()
+        if failure:
+            self._console.warn(failure.text)
+        return failure is not None
 
-    def _reported(self, event: Event) -> ServiceFailure:
-        name, logs = event.service, f"Logs: {self._folder.logs}"
+    def _note(self, event: Event) -> None:
+        if event.kind == "suspect":
+            self._suspects.add(event.address)
+        elif event.kind == "server_error":
+            self._saw_server_error = True
+        elif event.kind == "status" and event.service == "orchestrator":
+            self._is_loading_environments = event.subject == "loading environments"
+        elif event.kind in FATAL_KINDS and event.service in self._services:  # a remote replica is its machine's care
+            self._fatal_events.setdefault(event.service, event)
+
+    def _measure_progress(self) -> Progress:
+        return self._inspector.progress(self.servers(), with_environments=self._is_loading_environments)
+
+    def _reported_failure(self, event: Event) -> ServiceFailure:
+        name = event.service
+        where_logs_are = f"Logs: {self._folder.logs}"
         if event.kind == "bad_input":
             return ServiceFailure(name, event.text, InputError, final=True, follow_up=event.follow_up)
         if event.kind == "stopped":
-            return ServiceFailure(name, event.text, NothingToLearn, final=True, follow_up=logs)
+            return ServiceFailure(name, event.text, NothingToLearn, final=True, follow_up=where_logs_are)
         text = f"the {title(name)} failed: {event.text}"
         # vLLM answers for a crashed engine with "see stack trace (above)".
-        if self._saw_server_error and "inference" in self._processes.running:
+        if self._saw_server_error and self._is_started("inference"):
             text += "\n" + quote_log(self._folder.log("inference"))
-        final = event.kind == "failure" or not self.has_worked
-        return ServiceFailure(name, text, final=final, cause=event.text, follow_up=logs)
+        final = event.kind == "failure" or not self.has_trained
+        return ServiceFailure(name, text, final=final, cause=event.text, follow_up=where_logs_are)
 
-    def _suspected(self) -> ServiceFailure | None:
-        """A replica that the orchestrator has stopped waiting for."""
-        address = self._suspects.pop() if self._suspects else ""
-        if address in self._processes.remote_servers():
-            self._processes.suspect(address)
-        elif (name := next((name for name in self._servers if self._servers[name] == address), "")) and is_stuck(
-            address
-        ):
-            stacks = dump_stacks(self._processes, self._folder, aborted=[name])
-            return ServiceFailure(name, f"the {title(name)} is stuck. Its stacks are in {stacks}")
+    def _silent_exit(self, name: str, status: int) -> ServiceFailure:
+        self._clock.sleep(LOG_DELAY_SECONDS)
+        text = f"the {title(name)} {self._services[name].describe_exit(status)}"
+        was_killed = status < 0
+        return ServiceFailure(name, text, final=status != 0 and not was_killed and not self.has_trained)
+
+    def _stuck_replica(self) -> ServiceFailure | None:
+        """Follows up one of the orchestrator's suspicions."""
+        if not self._suspects:
+            return None
+        address = self._suspects.pop()
+        if address in self._other_machines.servers():
+            self._other_machines.suspect(address)
+        for name, own_address in self._own_servers.items():
+            if own_address == address and self._inspector.is_stuck(address):
+                stacks = self._inspector.dump_stacks(aborted=[name])
+                return ServiceFailure(name, f"the {title(name)} is stuck. Its stacks are in {stacks}")
         return None
 
     def _stall(self) -> ServiceFailure | None:
-        watchdog = self._watchdog
-        if not (alarm := watchdog.alarm()):
-            return None
-        frozen = watchdog.frozen()
-        waits = "\n".join([*self._view.waits(), *watchdog.findings(frozen)])
-        if alarm == "notice":
-            self._view.warn(f"nothing has progressed for {watchdog.quiet:.0f} s.\n{waits}")
+        alarm = self._watchdog.alarm()
+        if alarm is None:
             return None
         servers = self.servers()
-        stuck = [name for name, address in servers.items() if is_stuck(address)]
-        stacks = dump_stacks(self._processes, self._folder, aborted=stuck[:1])
-        remote = [servers[name] for name in stuck if name not in self._servers]
-        for address in remote:
-            self._processes.suspect(address)
-        watchdog.feed()
+        frozen = self._inspector.frozen_processes()
+        waits = "\n".join([*self._console.waits(), *self._inspector.describe_servers(servers), *frozen])
+        if alarm == "notice":
+            self._console.warn(f"nothing has progressed for {self._watchdog.quiet_seconds:.0f} s.\n{waits}")
+            return None
+
+        stuck = [name for name, address in servers.items() if self._inspector.is_stuck(address)]
+        stacks = self._inspector.dump_stacks(aborted=stuck[:1])
+        stuck_elsewhere = [name for name in stuck if name not in self._own_servers]
+        for name in stuck_elsewhere:
+            self._other_machines.suspect(servers[name])
+        self._watchdog.feed()
+
+        culprit = stuck[0] if stuck else "trainer"
+        is_attached = bool(stuck) and not stuck_elsewhere and not self._is_started(culprit)  # we cannot restart it
+        has_no_server = self._needs_remote_servers and not servers
         text = (
-            f"nothing has progressed for {watchdog.timeout:g} s. If that is normal here, raise stall_timeout.\n"
+            f"nothing has progressed for {self._watchdog.timeout:g} s. If that is normal here, raise stall_timeout.\n"
             f"{waits}\nEvery stack is in {stacks}"
         )
-        culprit = next(iter(stuck), "trainer")
-        attached = bool(stuck) and not remote and culprit not in self._processes.running
-        cause = "" if frozen else f"a stall of the {culprit}"
-        return ServiceFailure(
-            culprit, text, final=attached or (self._needs_servers and not servers), cause=cause, stalled=True
-        )
+        cause = "" if frozen else f"a stall of the {culprit}"  # a signal from outside is no bug that would return
+        return ServiceFailure(culprit, text, final=is_attached or has_no_server, cause=cause, can_still_save=True)
+
+    def _is_started(self, name: str) -> bool:
+        return name in self._services and self._services[name].is_started
 
 
-def title(service: str) -> str:
-    return service.replace("inference-", "inference replica ") if service != "inference" else "inference server"
+def _is_fault(service: str, status: int) -> bool:
+    """The trainer and the orchestrator exit with 0 when they are done. A replica should never exit."""
+    return status != 0 or is_replica(service)

@@ -1,191 +1,189 @@
-"""Keeps the services running until the orchestrator is done. What dies or stalls is started again.
+"""Keeps the services running until the orchestrator is done.
 
+The monitor finds a failure, `decision.py` says what follows, and the supervisor does it.
 A new inference server gets its weights back from the orchestrator, so no step is lost.
 The trainer and the orchestrator share a checkpoint, so when either fails, both go back to it.
-A vLLM that would end the run before its first step is replaced by a slower engine, if `fallback.py` offers one.
 """
 
-import asyncio
 import secrets
-import signal
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-import msgspec
+from msgspec.structs import replace
 
 from rl.console import RunConsole
-from rl.services.commands import ServiceCommand, is_replica
+from rl.services.commands import is_replica, title
 from rl.services.fallback import Fallback
-from rl.services.processes import Processes
-from rl.supervision.monitor import Monitor, title
-from rl.supervision.restarts import Restarts, ServiceFailure
+from rl.services.service import Service
+from rl.supervision.clock import Clock
+from rl.supervision.decision import Action, RestartHistory, ServiceFailure, Situation, decide
+from rl.supervision.monitor import Monitor
 from rl.supervision.rewind import release_weights, rewind
 from rl_core.config import Config
 from rl_core.errors import InputError, Interrupted, RunError
 from rl_core.events import Reporter
 from rl_core.launch import Launch
-from rl_core.network.client import InferenceClient
 from rl_core.run import checkpoints, history
 
 POLL_SECONDS = 0.2
-ECHO_SECONDS = 0.2  # a wrapper such as uv may pass on the Ctrl-C that we also got from the terminal
-SAVE_SECONDS = 60  # for a save after a failure, at most
-SEAL_SECONDS = 10  # that the orchestrator gets once the trainer has ended
+SAVE_SECONDS = 60  # without progress, after which a save that follows a failure is given up
+COMMIT_SECONDS = 10  # that the orchestrator gets to commit a checkpoint, once the trainer has died
 
 
+@dataclass
 class Supervisor:
-    def __init__(
-        self,
-        config: Config,
-        launch: Launch,
-        services: Mapping[str, ServiceCommand],
-        fallbacks: list[Fallback],
-        processes: Processes,
-        view: RunConsole,
-    ) -> None:
-        self._config, self._launch, self._folder = config, launch, launch.folder
-        self._services, self._processes, self._view = dict(services), processes, view
-        self._fallbacks = fallbacks
-        self._monitor = Monitor(config, launch, processes, view)
-        self._restarts = Restarts(config.max_restarts)
-        self._trains = "trainer" in services and not launch.dry_run
-        self._told_to_stop = 0.0  # when
+    """Starts the services, and starts again those that die or stall."""
 
-    def run(self, inference_first: bool) -> None:
-        with self._catching_signals():
-            self._launch.save()
-            self._start("orchestrator")
-            for name in filter(is_replica, self._services):
-                self._start(name)
-            if inference_first:
-                self._supervise(
-                    lambda: all(asyncio.run(_is_healthy(each)) for each in self._monitor.servers().values())
-                )
-            if "trainer" not in self._processes.exits():
-                self._start("trainer")
-            self._supervise(lambda: False)
-            if self._trains and not self._folder.final.exists():
-                raise Interrupted("stopped.")
+    config: Config
+    launch: Launch
+    services: dict[str, Service]  # the monitor watches the same dictionary
+    fallbacks: list[tuple[Fallback, Service]]  # in the order in which they replace a vLLM that cannot start
+    monitor: Monitor
+    console: RunConsole
+    clock: Clock
+    is_told_to_stop: Callable[[], bool]
+    _restarts: RestartHistory = field(default_factory=RestartHistory)
 
-    def _supervise(self, enough: Callable[[], bool]) -> None:
-        while not self._told_to_stop:
-            # First, so that all that was written before it held is shown.
-            done = self._processes.running["orchestrator"].poll() == 0 or enough()
-            failure = self._monitor.check()
-            if done or (failure and self._trains and self._folder.final.exists() and not failure.final):
+    def run(self, inference_first: bool = False) -> None:
+        """Returns when the orchestrator has ended well. Otherwise it raises an error that says why not."""
+        self._start("orchestrator")
+        for name in filter(is_replica, self.services):
+            self._start(name)
+        if inference_first:  # vLLM measures the GPU's free memory, which a loading trainer would disturb
+            self._supervise(until=self.monitor.are_servers_up)
+        if "trainer" in self.services and not self.services["trainer"].is_started:
+            self._start("trainer")
+        self._supervise(until=lambda: False)
+        if self._trains and not self._has_result():
+            raise Interrupted("stopped.")
+
+    @property
+    def _trains(self) -> bool:
+        """An eval and a dry run do not, so they have nothing to save or to go back to."""
+        return "trainer" in self.services and not self.launch.dry_run
+
+    def _has_result(self) -> bool:
+        return self.launch.folder.final.exists()
+
+    def _supervise(self, until: Callable[[], bool]) -> None:
+        while not self.is_told_to_stop():
+            # This is asked before the check, which then shows all that the services wrote until they were done.
+            is_done = self.services["orchestrator"].poll() == 0 or until()
+            failure = self.monitor.check()
+            if is_done:
                 return
-            if failure and not self._told_to_stop:
+            if failure and not failure.final and self._trains and self._has_result():
+                return  # only the clearing up has failed
+            if failure and not self.is_told_to_stop():
                 self._recover(failure)
-            time.sleep(POLL_SECONDS)
-        if not self._trains:
-            raise Interrupted("stopped.")
-        self._view.say("stopping: the step in training is finished and saved. Ctrl-C again exits at once.", "yellow")
-        self._save(None)
-        if not self._folder.final.exists():
-            raise Interrupted("stopped.")
+            self.clock.sleep(POLL_SECONDS)
+        self._stop_in_good_order()
 
     def _recover(self, failure: ServiceFailure) -> None:
-        """Returns once what failed has been started again, or raises why it is not."""
-        name, alone = failure.service, is_replica(failure.service)
-        if failure.stalled and not alone:
-            self._save(min(SAVE_SECONDS, self._config.stall_timeout))
-        saved = history.last_saved_step(self._folder)
-        refusal = self._restarts.refusal(failure, self._monitor.step, saved)
-        if refusal is not None and alone and self._fallbacks and not self._monitor.has_worked:
-            self._fall_back(failure)
-            return
-        if refusal is not None and alone and self._monitor.step and len(self._monitor.servers()) > 1:
-            self._view.note_restart(f"{failure.text}\nThe run goes on without it.")
-            self._processes.end(name)
-            self._monitor.give_up(name)
-            return
-        if refusal is not None or not (alone or self._trains):
-            if alone:
-                self._save(min(SAVE_SECONDS, self._config.stall_timeout))
-            raise failure.kind(f"{failure.text}\n{refusal or ''}".strip(), failure.follow_up)
-        self._view.note_restart(f"{failure.text}\n{failure.follow_up}".strip())
-        if alone:
-            self._processes.end(name)
-            self._view.say(f"restarting the {title(name)}. No step is lost.", "yellow")
-            self._start(name)
-        elif not self._folder.final.exists():
-            self._roll_back()
+        """Returns once the run can go on, or raises why it cannot."""
+        name = failure.service
+        if failure.can_still_save and not is_replica(name):
+            self._save_after_failure()
+        decision = decide(failure, self._situation(), self._restarts)
+        self._restarts = decision.history
+
+        match decision.action:
+            case Action.RESTART_REPLICA:
+                self.console.note_restart(f"{failure.text}\n{failure.follow_up}".strip())
+                self._stop(name)
+                self.console.say(f"restarting the {title(name)}. No step is lost.", "yellow")
+                self._start(name)
+            case Action.FALL_BACK:
+                self._fall_back(failure)
+            case Action.DROP_REPLICA:
+                self.console.note_restart(f"{failure.text}\nThe run goes on without it.")
+                self._stop(name)
+                self.monitor.forget_replica(name)
+            case Action.ROLL_BACK:
+                self.console.note_restart(f"{failure.text}\n{failure.follow_up}".strip())
+                if not self._has_result():  # the save may have been of the last step
+                    self._roll_back()
+            case Action.END_RUN:
+                if is_replica(name):  # the trainer and the orchestrator still work
+                    self._save_after_failure()
+                raise failure.error_type(f"{failure.text}\n{decision.reason}".strip(), failure.follow_up)
+
+    def _situation(self) -> Situation:
+        return Situation(
+            step=self.monitor.step,
+            saved_step=history.last_saved_step(self.launch.folder),
+            max_restarts=self.config.max_restarts,
+            can_roll_back=self._trains,
+            can_fall_back=bool(self.fallbacks) and not self.monitor.has_trained,
+            can_spare_replica=self.monitor.step > 0 and len(self.monitor.servers()) > 1,
+        )
 
     def _fall_back(self, failure: ServiceFailure) -> None:
-        fallback, name = self._fallbacks.pop(0), failure.service
-        self._processes.end(name)
+        name = failure.service
+        fallback, service = self.fallbacks.pop(0)
+        self._stop(name)
         text = f"{failure.text}\nThe run goes on with {fallback.name}, {fallback.cost}."
-        Reporter(self._folder.events, name).write("warning", text)
-        self._view.fallback = f"vLLM failed to start, so {fallback.name} sampled, {fallback.cost}"
-        self._launch = msgspec.structs.replace(self._launch, sizes=fallback.sizes)
-        self._launch.save()
-        self._services[name] = fallback.service
-        self._restarts = Restarts(self._config.max_restarts)
+        Reporter(self.launch.folder.events, name).write("warning", text)
+        self.console.fallback = f"vLLM failed to start, so {fallback.name} sampled, {fallback.cost}"
+        self.launch = replace(self.launch, sizes=fallback.sizes)
+        self.services[name] = service
         self._start(name)
 
     def _roll_back(self) -> None:
-        self._processes.end("trainer")
-        self._processes.end("orchestrator")
-        self._monitor.catch_up()
+        folder = self.launch.folder
+        self._stop("trainer")
+        self._stop("orchestrator")
+        self.monitor.catch_up()
         try:
-            checkpoint = checkpoints.newest(self._folder, self._view.warn)
-        except InputError as error:
+            checkpoint = checkpoints.newest(folder, self.console.warn)
+        except InputError as error:  # the user has done nothing wrong here
             raise RunError(str(error)) from None
         step = checkpoint.step if checkpoint else 0
-        release_weights(self._folder, self._monitor.servers().values())
-        rewind(self._folder, step)
-        self._launch = msgspec.structs.replace(self._launch, step=step, restarted=True, attempt=secrets.token_hex(8))
-        self._launch.save()
-        self._monitor.go_back(step)
+
+        release_weights(folder, self.monitor.servers().values())
+        rewind(folder, step)
+        self.launch = replace(self.launch, step=step, restarted=True, attempt=secrets.token_hex(8))
+        self.monitor.go_back(step)
         where = f"the checkpoint of step {step}" if step else "the start, since there is no checkpoint yet"
-        self._view.say(f"restarting the trainer and the orchestrator from {where}", "yellow")
+        self.console.say(f"restarting the trainer and the orchestrator from {where}", "yellow")
         self._start("orchestrator")
         self._start("trainer")
 
-    def _start(self, name: str) -> None:
-        if service := self._services.get(name):
-            self._monitor.forget(name)
-            self._processes.start(name, service)
+    def _stop_in_good_order(self) -> None:
+        if self._trains:
+            text = "stopping: the step in training is finished and saved. Ctrl-C again exits at once."
+            self.console.say(text, "yellow")
+            self._save(gives_up=self.monitor.has_stalled)
+        if not (self._trains and self._has_result()):
+            raise Interrupted("stopped.")
 
-    def _save(self, seconds: float | None) -> None:
-        """Asks for a checkpoint of the step that the trainer has reached. The orchestrator then ends.
+    def _save_after_failure(self) -> None:
+        patience = min(SAVE_SECONDS, self.config.stall_timeout)
+        self._save(gives_up=lambda: self.monitor.quiet_seconds() >= patience)
 
-        It gives up after so many seconds without progress, or without `seconds` when the watchdog does.
-        """
-        orchestrator = self._processes.running.get("orchestrator")
-        if not (self._trains and orchestrator and "trainer" in self._processes.exits()):
+    def _save(self, gives_up: Callable[[], bool]) -> None:
+        """Asks for a checkpoint of the step that the trainer has reached. The orchestrator then ends."""
+        if not self._trains:
             return
-        orchestrator.send_signal(signal.SIGTERM)
-        alone = 0.0
-        self._monitor.forget("trainer")
-        while orchestrator.poll() is None and alone < SEAL_SECONDS and self._monitor.may_wait(seconds):
-            time.sleep(POLL_SECONDS)
-            alone += POLL_SECONDS * bool(self._processes.exits()["trainer"])
-        self._monitor.catch_up()
+        orchestrator, trainer = self.services["orchestrator"], self.services["trainer"]
+        if not (orchestrator.is_started and trainer.is_started):
+            return
+        orchestrator.ask_to_finish()
+        self.monitor.forget_failure("trainer")
+        seconds_without_trainer = 0.0
+        while orchestrator.poll() is None and seconds_without_trainer < COMMIT_SECONDS and not gives_up():
+            self.clock.sleep(POLL_SECONDS)
+            if trainer.poll() not in (None, 0):
+                seconds_without_trainer += POLL_SECONDS
+        self.monitor.catch_up()
 
-    @contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        def stop(*_: object) -> None:
-            if self._told_to_stop and time.monotonic() - self._told_to_stop > ECHO_SECONDS:
-                raise KeyboardInterrupt
-            self._told_to_stop = self._told_to_stop or time.monotonic()
+    # A replica on another machine is not among `services`. The monitor has asked that machine to restart it.
 
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, stop)
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup. It may come twice
-            signal.signal(signal.SIGHUP, lambda *_: None if self._told_to_stop else stop())
-        try:
-            yield
-        finally:
-            interrupt_on_signals()
+    def _start(self, name: str) -> None:
+        if name in self.services:
+            self.monitor.forget_failure(name)
+            self.services[name].start(self.launch)
 
-
-def interrupt_on_signals() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts background jobs, and so theirs, deaf to SIGINT
-        signal.signal(number, signal.default_int_handler)
-
-
-async def _is_healthy(address: str) -> bool:
-    async with InferenceClient(address) as client:
-        return await client.is_healthy()
+    def _stop(self, name: str) -> None:
+        if name in self.services:
+            self.services[name].stop()

@@ -5,6 +5,9 @@ import pytest
 
 from rl.services.commands import ServiceCommand
 from rl.services.processes import Processes
+from rl.supervision.clock import Clock
+from rl.supervision.inspector import Inspector
+from rl.supervision.remote import NoOtherMachines
 from rl.supervision.watchdog import Watchdog
 from rl_core.run.folder import RunFolder
 
@@ -26,7 +29,8 @@ def test_a_download_is_progress_but_logging_or_spinning_is_not(work, tmp_path, m
         if "environment" in work:
             command[-1] = f"import os; os.fork() and os.wait()\n{command[-1]}"
         processes.start("orchestrator", ServiceCommand(command, {}, folder.log("trainer"), []))
-        watchdog, alarms = Watchdog(2, folder.logs, dict, processes), []
+        inspector = Inspector(processes, NoOtherMachines(), folder)
+        watchdog, alarms = Watchdog(2, lambda: inspector.progress({}, with_environments=False), Clock()), []
         for _ in range(50 if work == "downloading" else 600):
             time.sleep(0.1)
             alarms += filter(None, [watchdog.alarm()])
