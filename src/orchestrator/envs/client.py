@@ -15,6 +15,7 @@ from pathlib import Path
 from orchestrator.envs.process import WorkerProcess
 from orchestrator.envs.scores import Exchanges, GroupOutcome, RewardScale
 from orchestrator.envs.transcript import Transcript
+from orchestrator.worker.deltas import TurnCodec
 from orchestrator.worker.protocol import (
     Cancel,
     Failure,
@@ -23,6 +24,7 @@ from orchestrator.worker.protocol import (
     Loaded,
     Notice,
     Outcome,
+    PackedRequest,
     Ping,
     Reply,
     RunGroup,
@@ -47,6 +49,7 @@ class _GroupAttempt:
     number: int
     transcript: Transcript
     answer_turn: AnswerTurn
+    codecs: dict[int, TurnCodec]  # by the rollout's number
     result: asyncio.Future[GroupDone | None] = field(default_factory=asyncio.Future)  # None if the worker has died
     model_calls: set[asyncio.Task[None]] = field(default_factory=set)  # that are under way
 
@@ -141,9 +144,11 @@ class EnvClient:
     ) -> _GroupAttempt:
         await self._worker_is_ready.wait()
         transcript.begin_attempt(rollouts)
-        attempt = _GroupAttempt(next(self._attempt_numbers), transcript, answer_turn)
-        self._attempts[attempt.number] = attempt
-        self._worker.send(RunGroup(attempt.number, split, row, rollouts))
+        number = next(self._attempt_numbers)
+        codecs = {rollout: TurnCodec(number, rollout) for rollout in rollouts}
+        attempt = _GroupAttempt(number, transcript, answer_turn, codecs)
+        self._attempts[number] = attempt
+        self._worker.send(RunGroup(number, split, row, rollouts))
         return attempt
 
     async def _wait_for(self, attempt: _GroupAttempt) -> GroupDone | None:
@@ -221,9 +226,10 @@ class EnvClient:
         """Handles the worker's messages. It ignores those about a group that has been cancelled."""
         async for message in self._worker.messages():
             match message:
-                case TurnRequest() if message.group in self._attempts:
+                case PackedRequest() if message.group in self._attempts:
                     attempt = self._attempts[message.group]
-                    model_call = tasks.create_task(self._answer(message, attempt))
+                    request = attempt.codecs[message.rollout].unpack_request(message)
+                    model_call = tasks.create_task(self._answer(request, attempt))
                     attempt.model_calls.add(model_call)
                     model_call.add_done_callback(attempt.model_calls.discard)
                 case GroupDone() if message.group in self._attempts:
@@ -264,7 +270,7 @@ class EnvClient:
             reply = await attempt.answer_turn(request, transcript.histories[request.rollout])
             if not reply.error:
                 transcript.add(request, reply)
-        self._worker.send(reply)
+        self._worker.send(attempt.codecs[request.rollout].pack_reply(reply))
 
     async def _kill_if_hung(self) -> None:
         """Kills a worker in which some call has stopped the whole event loop. Any other wait it times by itself."""

@@ -4,6 +4,7 @@ orchestrator:  Load,          RunGroup,               Reply, ...
 worker:              Loaded,            TurnRequest,             GroupDone
 
 Chat messages and tools are in the form of OpenAI's chat API.
+On the socket, a TurnRequest and a Reply are packed, so that they do not repeat earlier turns: see deltas.py.
 """
 
 import asyncio
@@ -108,6 +109,37 @@ class Reply:
     too_long: bool = False  # whether the error is that the prompt leaves no room for a reply
 
 
+@dataclass
+class Delta:
+    """Stands for a list that begins as an earlier list of the same rollout does."""
+
+    base: int  # which of the lists that both ends remember
+    shared: int  # how many items to take from its start
+    added: list[Any]  # the items that follow those
+
+
+@dataclass
+class PackedRequest:
+    """Carries a TurnRequest over the socket."""
+
+    call: int
+    group: int
+    rollout: int
+    chat: Delta  # of the list of tools, followed by the messages
+    keeps_thinking: bool
+
+
+@dataclass
+class PackedReply:
+    """Carries a Reply over the socket."""
+
+    group: int
+    rollout: int
+    reply: Reply  # without its ids
+    ids: Delta  # of the prompt's ids, followed by the sampled ids
+    prompt_length: int
+
+
 CallModel = Callable[[list[Json], list[Json]], Awaitable[Reply]]  # takes one rollout's messages and tools
 
 
@@ -159,8 +191,8 @@ class GroupDone:
     answer: str = ""  # the example's reference answer
 
 
-MESSAGE_TYPES = (Load, Loaded, Notice, RunGroup, Cancel, Ping, TurnRequest, Reply, GroupDone)
-FIELD_TYPES = (Failure, RewardPart, ScoredRollout)
+MESSAGE_TYPES = (Load, Loaded, Notice, RunGroup, Cancel, Ping, PackedRequest, PackedReply, GroupDone)
+FIELD_TYPES = (Delta, Reply, Failure, RewardPart, ScoredRollout)
 TYPES_BY_NAME = {each.__name__: each for each in MESSAGE_TYPES + FIELD_TYPES}
 
 

@@ -2,15 +2,36 @@
 
 import asyncio
 import socket
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any
 
 from orchestrator.worker import protocol
 from orchestrator.worker.blame import describe
+from orchestrator.worker.deltas import TurnCodec
 from orchestrator.worker.loading import LoadedEnvironment
-from orchestrator.worker.protocol import Cancel, GroupDone, Json, Loaded, Notice, Ping, Reply, RunGroup, TurnRequest
+from orchestrator.worker.protocol import (
+    Cancel,
+    GroupDone,
+    Json,
+    Loaded,
+    Notice,
+    PackedReply,
+    Ping,
+    Reply,
+    RunGroup,
+    TurnRequest,
+)
 from rl_core.stacks import print_stacks_on_request
+
+
+@dataclass
+class _RunningGroup:
+    """Holds the task that runs a group, and a codec for each of its rollouts."""
+
+    task: asyncio.Task[None]
+    codecs: dict[int, TurnCodec]  # by the rollout's number
 
 
 class WorkerServer:
@@ -20,7 +41,7 @@ class WorkerServer:
         self._runner = environment.runner
         self._looks_for_thinking = environment.looks_for_thinking
         self._examples = examples  # by split
-        self._groups: dict[int, asyncio.Task[None]] = {}  # by the group's number
+        self._groups: dict[int, _RunningGroup] = {}  # by the group's number
         self._awaited_replies: dict[int, asyncio.Future[Reply]] = {}  # by the call's number
         self._call_numbers = count()
         self._sent_warnings: set[str] = set()
@@ -36,27 +57,29 @@ class WorkerServer:
                 match message:
                     case RunGroup():
                         self._start_group(message, tasks)
-                    case Reply():
+                    case PackedReply() if message.group in self._groups:
                         self._receive_reply(message)
                     case Cancel() if message.group in self._groups:
-                        self._groups[message.group].cancel()
+                        self._groups[message.group].task.cancel()
                     case Ping():
                         self._send(message)
-            for task in self._groups.values():
-                task.cancel()
+            for group in self._groups.values():
+                group.task.cancel()
 
     def _start_group(self, request: RunGroup, tasks: asyncio.TaskGroup) -> None:
+        codecs = {rollout: TurnCodec(request.group, rollout) for rollout in request.rollouts}
         task = tasks.create_task(self._run_group(request))
-        self._groups[request.group] = task
+        self._groups[request.group] = _RunningGroup(task, codecs)
         task.add_done_callback(lambda _: self._groups.pop(request.group))
 
     async def _run_group(self, request: RunGroup) -> None:
         example = self._examples[request.split][request.row]
-        model_calls = [partial(self._call_model, request.group, rollout) for rollout in request.rollouts]
+        group = self._groups[request.group]
+        model_calls = [partial(self._call_model, group.codecs[rollout]) for rollout in request.rollouts]
         try:
             outcomes = await self._runner.run_group(example, model_calls, self._warn_once)
         except asyncio.CancelledError as error:
-            if self._groups[request.group].cancelling():
+            if group.task.cancelling():
                 raise
             # Nobody cancelled the group: the environment awaited a task that it had cancelled.
             outcomes = [describe("the environment", error)] * len(request.rollouts)
@@ -64,17 +87,21 @@ class WorkerServer:
         example_id = self._runner.example_id(example, request.row)
         self._send(GroupDone(request.group, example_id, outcomes, "" if answer is None else str(answer)))
 
-    async def _call_model(self, group: int, rollout: int, messages: list[Json], tools: list[Json]) -> Reply:
+    async def _call_model(self, codec: TurnCodec, messages: list[Json], tools: list[Json]) -> Reply:
         call = next(self._call_numbers)
         keeps_thinking = self._looks_for_thinking or _asks_for_thinking(messages)
-        self._send(TurnRequest(call, group, rollout, messages, tools, keeps_thinking))
+        request = TurnRequest(call, codec.group, codec.rollout, messages, tools, keeps_thinking)
+        self._send(codec.pack_request(request))
         self._awaited_replies[call] = asyncio.Future()
         try:
             return await self._awaited_replies[call]
         finally:
             del self._awaited_replies[call]
 
-    def _receive_reply(self, reply: Reply) -> None:
+    def _receive_reply(self, packed: PackedReply) -> None:
+        # Even a reply that nobody awaits is unpacked, because the next one may build on it.
+        codec = self._groups[packed.group].codecs[packed.rollout]
+        reply = codec.unpack_reply(packed)
         awaited = self._awaited_replies.get(reply.call)
         if awaited and not awaited.done():  # or else the call was cancelled
             awaited.set_result(reply)
