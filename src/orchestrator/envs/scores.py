@@ -153,7 +153,7 @@ def _is_within(value: float, bounds: Range) -> bool:
 
 def _applicable_weights(rollouts: list[ScoredRollout]) -> list[float]:
     """Returns the weights of the functions that apply to an example: all but those that returned None throughout."""
-    applicable = set()
+    applicable: set[str] = set()
     for rollout in rollouts:
         applicable.update(part.name for part in rollout.parts if part.value is not None or part.failure)
     # The rollouts may have met different functions. The one that has met the most stands for the example.
