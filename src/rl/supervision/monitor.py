@@ -53,7 +53,9 @@ class Monitor:
         self._saw_server_error = False
         self._is_loading_environments = False
         self.has_trained = False  # until a step is done, a crash lies in the set-up
-        self.go_back(launch.step)
+        self.step = launch.step
+        self._metrics_file = Tail(self._folder.metrics)
+        self._console.recall(history.steps(self._folder))
 
     def check(self) -> ServiceFailure | None:
         """Shows what is new, and returns a failure if there is one."""
