@@ -12,6 +12,7 @@ from typing import Any, Literal, overload
 
 from rl.bundling.bundle import Bundle, Rows
 from rl.bundling.modules import Module
+from rl.jobs import dry_run as dry_running
 from rl.jobs import home
 from rl.jobs import submit as jobs
 from rl.jobs.run import Run
@@ -68,8 +69,8 @@ def train(
     resolved = _resolve(config, bundle, settings | {"model": model, "name": name, "loss": None if function else loss})
     jobs.check_names(resolved.model_copy(update={"env": [], "eval": None}) if bundle.env_name else resolved)
     if dry_run:
-        return jobs.dry_run(resolved, bundle.furnish) | {"bundled": bundle.names}
-    return jobs.submit(resolved, furnish=bundle.furnish)
+        return dry_running.dry_run(resolved, bundle.write) | {"bundled": bundle.names}
+    return jobs.submit(resolved, write_bundle=bundle.write)
 
 
 def evaluate(
@@ -92,12 +93,12 @@ def evaluate(
     )
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "config.toml")
-        file.write_text(bundle.furnish(resolved, Path(scratch, "bundle")).to_toml(), encoding="utf-8")
+        file.write_text(bundle.write(resolved, Path(scratch, "bundle")).to_toml(), encoding="utf-8")
         flags = ["--json", f"-n={num_examples}", *[f"--output-dir={resolved.output_dir}"] * ("output_dir" in settings)]
         command = [sys.executable, "-P", "-m", "rl", "eval", "@", str(file), *flags]
         done = subprocess.run(
             command,
-            env=home.with_secrets(),
+            env=home.variables_with_secrets(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",

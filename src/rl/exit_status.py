@@ -11,8 +11,8 @@ from rl_core.secrets import redact
 
 
 @contextmanager
-def exiting() -> Iterator[None]:
-    """Turns what we can explain into a message and an exit status."""
+def exit_on_error() -> Iterator[None]:
+    """Ends the process without a traceback if the block raises an error that has an explanation."""
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         yield
@@ -23,13 +23,13 @@ def exiting() -> Iterator[None]:
         print(f"error: {redact(str(error))}", file=sys.stderr)
         sys.exit(error.status)
     except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes stdout once more as it exits
+        sys.exit(RunError.status)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         print("error: the disk is full. Make room, and try again.", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(RunError.status)
     except KeyboardInterrupt:
         print("interrupted.", file=sys.stderr)
         sys.exit(Interrupted.status)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
-from rl.export.export import export_command
+from rl.export.export import export
 from rl_checks import models, reference
 from rl_core.config import Sampling
 from rl_core.errors import RunError
@@ -223,7 +223,7 @@ def test_a_checkpoint_that_is_pruned_during_its_export_is_not_exported_in_part(c
 
     monkeypatch.setattr(shutil, "copyfile", copy_and_prune)
     with pytest.raises(RunError, match="step_28 was removed"):
-        export_command([str(run), "--step=28", f"--output={tmp_path / 'a'}"])
+        export(run, tmp_path / "a", step="28")
     assert [*tmp_path.iterdir()] == [run]
 
 

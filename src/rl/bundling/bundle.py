@@ -56,7 +56,7 @@ class Bundle:
             self._files |= modules.read(path)
         self.names = sorted({*self._files, *(name for writer in self._writers.values() for name in writer.defined)})
 
-    def furnish(self, config: Config, folder: Path) -> Config:
+    def write(self, config: Config, folder: Path) -> Config:
         for name, data in self._files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(data)

@@ -1,1 +1,4 @@
-"""The `rl` command and its subcommands. Each reads its arguments, calls one function, and prints the result."""
+"""Defines the `rl` command. Each subcommand reads its arguments, calls one function, and prints the result.
+
+To add a command, write a click command in a module here, and list it in `main.COMMANDS`.
+"""

@@ -1,55 +1,62 @@
-"""The text of `rl --help`, with every key from the schema."""
+"""Writes the parts of `rl --help` that click does not: how settings are given, and every key of the schema."""
 
 import json
 import textwrap
-from itertools import groupby
+from collections import defaultdict
+
+from pydantic.fields import FieldInfo
 
 from rl_core.config.keys import all_fields, dotted
 
-USAGE = """\
+DESCRIPTION = """\
 Tercet trains language models with asynchronous reinforcement learning.
 
-  rl @ FILE [@ FILE ...] [--key value ...]      train
-  rl @ FILE --dry-run                           start everything, score a few rollouts, and train nothing
-  rl @ FILE --resume | rl --resume RUN          continue from the newest checkpoint
-  rl @ FILE --resume-if-any                     continue if output_dir holds a run, and otherwise begin
-  rl sft @ FILE                                 fine-tune on the examples that [sft] names; takes the same flags
-  rl setup                                      write example configs and an environment here
-  rl submit @ FILE                              train in the background, when the devices are free
-  rl list | status ID | logs ID [-f] | stop ID  see or stop jobs; and: rl download ID --output DIR
-  rl ui                                         the web page: curves, rollouts, and new runs
-  rl export RUN --output DIR [--merge]          write an adapter or a standalone model: rl export --help
-  rl eval ENV -m MODEL                          measure a model, and say whether RL can learn: rl eval --help
-  rl env init NAME | rl env install OWNER/NAME  write or install an environment
-  rl plan @ FILE [--gpus N --gpu-memory GIB]    show how the devices would be used, and whether the run fits
-  rl doctor [@ FILE] [--full]                   check the driver, the compiler, memory and disk, and name the cures
-  rl loss check NAME | rl loss replay RUN       try a loss, with no model: rl loss --help
-  rl compare @ FILE --vary KEY=A,B              train each setting on the same seeds, and compare them
-  rl orchestrator | trainer | inference @ FILE  one service alone, for several machines: rl trainer --help
-  rl k8s @ FILE                                 print Kubernetes manifests. With [slurm], `rl @` submits a job
-  rl config @ FILE [--key value ...] [--json]   print the resolved config, without training
-  rl --version
+`rl @ FILE` trains on this machine, or submits a job if the config has [slurm].
+"""
+NOTES = """\
+Exit status: 0 done, 1 failed while running, 2 bad input, 3 nothing to learn, 130 stopped.
 
-Later files win over earlier ones, then RL_* variables, then flags. One key, three ways:
+For completion in bash, add this line to ~/.bashrc. For zsh, write zsh_source in ~/.zshrc.
+
+  eval "$(_RL_COMPLETE=bash_source rl)"
+
+Later files win over earlier ones, then RL_* variables, then flags. One key can be set in three ways:
 
   [sampling]
   max_tokens = 64        RL_SAMPLING__MAX_TOKENS=64        --sampling.max-tokens 64
 
-A number picks an entry of a list: --env.0.args.data_dir DIR
-Exit status: 0 done, 2 bad input, 1 failed or was stopped while running.
-"""
-INDENT = 38
+A number picks an entry of a list: --env.0.args.data_dir DIR"""
+DESCRIPTION_COLUMN = 38
+LINE_WIDTH = 118
 
 
-def help_text() -> str:
-    lines = [USAGE]
-    for table, fields in groupby(all_fields(), lambda item: item[0][:-1]):
-        title = f"[[{dotted(table[:-1])}]]" if table[-1:] == ("0",) else f"[{dotted(table)}]" if table else "Top level"
-        lines.append(title)
-        for key, field in fields:
-            default = "" if field.default in (None, [], {}) else f" = {json.dumps(field.default, default=str)}"
-            head = f"  {key[-1]}{' (required)' if field.is_required() else default}  ".ljust(INDENT)
-            text = field.description or ""
-            lines.append(textwrap.fill(text, 118, initial_indent=head, subsequent_indent=" " * INDENT))
-        lines.append("")
-    return "\n".join(lines).rstrip()
+def describe_settings() -> str:
+    """Returns the notes, followed by each table of the config with its keys."""
+    lines_by_table = defaultdict(list)
+    for key, field in all_fields():
+        lines_by_table[key[:-1]].append(_describe_key(key[-1], field))
+    sections = ["\n".join([_title(table), *lines]) for table, lines in lines_by_table.items()]
+    return "\n\n".join([NOTES, *sections])
+
+
+def _title(table: tuple[str, ...]) -> str:
+    if not table:
+        return "Top level"
+    if table[-1] == "0":  # an entry of a list of tables
+        return f"[[{dotted(table[:-1])}]]"
+    return f"[{dotted(table)}]"
+
+
+def _describe_key(name: str, field: FieldInfo) -> str:
+    if field.is_required():
+        heading = f"{name} (required)"
+    elif field.default in (None, [], {}):
+        heading = name
+    else:
+        heading = f"{name} = {json.dumps(field.default, default=str)}"
+    return textwrap.fill(
+        field.description or "",
+        LINE_WIDTH,
+        initial_indent=f"  {heading}  ".ljust(DESCRIPTION_COLUMN),
+        subsequent_indent=" " * DESCRIPTION_COLUMN,
+    )

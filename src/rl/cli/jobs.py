@@ -1,121 +1,144 @@
-"""`rl submit`, `list`, `status`, `logs`, `stop` and `download`."""
+"""`rl submit` starts a job in the background, and `rl list`, `status`, `logs` and `stop` look after it."""
 
-import argparse
 import codecs
-import json
 import os
 import sys
 import time
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 
-from rl.cli.train import read_request
+import click
+
+from rl.cli.config_arguments import ConfigArguments, ConfigCommand
+from rl.cli.options import NAME_OR_PATH, json_option, start_options
+from rl.cli.train_request import read_request
 from rl.jobs.run import Run, all_runs
-from rl.jobs.status import LIVE, Status, job_of, state_of, status_of
-from rl.jobs.submit import submit
+from rl.jobs.status import Status, is_live, job_of, status_of
+from rl.printing import format_table, print_json
 from rl_core.errors import InputError, suggest
 from rl_core.run.folder import RunFolder
 
-ABOUT = {
-    "submit": "Checks a config, starts it in the background, and prints the job's id. --resume ID continues a job.",
-    "list": "Lists your jobs, and the runs under ./outputs.",
-    "status": "Shows a run's state, step, reward, time left, and what it waits for.",
-    "logs": "Prints a job's output, or one service's log.",
-    "stop": "Has a run finish its step and save it, and waits for that.",
-    "download": "Writes a run's adapter or model. It takes the flags of `rl export`.",
-}
+FOLLOW_SECONDS = 0.5
+
+job_argument = click.argument("job", metavar="ID", type=NAME_OR_PATH)
 
 
-def job_command(command: str, arguments: list[str]) -> None:
-    usage = "rl submit @ FILE [--key value ...] [--json]" if command == "submit" else None
-    parser = argparse.ArgumentParser(f"rl {command}", usage, ABOUT[command], allow_abbrev=False)
-    if command not in ("submit", "list"):
-        parser.add_argument("id", metavar="ID", help="a job's id, or a run folder")
-    if command == "logs":
-        parser.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")
-        parser.add_argument("--service", metavar="NAME", help="such as trainer, orchestrator, inference or env-0")
-    elif command == "download":
-        parser.add_argument("--output", metavar="DIR", required=True, help="a new or empty folder")
-    else:
-        parser.add_argument("--json", action="store_true", help="print JSON")
-    passes_on = command in ("submit", "download")
-    options, rest = parser.parse_known_args(arguments) if passes_on else (parser.parse_args(arguments), [])
+@click.command(cls=ConfigCommand)
+@start_options(hide=("--dry-run", "--resume-if-any"))
+@json_option
+def submit_command(
+    arguments: ConfigArguments, dry_run: bool, resume: str | None, resume_if_any: bool, as_json: bool
+) -> None:
+    """Checks a config, starts it in the background, and prints the job's id. --resume also takes a job's id."""
+    from rl.jobs.submit import submit  # late: the other commands here do not need it
 
-    if command == "submit":
-        run = _submit(rest)
-        print(json.dumps(run.status() | {"url": run.url}, indent=2) if options.json else run.id)
-        print(f"Follow it with: rl logs {run.id} -f", file=sys.stderr)
-    elif command == "list":
-        found = sorted(map(status_of, all_runs().values()), key=lambda status: status["created"])
-        print(json.dumps(found, indent=2) if options.json else _table(found))
-    elif command == "logs":
-        _print_log(RunFolder(Run(options.id).path), options.service, options.follow)
-    elif command == "download":
-        from rl.export.export import export_command
-
-        export_command([str(Run(options.id).path), f"--output={options.output}", *rest])
-    else:
-        status = Run(options.id).stop() if command == "stop" else Run(options.id).status()
-        print(json.dumps(status, indent=2) if options.json else _text(status))
-
-
-def _submit(words: list[str]) -> Run:
-    if not words:
-        raise InputError("name a config, as in: rl submit @ configs/quickstart.toml")
-    if "--resume" in words[:-1] and not words[at := words.index("--resume") + 1].startswith(("@", "--")):
-        words[at] = str(path := Run(words[at]).path)
-        with suppress(OSError):  # which `submit` explains
-            os.chdir(job_of(RunFolder(path)).get("cwd", "."))  # its relative paths start there
-    request = read_request(words, sft=None)
-    if request.dry_run or request.if_any:
+    if dry_run or resume_if_any:
         raise InputError("a job takes neither --dry-run nor --resume-if-any. Try: rl @ FILE --dry-run")
-    return submit(request.config, request.resume)
+    if not arguments and resume is None:
+        raise InputError("name a config, as in: rl submit @ configs/quickstart.toml")
+    if resume:
+        folder = RunFolder(Run(resume).path)
+        resume = str(folder.path)
+        with suppress(OSError):  # `submit` explains a working directory that is gone
+            os.chdir(job_of(folder).get("cwd", "."))  # the job's relative paths start there
+    request = read_request(arguments, resume=resume)
+    run = submit(request.config, request.resume)
+    if as_json:
+        print_json(run.status() | {"url": run.url})
+    else:
+        print(run.id)
+    print(f"Follow it with: rl logs {run.id} -f", file=sys.stderr)
 
 
-def _print_log(folder: RunFolder, service: str | None, follow: bool) -> None:
-    in_slurm = (folder.slurm / "job.json").exists()
-    path = folder.log(service or ("slurm" if in_slurm else "console"))
-    known = [each.stem for each in folder.logs.glob("*.log")]
-    if path.stem not in known and (service or not folder.job.exists()):
-        cause = "there is no such log" if service else "this run is no job, so its output went to its terminal"
-        raise InputError(f"{cause}. --service names a log. {suggest(service or '', known)}")
-    offset, decode = 0, codecs.getincrementaldecoder("utf-8")("replace").decode
+@click.command()
+@json_option
+def list_command(as_json: bool) -> None:
+    """Lists your jobs, and the runs under ./outputs."""
+    statuses = [status_of(folder) for folder in all_runs().values()]
+    statuses.sort(key=lambda status: status["created"])
+    if as_json:
+        print_json(statuses)
+    elif statuses:
+        rows = [_summary(status) for status in statuses]
+        header = list(rows[0])
+        print(format_table([header, *(list(row.values()) for row in rows)]))
+    else:
+        print("No runs yet. Start one with: rl submit @ FILE")
+
+
+@click.command()
+@job_argument
+@json_option
+def status_command(job: str, as_json: bool) -> None:
+    """Shows a run's state, step, reward, time left, and what it waits for. ID is a job's id, or a run folder."""
+    _print_status(Run(job).status(), as_json)
+
+
+@click.command()
+@job_argument
+@json_option
+def stop_command(job: str, as_json: bool) -> None:
+    """Has a run finish its step and save it, and waits for that. ID is a job's id, or a run folder."""
+    _print_status(Run(job).stop(), as_json)
+
+
+@click.command()
+@job_argument
+@click.option("-f", "--follow", is_flag=True, help="Go on until the run ends.")
+@click.option("--service", metavar="NAME", help="Such as trainer, orchestrator, inference or env-0.")
+def logs_command(job: str, follow: bool, service: str | None) -> None:
+    """Prints a job's output, or one service's log. ID is a job's id, or a run folder."""
+    folder = RunFolder(Run(job).path)
+    path = _find_log(folder, service)
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a read may end within a character
+    offset = 0
     while True:
-        more = follow and state_of(folder)[0] in LIVE
+        more_to_come = follow and is_live(folder)  # asked before reading, so that the last lines are not missed
         if path.exists():
             with path.open("rb") as file:
                 file.seek(offset)
-                print(decode(file.read()), end="", flush=True)
+                print(decoder.decode(file.read()), end="", flush=True)
                 offset = file.tell()
-        if not more:
+        if not more_to_come:
             return
-        time.sleep(0.5)
+        time.sleep(FOLLOW_SECONDS)
 
 
-def _cells(status: Status) -> dict[str, str]:
-    left, reward = status["seconds_left"], status["reward"]
+def _find_log(folder: RunFolder, service: str | None) -> Path:
+    """Returns the path of the service's log, or of the job's output. A job that is queued may have none yet."""
+    job_output = "slurm" if (folder.slurm / "job.json").exists() else "console"
+    path = folder.log(service or job_output)
+    names = [log.stem for log in folder.logs.glob("*.log")]
+    if path.stem in names:
+        return path
+    advice = f"--service names a log. {suggest(service or '', names)}"
+    if service:
+        raise InputError(f"there is no such log. {advice}")
+    if not folder.job.exists():
+        raise InputError(f"this run is no job, so its output went to its terminal. {advice}")
+    return path
+
+
+def _summary(status: Status) -> dict[str, str]:
+    """Returns the columns of `rl list`, with which `rl status` begins too."""
+    reward = status["reward"]
+    seconds_left = status["seconds_left"]
     return {
         "id": status["id"],
         "state": status["state"],
         "step": f"{status['step']}/{status['max_steps']}",
         "reward": "-" if reward is None else f"{reward:.3f}",
-        "time left": "-" if left is None else str(timedelta(seconds=round(left))),
+        "time left": "-" if seconds_left is None else str(timedelta(seconds=round(seconds_left))),
         "model": status["model"],
     }
 
 
-def _table(found: list[Status]) -> str:
-    if not found:
-        return "No runs yet. Start one with: rl submit @ FILE"
-    rows = [list(_cells(found[0])), *(list(_cells(each).values()) for each in found)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _text(status: Status) -> str:
-    pairs = [
-        *_cells(status).items(),
-        ("folder", status["path"]),
-        *(("waiting", each) for each in status["waiting_for"]),
-    ]
-    return "\n".join(f"{name:<11}{value}" for name, value in [*pairs, ("error", status["error"])] if value)
+def _print_status(status: Status, as_json: bool) -> None:
+    if as_json:
+        print_json(status)
+        return
+    fields = [*_summary(status).items(), ("folder", status["path"])]
+    fields += [("waiting", line) for line in status["waiting_for"]]
+    fields.append(("error", status["error"] or ""))
+    print(format_table([(name, value) for name, value in fields if value]))

@@ -1,95 +1,145 @@
-"""The `rl` command. Exit status: 0 done, 1 failed while running, 2 bad input, 3 nothing to learn, 130 stopped."""
+"""Holds the tree of `rl`'s commands, and runs a command line against it.
 
-import json
+A command's module is imported only when that command is needed, so that `rl --help` and completion are quick.
+"""
+
 import os
+import pkgutil
 import sys
 from contextlib import nullcontext
-from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
-from rl.cli.help import help_text
-from rl.cli.train import train_command
-from rl.exit_status import exiting
-from rl_core.config.load import load_config
-from rl_core.errors import InputError
+import click
+from click.shell_completion import CompletionItem, shell_complete
+
+from rl.cli.help import DESCRIPTION, describe_settings
+from rl.exit_status import exit_on_error
+from rl_core.errors import InputError, suggest
 from rl_core.network.heartbeat import beating
-from rl_core.secrets import by_name
+
+COMPLETION_VARIABLE = "_RL_COMPLETE"  # the shell sets it when it asks for completions
+HELP_OPTIONS = ["-h", "--help"]
+ROOT_OPTIONS = [*HELP_OPTIONS, "--version"]
 
 
-def run_from_shell() -> None:
-    pulse = os.environ.pop("TERCET_PULSE", None)  # a file for Kubernetes' probes
-    with exiting(), beating(Path(pulse).touch) if pulse else nullcontext():
-        run(sys.argv[1:])
+class LazyCommand(NamedTuple):
+    address: str  # "module:name" under rl.cli
+    summary: str  # its line in `rl --help`
+
+
+DEFAULT_COMMAND = LazyCommand("train:train_command", "Train by RL. This is `rl @ FILE`, which has no name.")
+COMMANDS = {
+    "sft": LazyCommand("train:sft_command", "Fine-tune on the examples that [sft] names."),
+    "eval": LazyCommand("eval:eval_command", "Measure a model, and say whether RL can learn the task."),
+    "export": LazyCommand("export:export_command", "Write a run's adapter, or a standalone model."),
+    "compare": LazyCommand("compare:compare_command", "Train several settings on the same seeds, and compare them."),
+    "loss": LazyCommand("loss:loss_group", "Check a loss, or replay it on a recorded step, with no model."),
+    "setup": LazyCommand("setup:setup_command", "Write example configs and an environment here."),
+    "env": LazyCommand("env:env_group", "Write a new environment, or install one."),
+    "config": LazyCommand("config:config_command", "Print the resolved config, without training."),
+    "plan": LazyCommand("plan:plan_command", "Show how the devices would be used, and whether the run fits."),
+    "doctor": LazyCommand("doctor:doctor_command", "Check the driver, the compiler, memory and disk."),
+    "submit": LazyCommand("jobs:submit_command", "Train in the background, when the devices are free."),
+    "list": LazyCommand("jobs:list_command", "List your jobs and runs."),
+    "status": LazyCommand("jobs:status_command", "Show a run's state, step and reward."),
+    "logs": LazyCommand("jobs:logs_command", "Print a job's output, or a service's log."),
+    "stop": LazyCommand("jobs:stop_command", "Have a run save its step and stop."),
+    "download": LazyCommand("export:download_command", "Export a job's weights."),
+    "ui": LazyCommand("ui:ui_command", "Serve the web page: curves, rollouts and new runs."),
+    "orchestrator": LazyCommand("cluster:orchestrator_command", "Lead a run that spans machines."),
+    "trainer": LazyCommand("cluster:trainer_command", "Train on this machine, in a run that spans machines."),
+    "inference": LazyCommand("cluster:inference_command", "Sample on this machine, in a run that spans machines."),
+    "k8s": LazyCommand("k8s:k8s_command", "Print a run's Kubernetes manifests."),
+}
+
+
+def _load(command: LazyCommand) -> click.Command:
+    return pkgutil.resolve_name(f"rl.cli.{command.address}")
+
+
+class CommandTree(click.Group):
+    """Finds the command that the first word names. A line that begins with `@` or a flag goes to the default one."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return _load(COMMANDS[cmd_name]) if cmd_name in COMMANDS else None
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name = args[0]
+        if name.startswith(("@", "-")):
+            return "", _load(DEFAULT_COMMAND), args
+        if name in COMMANDS or ctx.resilient_parsing:  # completion never fails
+            return name, self.get_command(ctx, name), args[1:]
+        if name.endswith(".toml"):
+            raise InputError(f'unexpected argument "{name}". Write: rl @ {name}')
+        raise InputError(f'unknown command "{name}". {suggest(name, COMMANDS)}')
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not args and not ctx.resilient_parsing:
+            raise InputError("name a config, as in: rl @ configs/quickstart.toml. See rl --help.")
+        if args and args[0].startswith("-") and args[0] not in ROOT_OPTIONS:
+            args = ["--", *args]  # click then passes the whole line on, to the default command
+        return super().parse_args(ctx, args)
+
+    def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write_usage("rl", "@ FILE [@ FILE ...] [OPTIONS] [--key value ...]")
+        formatter.write_usage("rl", "COMMAND ...", prefix="   or: ")
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        options = [*_load(DEFAULT_COMMAND).params, *self.get_params(ctx)]
+        records = [option.get_help_record(ctx) for option in options]
+        with formatter.section("Options"):
+            formatter.write_dl([record for record in records if record])
+        with formatter.section("Commands, each of which has its own --help"):
+            formatter.write_dl([(name, command.summary) for name, command in COMMANDS.items()])
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write(f"\n{describe_settings()}\n")
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        items = _load(DEFAULT_COMMAND).shell_complete(ctx, incomplete)
+        items += click.Command.shell_complete(self, ctx, incomplete)  # a Group's own would import every command
+        for name, command in COMMANDS.items():
+            if name.startswith(incomplete):
+                items.append(CompletionItem(name, help=command.summary))
+        return list({item.value: item for item in items}.values())
+
+
+@click.group(
+    "rl",
+    cls=CommandTree,
+    help=DESCRIPTION,
+    context_settings={"help_option_names": HELP_OPTIONS, "max_content_width": 120},
+)
+@click.version_option(package_name="tercet-rl", message="%(version)s")
+def tree() -> None:
+    pass
 
 
 def run(arguments: list[str]) -> None:
-    if arguments in ([], ["sft"]):
-        raise InputError("name a config, as in: rl @ configs/quickstart.toml. See rl --help.")
-    if arguments[0] == "eval":
-        from rl.cli.eval import evaluate
-
-        evaluate(arguments[1:])
-    elif arguments[0] == "env":
-        from rl.cli.env import env_command
-
-        env_command(arguments[1:])
-    elif arguments[0] == "plan":
-        from rl.cli.plan import plan_command
-
-        plan_command(arguments[1:])
-    elif arguments[0] == "doctor":
-        from rl.cli.doctor import doctor_command
-
-        doctor_command(arguments[1:])
-    elif arguments[0] == "compare":
-        from rl.compare.command import compare_command
-
-        compare_command(arguments[1:])
-    elif arguments[0] == "export":
-        from rl.export.export import export_command
-
-        export_command(arguments[1:])
-    elif arguments[0] in ("orchestrator", "trainer", "inference"):
-        from rl.cli.cluster import service_command
-
-        service_command(arguments[0], arguments[1:])
-    elif arguments[0] in ("submit", "list", "status", "logs", "stop", "download"):
-        from rl.cli.jobs import job_command
-
-        job_command(arguments[0], arguments[1:])
-    elif arguments[0] == "setup":
-        from rl.cli.setup import setup_command
-
-        setup_command(arguments[1:])
-    elif arguments[0] == "ui":
-        from rl.ui.server import ui_command
-
-        ui_command(arguments[1:])
-    elif arguments[0] == "k8s":
-        from rl.cli.k8s import k8s_command
-
-        k8s_command(arguments[1:])
-    elif arguments[0] == "loss":  # it needs torch, so it lives with the trainer
-        os.execv(sys.executable, [sys.executable, "-P", "-m", "rl_core.start", "trainer.lab", *arguments[1:]])
-    elif "--help" in arguments or "-h" in arguments:
-        print(help_text())
-    elif arguments == ["--version"]:
-        print(version("tercet-rl"))
-    elif arguments[0] == "config":
-        show_config(arguments[1:])
-    else:
-        train_command(arguments[arguments[0] == "sft" :], sft=arguments[0] == "sft")
+    """Runs a command line in this process. A line that click refuses raises InputError, like any other bad input."""
+    try:
+        with tree.make_context("rl", list(arguments)) as ctx:
+            tree.invoke(ctx)
+    except click.exceptions.Exit:  # --help or --version has printed its text
+        pass
+    except click.exceptions.NoArgsIsHelpError as error:
+        raise InputError(f"name a command.\n\n{error.format_message()}") from None
+    except click.UsageError as error:
+        command = error.ctx.command_path.strip() if error.ctx else "rl"
+        raise InputError(f"{error.format_message()}\nSee {command} --help.") from None
 
 
-def show_config(arguments: list[str]) -> None:
-    loaded = load_config([word for word in arguments if word != "--json"])
-    _warn(loaded.notices + [f"{blocker} Training would be refused." for blocker in loaded.blockers])
-    if "--json" in arguments:
-        print(json.dumps(by_name(loaded.config.model_dump(mode="json")), indent=2))
-    else:
-        print(loaded.config.to_toml(), end="")
-
-
-def _warn(notices: list[str]) -> None:
-    for notice in notices:
-        print(f"warning: {notice}", file=sys.stderr)
+def run_from_shell() -> None:
+    """Runs this process's command line, and ends with the exit status of `rl_core.errors` if it fails."""
+    if instruction := os.environ.get(COMPLETION_VARIABLE):
+        sys.exit(shell_complete(tree, {}, "rl", COMPLETION_VARIABLE, instruction))
+    pulse_file = os.environ.pop("TERCET_PULSE", None)  # Kubernetes' probes look at its age
+    heartbeat = beating(Path(pulse_file).touch) if pulse_file else nullcontext()
+    with exit_on_error(), heartbeat:
+        run(sys.argv[1:])

@@ -1,124 +1,147 @@
-"""`rl plan`: how a run would use the devices, and whether it fits. It loads no weights."""
+"""`rl plan` shows how a run would use the devices, and whether it fits. It loads no weights."""
 
-import argparse
-import json
-import sys
 from dataclasses import asdict, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import msgspec
+import click
 
+from rl.cli.config_arguments import ConfigArguments, ConfigCommand
+from rl.cli.options import json_option
+from rl.config_loading import load_or_refuse
+from rl.printing import print_json
 from rl_core.config import Config
-from rl_core.config.load import apply_env_files, load_config
+from rl_core.config.load import apply_env_files
 from rl_core.errors import InputError
 
-MAX_GPUS, MAX_GIB = 64, 4096
+if TYPE_CHECKING:  # the functions import these late, since the Hub's client must see env_file
+    from rl.planning.devices import Gpu, Machine
+    from rl.planning.placement import Placement
+
+GIB = 2**30
+MAX_GPUS = 64
+MAX_GPU_GIB = 4096
+# With cpu_offload, the host holds a 16-bit base model, or else fp32 weights, gradients and AdamW's two moments.
+OFFLOADED_BYTES_WITH_LORA = 2
+OFFLOADED_BYTES_IN_FULL_FINETUNE = 16
+
+Plan = dict[str, Any]  # what --json prints
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "rl plan",
-        usage="rl plan @ FILE [options] [--key value ...]",
-        description="Shows how a run would use the devices, the memory each service needs, and whether it fits.",
-        allow_abbrev=False,
-    )
-    parser.add_argument("--gpus", type=int, metavar="N", help="plan for machines with this many GPUs each")
-    parser.add_argument("--gpu-memory", type=float, metavar="GIB", help="the memory of each of them")
-    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
-    return parser
-
-
-def plan_command(arguments: list[str]) -> None:
-    options, rest = _parser().parse_known_args(arguments)
-    if not rest:
+@click.command(cls=ConfigCommand)
+@click.option("--gpus", type=int, metavar="N", help="Plan for machines with this many GPUs each.")
+@click.option("--gpu-memory", type=float, metavar="GIB", help="The memory of each of those GPUs.")
+@json_option
+def plan_command(arguments: ConfigArguments, gpus: int | None, gpu_memory: float | None, as_json: bool) -> None:
+    """Shows how a run would use the devices, the memory that each service needs, and whether it fits."""
+    if not arguments:
         raise InputError("name a config, as in: rl plan @ configs/gsm8k.toml")
-    if not (0 <= (options.gpus or 0) <= MAX_GPUS and (options.gpu_memory is None or 0 < options.gpu_memory <= MAX_GIB)):
-        raise InputError(f"--gpus must be from 0 to {MAX_GPUS}, and --gpu-memory, in GiB, above 0 and up to {MAX_GIB}.")
-    loaded = load_config(rest)
-    if loaded.blockers:
-        raise InputError("\n".join(loaded.blockers))
-    for notice in loaded.notices:
-        print(f"warning: {notice}", file=sys.stderr)
-    apply_env_files(loaded.config.env_file)
-    plan = _plan(loaded.config, options.gpus, options.gpu_memory)
-    print(json.dumps(plan, indent=2) if options.json else _text(plan))
+    count_is_valid = gpus is None or 0 <= gpus <= MAX_GPUS
+    memory_is_valid = gpu_memory is None or 0 < gpu_memory <= MAX_GPU_GIB
+    if not (count_is_valid and memory_is_valid):
+        raise InputError(
+            f"--gpus must be from 0 to {MAX_GPUS}, and --gpu-memory, in GiB, above 0 and up to {MAX_GPU_GIB}."
+        )
+    config = load_or_refuse(arguments.sources())
+    if (gpus or gpu_memory) and config.device == "cpu":
+        raise InputError('device = "cpu" would leave those GPUs unused. Add: --device auto')
+    apply_env_files(config.env_file)
+    plan = _make_plan(config, _machine_to_plan_for(gpus, gpu_memory))
+    if as_json:
+        print_json(plan)
+    else:
+        print(_format_plan(plan))
 
 
-def _plan(config: Config, count: int | None, gib: float | None) -> dict[str, Any]:
+def _machine_to_plan_for(gpu_count: int | None, gpu_gib: float | None) -> "Machine":
+    """Returns this machine, with the stated GPUs in place of its own."""
+    from rl.planning.devices import Gpu, find_machine
+
+    machine = find_machine()
+    if gpu_count is None and gpu_gib is None:
+        return machine
+    if gpu_count is None:
+        gpu_count = max(len(machine.gpus), 1)
+    if gpu_count and not (gpu_gib or machine.gpus):
+        raise InputError("say how large the GPUs are, in GiB, as in: --gpu-memory 80")
+    smallest_here = min((gpu.total_bytes for gpu in machine.gpus), default=0)
+    size = int(gpu_gib * GIB) if gpu_gib else smallest_here
+    gpus = [Gpu(index, "", f"{size / GIB:.0f} GiB", size, size) for index in range(gpu_count)]
+    return replace(machine, gpus=gpus)
+
+
+def _make_plan(config: Config, machine: "Machine") -> Plan:
     from rl.models.model_info import describe_model
-    from rl.planning.devices import Gpu, find_machine  # late: the Hub's client must see env_file
-    from rl.planning.placement import Placement, place
+    from rl.planning.placement import place
     from rl.planning.step_time import estimate
 
-    if (count or gib) and config.device == "cpu":
-        raise InputError('device = "cpu" would leave those GPUs unused. Add: --device auto')
-    machine = find_machine()
-    if count is not None or gib:
-        count = max(len(machine.gpus), 1) if count is None else count
-        if count and not (gib or machine.gpus):
-            raise InputError("say how large the GPUs are, in GiB, as in: --gpu-memory 80")
-        size = int(gib * 2**30) if gib else min((gpu.total_bytes for gpu in machine.gpus), default=0)
-        gpus = [Gpu(index, "", f"{size / 2**30:.0f} GiB", size, size) for index in range(count)]
-        machine = replace(machine, gpus=gpus)
     model = describe_model(config.model, config.max_seq_len)
-    training = serving = place(config, machine, model, "trainer" if config.machines else "both")
-    (trainers, servers), devices = config.machines or (1, 1), training.describe()
+    trainer_machines, inference_machines = config.machines or (1, 1)
     if config.machines:
-        serving = place(config, machine, model, "inference") if servers else training
-        both = ((trainers, training), (servers, serving))
-        devices = "\n".join(f"{n} machine{'s' * (n > 1)} with {each.describe()}" for n, each in both if n)
-    short = training if training.shortage else serving
+        training = place(config, machine, model, "trainer")
+        serving = training
+        devices = _describe_machines(trainer_machines, training)
+        if inference_machines:
+            serving = place(config, machine, model, "inference")
+            devices += "\n" + _describe_machines(inference_machines, serving)
+    else:
+        training = serving = place(config, machine, model, "both")
+        devices = training.describe()
 
-    def service(name: str, placement: Placement, gpus: list[Gpu], *keys: str) -> dict[str, Any]:
-        sizes = msgspec.structs.asdict(placement.sizes)
-        parts = placement.needs.get(name, {})
-        memory = {"gpus": [gpu.index for gpu in gpus], "bytes": sum(parts.values()), "parts": parts}
-        return memory | {key: sizes[key] for key in keys}
-
-    trainer = service(
-        "trainer", training, training.trainer_gpus, "micro_batch_tokens", "recomputed_blocks", "shard_base"
-    )
-    inference = service("inference", serving, serving.inference_gpus, "requests")
-    inference |= {key: getattr(serving, key) for key in ("backend", "replicas", "tensor_parallel", "cached_rollouts")}
-    offloaded = model.parameters * (2 if config.lora.enabled else 16) * config.trainer.copies // trainers
+    tightest = training if training.shortage else serving
     return {
         "model": {"name": config.model, "parameters": model.parameters, "blocks": model.layers},
         "devices": devices,
         "dtype": training.dtype,
-        "trainer": {"machines": trainers, "ranks": training.ranks, "host_bytes": offloaded * config.trainer.cpu_offload}
-        | trainer,
-        "inference": {"machines": servers} | inference,
+        "trainer": {
+            "machines": trainer_machines,
+            "ranks": training.ranks,
+            "host_bytes": _offloaded_bytes(config, model.parameters) // trainer_machines,
+            **_memory_of("trainer", training, training.trainer_gpus),
+            "micro_batch_tokens": training.sizes.micro_batch_tokens,
+            "recomputed_blocks": training.sizes.recomputed_blocks,
+            "shard_base": training.sizes.shard_base,
+        },
+        "inference": {
+            "machines": inference_machines,
+            **_memory_of("inference", serving, serving.inference_gpus),
+            "requests": serving.sizes.requests,
+            "backend": serving.backend,
+            "replicas": serving.replicas,
+            "tensor_parallel": serving.tensor_parallel,
+            "cached_rollouts": serving.cached_rollouts,
+        },
         "estimated_step": asdict(estimate(config, model, training, serving)),
-        "fits": not short.shortage,
-        "shortage": short.shortage or None,
+        "fits": not tightest.shortage,
+        "shortage": tightest.shortage or None,
         "caution": serving.caution or None,
-        "gpus_needed": short.gpus_needed,
+        "gpus_needed": tightest.gpus_needed,
     }
 
 
-def _text(plan: dict[str, Any]) -> str:
-    model, trainer, inference = plan["model"], plan["trainer"], plan["inference"]
+def _describe_machines(count: int, placement: "Placement") -> str:
+    noun = "machine" if count == 1 else "machines"
+    return f"{count} {noun} with {placement.describe()}"
 
-    def memory(service: dict[str, Any], each: str) -> str:
-        parts = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in service["parts"].items())
-        return f"{service['bytes'] / 2**30:.1f} GiB{each}: {parts}"
 
-    lines = [
-        f"{model['name']}: {model['parameters'] / 1e6:,.0f} million parameters",
-        plan["devices"],
-        "",
-        f"trainer    {memory(trainer, ' a rank' * (trainer['ranks'] > 1))}",
-        f"           micro-batches of {trainer['micro_batch_tokens']:,} tokens, {trainer['recomputed_blocks']} of "
-        f"{model['blocks']} blocks recomputed" + ", the model sharded over the ranks" * trainer["shard_base"],
-    ]
-    if trainer["host_bytes"]:
-        lines.append(f"           and {trainer['host_bytes'] / 2**30:.0f} GiB of each machine's own memory")
-    if inference["parts"]:
-        lines.append(f"inference  {memory(inference, ' a GPU' * (len(inference['gpus']) > 1))}")
-        lines.append(
-            f"           up to {inference['requests']} requests at once; a replica's KV cache holds "
-            f"{inference['cached_rollouts']:,} rollouts of max_seq_len that share nothing"
-        )
+def _memory_of(service: str, placement: "Placement", gpus: list["Gpu"]) -> dict[str, Any]:
+    parts = placement.needs.get(service, {})
+    return {"gpus": [gpu.index for gpu in gpus], "bytes": sum(parts.values()), "parts": parts}
+
+
+def _offloaded_bytes(config: Config, parameters: int) -> int:
+    """Returns the host memory that cpu_offload takes, on all the trainer's machines together."""
+    if not config.trainer.cpu_offload:
+        return 0
+    per_parameter = OFFLOADED_BYTES_WITH_LORA if config.lora.enabled else OFFLOADED_BYTES_IN_FULL_FINETUNE
+    return parameters * per_parameter * config.trainer.copies
+
+
+def _format_plan(plan: Plan) -> str:
+    model = plan["model"]
+    lines = [f"{model['name']}: {model['parameters'] / 1e6:,.0f} million parameters", plan["devices"], ""]
+    lines += _trainer_lines(plan["trainer"], model["blocks"])
+    if plan["inference"]["parts"]:
+        lines += _inference_lines(plan["inference"])
     if plan["fits"]:
         step = plan["estimated_step"]
         seconds = float(f"{step['seconds']:.2g}")
@@ -126,5 +149,40 @@ def _text(plan: dict[str, Any]) -> str:
             f"a step     roughly {seconds:g} s. That is an estimate from the peak rates of "
             f"{step['device']}, for replies of {step['reply_tokens']:,} tokens"
         )
-    fits = f"It fits, but {plan['caution']}" if plan["caution"] else "It fits."
-    return "\n".join([*lines, "", fits if plan["fits"] else f"It does not fit. {plan['shortage']}"])
+    return "\n".join([*lines, "", _conclusion(plan)])
+
+
+def _trainer_lines(trainer: dict[str, Any], blocks: int) -> list[str]:
+    unit = "GiB a rank" if trainer["ranks"] > 1 else "GiB"
+    method = (
+        f"micro-batches of {trainer['micro_batch_tokens']:,} tokens, "
+        f"{trainer['recomputed_blocks']} of {blocks} blocks recomputed"
+    )
+    if trainer["shard_base"]:
+        method += ", the model sharded over the ranks"
+    lines = [f"trainer    {_format_memory(trainer, unit)}", f"           {method}"]
+    if trainer["host_bytes"]:
+        lines.append(f"           and {trainer['host_bytes'] / GIB:.0f} GiB of each machine's own memory")
+    return lines
+
+
+def _inference_lines(inference: dict[str, Any]) -> list[str]:
+    unit = "GiB a GPU" if len(inference["gpus"]) > 1 else "GiB"
+    return [
+        f"inference  {_format_memory(inference, unit)}",
+        f"           up to {inference['requests']} requests at once; a replica's KV cache holds "
+        f"{inference['cached_rollouts']:,} rollouts of max_seq_len that share nothing",
+    ]
+
+
+def _format_memory(service: dict[str, Any], unit: str) -> str:
+    parts = ", ".join(f"{name} {size / GIB:.1f}" for name, size in service["parts"].items())
+    return f"{service['bytes'] / GIB:.1f} {unit}: {parts}"
+
+
+def _conclusion(plan: Plan) -> str:
+    if not plan["fits"]:
+        return f"It does not fit. {plan['shortage']}"
+    if plan["caution"]:
+        return f"It fits, but {plan['caution']}"
+    return "It fits."

@@ -1,26 +1,34 @@
-"""`rl setup`: example configs, named models for `rl eval`, and an environment to edit."""
+"""`rl setup` writes example configs, named models for `rl eval`, and an environment to edit."""
 
-import argparse
 import shutil
 from pathlib import Path
 
+import click
+
+from rl.cli.options import PATH
+from rl.examples import ENV_TEMPLATE, EXAMPLES
 from rl_core.errors import InputError
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
-TEMPLATE = EXAMPLES / "env_template.py"
 
-
-def setup_command(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("rl setup", description="Writes a workspace. Files that exist are kept.")
-    parser.add_argument("folder", nargs="?", default=".", type=Path, help="default: this one")
-    root = parser.parse_args(arguments).folder.expanduser()
-    wanted = {path.relative_to(EXAMPLES): path for path in sorted(EXAMPLES.rglob("*.toml"))}
-    for name, source in (wanted | {Path("environments/sums/sums.py"): TEMPLATE}).items():
-        try:
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            if not (kept := (root / name).exists()):
-                shutil.copyfile(source, root / name)
-        except OSError as error:
-            raise InputError(f"{error.filename}: {error.strerror}. Choose another folder.") from None
-        print("kept " if kept else "wrote", root / name)
+@click.command()
+@click.argument("folder", type=PATH, default=".")
+def setup_command(folder: Path) -> None:
+    """Writes a workspace into FOLDER, or into this folder. Files that exist are kept."""
+    sources = {path.relative_to(EXAMPLES): path for path in sorted(EXAMPLES.rglob("*.toml"))}
+    sources[Path("environments/sums/sums.py")] = ENV_TEMPLATE
+    for name, source in sources.items():
+        target = folder.expanduser() / name
+        was_copied = _copy_if_absent(source, target)
+        print("wrote" if was_copied else "kept ", target)
     print("\nThere, try:\n  rl submit @ configs/quickstart.toml\n  rl eval @ configs/eval.toml -m small\n  rl ui")
+
+
+def _copy_if_absent(source: Path, target: Path) -> bool:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.exists():
+            return False
+        shutil.copyfile(source, target)
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}. Choose another folder.") from None
+    return True

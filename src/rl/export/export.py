@@ -1,13 +1,12 @@
-"""`rl export`: a run's weights as a PEFT adapter, or merged into a standalone model."""
+"""Writes a run's weights as a PEFT adapter, or as a standalone model."""
 
-import argparse
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors.numpy import load_file
@@ -16,8 +15,9 @@ from rl.export.model_card import model_card
 from rl.models.bases import base_folder, recorded_base
 from rl.models.find_weights import StoredAdapter, as_adapter, find_weights, inherited_split_rule, weights_of_run
 from rl.models.model_info import describe_model
+from rl.printing import print_warning
 from rl.services.commands import START
-from rl_core import files
+from rl_core import files, weight_names
 from rl_core.config import Config
 from rl_core.config.load import apply_env_files
 from rl_core.errors import InputError, RunError
@@ -26,126 +26,155 @@ from rl_core.run.checkpoints import Checkpoint
 from rl_core.run.folder import RunFolder, check_outside_runs
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "rl export", description="Writes a run's adapter, or a standalone model.", allow_abbrev=False
-    )
-    add = parser.add_argument
-    add("run", metavar="RUN", type=Path, help="a run folder, or one of its checkpoints or adapters")
-    add("--output", metavar="DIR", type=Path, required=True, help="a new or empty folder")
-    add("--merge", action="store_true", help="merge the adapter into the base model, and add its tokenizer")
-    add("--step", metavar="N", help='a saved step, or "best" by eval (default: final/, else the newest checkpoint)')
-    add(
-        "--dtype",
-        choices=["float32", "bfloat16"],
-        help="of a standalone model (default: float32, which rounds nothing away)",
-    )
-    return parser
+@dataclass
+class SavedWeights:
+    """The weights of one step of a run."""
+
+    run: RunFolder
+    folder: Path
+    adapter: StoredAdapter | None  # None after a full fine-tune
+    config: Config  # that they were trained with
+    step: int
 
 
-def export_command(arguments: list[str]) -> None:
-    options = _parser().parse_args(arguments)
-    given, output = options.run.expanduser().resolve(), options.output.expanduser().resolve()
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise InputError(f"{options.output} is not empty. Name a new folder.")
-    check_outside_runs(output, "--output")
-    run, source = _locate(given, options.step)
-    adapter = as_adapter(find_weights(str(source)))
-    if not (adapter or (source / "config.json").exists()):
-        raise InputError(f"{source} is damaged: its config is missing.")
-    if adapter and options.dtype and not options.merge:
+def export(run: Path, output: Path, merge: bool = False, step: str | None = None, dtype: str | None = None) -> None:
+    """Writes the weights and a model card to `output`, which appears only once it is complete.
+
+    `run` is a run folder, or one of its checkpoints or adapters. `step` is a number, "best" or "final".
+    """
+    target = output.expanduser().resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{output} is not empty. Name a new folder.")
+    check_outside_runs(target, "--output")
+    weights = _find_saved_weights(run.expanduser().resolve(), step)
+    if weights.adapter and dtype and not merge:
         raise InputError("--dtype is for --merge. An adapter is always float32.")
-    own = Checkpoint(source) if (source / checkpoints.MANIFEST).exists() else None
-    config = own.config if own else run.read_config()
-    step = own.step if own else _step_of(run, source)
-    if adapter and not any(
-        tensor.any() for name, tensor in load_file(source / checkpoints.ADAPTER_WEIGHTS).items() if "lora_B" in name
-    ):
-        print(f"warning: {source} is untrained, so the export equals the base model.", file=sys.stderr)
+    if weights.adapter and _is_untrained(weights.folder):
+        print_warning(f"{weights.folder} is untrained, so the export equals the base model.")
 
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{output.name}-", dir=output.parent) as scratch:
-            made = Path(scratch, "export")
-            with _unless_removed(source):
-                if not adapter:
-                    _copy_model(source, made, options.dtype)
-                elif options.merge:
-                    apply_env_files([path for path in config.env_file if Path(path).exists()])
-                    _merge(adapter, base_folder(adapter, config.trust_remote_code), made, config, options.dtype)
-                else:
-                    _copy(adapter, made)
-            checkpoints.note_origin(made, recorded_base(source), inherited_split_rule([source]))
-            (made / "README.md").write_text(
-                model_card(run, config, step, options.merge or not adapter), encoding="utf-8"
-            )
-            for file in made.glob("*.safetensors"):  # safetensors ignores the umask
-                shutil.copymode(made / "README.md", file)
-            made.replace(output)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as scratch:
+            staged = Path(scratch, "export")
+            with _failing_if_removed(weights.folder):
+                kind = _write_weights(weights, staged, merge, dtype or "float32")
+            _write_description(weights, staged, standalone=merge or not weights.adapter)
+            staged.replace(target)
     except OSError as error:
-        raise RunError(f"cannot write {options.output}: {error.strerror}.") from None
-    what = "model" if not adapter else "merged model" if options.merge else "adapter"
-    print(f"wrote the {what} of step {step} to {options.output}")
+        raise RunError(f"cannot write {output}: {error.strerror}.") from None
+    print(f"wrote the {kind} of step {weights.step} to {output}")
+
+
+def _find_saved_weights(path: Path, step: str | None) -> SavedWeights:
+    run, folder = _locate(path, step)
+    adapter = as_adapter(find_weights(str(folder)))
+    if not (adapter or (folder / "config.json").exists()):
+        raise InputError(f"{folder} is damaged: its config is missing.")
+    if (folder / checkpoints.MANIFEST).exists():
+        checkpoint = Checkpoint(folder)
+        return SavedWeights(run, folder, adapter, checkpoint.config, checkpoint.step)
+    _, _, number = folder.name.rpartition("step_")
+    trained_steps = int(number) if number.isdecimal() else history.last_step(run)
+    return SavedWeights(run, folder, adapter, run.read_config(), trained_steps)
+
+
+def _locate(path: Path, step: str | None) -> tuple[RunFolder, Path]:
+    """Returns the run that `path` is or lies in, and the folder of the weights."""
+    if RunFolder(path).is_run:
+        run = RunFolder(path)
+        run.check_format()
+        return run, _folder_of_step(run, step or "final")
+
+    enclosing_runs = [RunFolder(parent) for parent in path.parents[:2] if RunFolder(parent).is_run]
+    is_checkpoint = (path / checkpoints.MANIFEST).exists()
+    if not (is_checkpoint or (enclosing_runs and any(path.glob("*config.json")))):
+        raise InputError(f"{path} is neither a run folder, nor a checkpoint or an adapter of one.")
+    if step is not None:
+        raise InputError(f"--step chooses within a run folder, but {path} is already one step.")
+    if enclosing_runs:
+        return enclosing_runs[0], path
+    return RunFolder(path), path  # a checkpoint that was copied out of its run
+
+
+def _folder_of_step(run: RunFolder, step: str) -> Path:
+    if step == "final":
+        return weights_of_run(run)
+    if step == "best":
+        best = history.best_step(run, run.read_config())
+        if best is None:
+            raise InputError(f"--step best: no checkpoint of {run.path} has a sound eval. That takes [eval].")
+        return run.checkpoint(best)
+    saved = files.by_step(run.adapters) | files.by_step(run.checkpoints)
+    if not (step.isdecimal() and int(step) in saved):
+        listed = ", ".join(map(str, sorted(saved))) or "none"
+        raise InputError(f"--step {step}: the saved steps of {run.path} are: {listed}.")
+    return saved[int(step)]
+
+
+def _is_untrained(adapter_folder: Path) -> bool:
+    """Tells whether every up projection of the adapter is still zero, as it is before the first update."""
+    tensors = load_file(adapter_folder / checkpoints.ADAPTER_WEIGHTS)
+    for layer in weight_names.adapted_layers(list(tensors)):
+        _, up_projection = weight_names.lora_names(layer)
+        if tensors[up_projection].any():
+            return False
+    return True
 
 
 @contextmanager
-def _unless_removed(source: Path) -> Iterator[None]:
-    """A live run prunes its checkpoints. Reading one may then fail, or merely find fewer files."""
+def _failing_if_removed(folder: Path) -> Iterator[None]:
+    """Raises if a live run has pruned the folder meanwhile. Reading it may have failed, or merely found fewer files."""
     try:
         yield
     finally:
-        if not source.exists():
-            raise RunError(f"{source} was removed while it was read, as a live run does with old steps. Try again.")
+        if not folder.exists():
+            raise RunError(f"{folder} was removed while it was read, as a live run does with old steps. Try again.")
 
 
-def _locate(given: Path, step: str | None) -> tuple[RunFolder, Path]:
-    run = RunFolder(given)
-    if run.is_run:
-        run.check_format()
-        return run, weights_of_run(run) if step in (None, "final") else _saved_step(run, str(step))
-    inside = [RunFolder(parent) for parent in given.parents[:2] if RunFolder(parent).is_run]
-    if not ((given / checkpoints.MANIFEST).exists() or (inside and any(given.glob("*config.json")))):
-        raise InputError(f"{given} is neither a run folder, nor a checkpoint or an adapter of one.")
-    if step is not None:
-        raise InputError(f"--step chooses within a run folder, but {given} is already one step.")
-    return (inside or [run])[0], given
+def _write_weights(weights: SavedWeights, target: Path, merge: bool, dtype: str) -> str:
+    """Writes the weights to `target`, and returns what to call them."""
+    if not weights.adapter:
+        _copy_model(weights.folder, target, dtype)
+        return "model"
+    if merge:
+        _merge_adapter(weights.adapter, weights.config, target, dtype)
+        return "merged model"
+    _copy_adapter(weights.adapter, target)
+    return "adapter"
 
 
-def _saved_step(run: RunFolder, step: str) -> Path:
-    if step == "best":
-        if (best := history.best_step(run, run.read_config())) is None:
-            raise InputError(f"--step best: no checkpoint of {run.path} has a sound eval. That takes [eval].")
-        return run.checkpoint(best)
-    held = files.by_step(run.adapters) | files.by_step(run.checkpoints)
-    if not (path := held.get(int(step) if step.isdecimal() else -1)):
-        raise InputError(
-            f"--step {step}: the saved steps of {run.path} are: {', '.join(map(str, sorted(held))) or 'none'}."
-        )
-    return path
+def _write_description(weights: SavedWeights, target: Path, standalone: bool) -> None:
+    checkpoints.note_origin(target, recorded_base(weights.folder), inherited_split_rule([weights.folder]))
+    readme = target / "README.md"
+    readme.write_text(model_card(weights.run, weights.config, weights.step, standalone), encoding="utf-8")
+    for file in target.glob("*.safetensors"):  # safetensors ignores the umask
+        shutil.copymode(readme, file)
 
 
-def _step_of(run: RunFolder, source: Path) -> int:
-    number = source.name.rpartition("step_")[2]
-    return int(number) if number.isdecimal() else history.last_step(run)
-
-
-def _merge(adapter: StoredAdapter, base: Path, target: Path, config: Config, dtype: str | None) -> None:
-    job = [str(base), str(adapter.folder), str(target), dtype or "float32", str(config.trust_remote_code)]
-    if status := subprocess.run([*START, "trainer.weights.merge", *job], stdin=subprocess.DEVNULL).returncode:
-        hint = " It needs 4 bytes of memory for each parameter." * (status == -signal.SIGKILL)
-        raise RunError(f"merging failed with status {status}.{hint}")
-
-
-def _copy_model(source: Path, target: Path, dtype: str | None) -> None:
-    if dtype in (None, "float32"):
+def _copy_model(source: Path, target: Path, dtype: str) -> None:
+    if dtype == "float32":
         checkpoints.copy_weights(source, target)
-    elif status := subprocess.run([*START, "trainer.weights.convert", source, target, str(dtype)]).returncode:
+        return
+    status = subprocess.run([*START, "trainer.weights.convert", source, target, dtype]).returncode
+    if status:
         raise RunError(f"converting failed with status {status}.")
 
 
-def _copy(adapter: StoredAdapter, target: Path) -> None:
+def _merge_adapter(adapter: StoredAdapter, config: Config, target: Path, dtype: str) -> None:
+    apply_env_files([path for path in config.env_file if Path(path).exists()])
+    base = base_folder(adapter, config.trust_remote_code)
+    arguments = [str(base), str(adapter.folder), str(target), dtype, str(config.trust_remote_code)]
+    status = subprocess.run([*START, "trainer.weights.merge", *arguments], stdin=subprocess.DEVNULL).returncode
+    if status == -signal.SIGKILL:
+        raise RunError(f"merging failed with status {status}. It needs 4 bytes of memory for each parameter.")
+    if status:
+        raise RunError(f"merging failed with status {status}.")
+
+
+def _copy_adapter(adapter: StoredAdapter, target: Path) -> None:
     checkpoints.copy_weights(adapter.folder, target)
-    base = recorded_base(adapter.folder)
-    if base.multimodal if base else describe_model(adapter.base, 0).multimodal:
-        shutil.move(target / adapter.copy_for_serving(target, multimodal=True), target / "vllm")
+    base = recorded_base(adapter.folder) or describe_model(adapter.base, 0)
+    if base.multimodal:
+        copy_name = adapter.copy_for_serving(target, multimodal=True)
+        shutil.move(target / copy_name, target / "vllm")
         print("vLLM names this model's layers differently, and would ignore the adapter. Give it the folder vllm/.")

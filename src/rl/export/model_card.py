@@ -1,4 +1,4 @@
-"""The README of an export."""
+"""Writes the README of an export, which says how it was trained and how it scored."""
 
 import json
 from pathlib import Path
@@ -30,51 +30,75 @@ from {library} import {loader}
 model = {loader}.from_pretrained("THIS_FOLDER")
 ```
 """
+MARKDOWN_SPECIALS = "\\`*[]<>|"
 
 
-def model_card(run: RunFolder, config: Config, step: int, merged: bool) -> str:
-    """It may be published, so it has no path of this machine and no argument of an environment."""
+def model_card(run: RunFolder, config: Config, step: int, standalone: bool) -> str:
+    """Returns the card. It may be published, so it has no path of this machine and no argument of an environment."""
+    base = _public_name(config.model)
+    if config.sft and config.is_sft:
+        tag, method = "sft", "supervised fine-tuning"
+        trained_on = _public_name(config.sft.data)
+        loss = "cross-entropy"
+        batch = f"{config.batch_size} examples"
+    else:
+        tag, method = "reinforcement-learning", "reinforcement learning"
+        trained_on = ", ".join(_public_name(env.label) for env in config.env)
+        loss = _public_name(config.loss.name)
+        batch = f"{config.groups_per_batch} groups of {config.rollouts_per_example} rollouts"
 
-    def public(name: str) -> str:
-        return Path(name).name if name.startswith(("/", "~", ".")) or Path(name).exists() else name
-
-    base = public(config.model)
-    data = public(config.sft.data) if config.sft and config.is_sft else ""
-    groups = f"{config.groups_per_batch} groups of {config.rollouts_per_example} rollouts"
     settings = {
-        "Trained on": data or ", ".join(public(env.label) for env in config.env),
-        "Loss": "cross-entropy" if data else public(config.loss.name),
+        "Trained on": trained_on,
+        "Loss": loss,
         "LoRA": f"rank {config.lora.r}, alpha {config.lora.alpha:g}" if config.lora.enabled else "none",
         "Learning rate": f"{config.learning_rate:g}",
-        "Batch": f"{config.batch_size} examples" if data else groups,
-    } | {f"Eval reward on {public(each.env)}, step {each.step}": _score(each) for each in _comparable_evals(run, step)}
+        "Batch": batch,
+    }
+    for record in _comparable_evals(run, step):
+        settings[f"Eval reward on {_public_name(record.env)}, step {record.step}"] = _format_score(record)
+
+    hub_owner, _, model_name = base.rpartition("/")
     return CARD.format(
-        library="transformers" if merged else "peft",
-        base_field=f"base_model: {json.dumps(base)}\n" if "/" in base else "",
-        title=_cell(config.name or f"{base.rpartition('/')[2]}, trained on {settings['Trained on']}"),
-        what="A fine-tune of" if merged else "A LoRA adapter for",
+        library="transformers" if standalone else "peft",
+        loader="AutoModelForCausalLM" if standalone else "AutoPeftModelForCausalLM",
+        what="A fine-tune of" if standalone else "A LoRA adapter for",
+        base_field=f"base_model: {json.dumps(base)}\n" if hub_owner else "",
+        title=_escape(config.name or f"{model_name}, trained on {trained_on}"),
         base=base.replace("`", ""),
         step=step,
-        tag="sft" if data else "reinforcement-learning",
-        method="supervised fine-tuning" if data else "reinforcement learning",
-        rows="\n".join(f"| {_cell(name)} | {_cell(value)} |" for name, value in settings.items()),
-        loader="AutoModelForCausalLM" if merged else "AutoPeftModelForCausalLM",
+        tag=tag,
+        method=method,
+        rows="\n".join(f"| {_escape(name)} | {_escape(value)} |" for name, value in settings.items()),
     )
+
+
+def _public_name(name: str) -> str:
+    """Returns the last part of a path. Any other name stays as it is."""
+    is_path = name.startswith(("/", "~", ".")) or Path(name).exists()
+    return Path(name).name if is_path else name
 
 
 def _comparable_evals(run: RunFolder, step: int) -> list[EvalRecord]:
     """Returns the evals of this step, and those before training that were the same test."""
     records = history.evals(run)
     at_step = {record.env: record for record in records if record.step == step}
-    before = [each for each in records if each.step == 0 and each.is_same_test(at_step.get(each.env, each))]
-    return [*before, *at_step.values()]
+    before_training = []
+    for record in records:
+        later = at_step.get(record.env)
+        if record.step == 0 and (later is None or record.is_same_test(later)):
+            before_training.append(record)
+    return [*before_training, *at_step.values()]
 
 
-def _score(record: EvalRecord) -> str:
+def _format_score(record: EvalRecord) -> str:
     if record.score is None:
         return f"none, since {record.flaw}"
-    return f"{record.score:.3f}" + (", on training examples" if record.held_out is False else "")
+    if record.held_out is False:
+        return f"{record.score:.3f}, on training examples"
+    return f"{record.score:.3f}"
 
 
-def _cell(text: str) -> str:
-    return "".join(f"\\{each}" if each in "\\`*[]<>|" else each for each in " ".join(text.split()))
+def _escape(text: str) -> str:
+    """Returns the text on one line, with nothing that Markdown would interpret."""
+    one_line = " ".join(text.split())
+    return "".join(f"\\{character}" if character in MARKDOWN_SPECIALS else character for character in one_line)

@@ -1,1 +1,1 @@
-"""Runs in the background. The command line, the Python API and the page all go through here."""
+"""Starts runs in the background, and reports on them. The command line, the Python API and the page all use this."""

@@ -1,8 +1,9 @@
-"""What is kept for the user, outside any run: where the jobs are, their secrets, and the page's token and uploads."""
+"""Keeps what belongs to the user and not to one run: the list of jobs, secrets, and the page's token and uploads."""
 
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 from platformdirs import user_data_path
@@ -13,62 +14,90 @@ from rl_core.run.folder import RunFolder
 from rl_core.secrets import NAMES, hide, is_variable_name
 
 DEFAULT_PORT = 8790
-MAX_SECRET = 2**16
+MAX_SECRET_CHARACTERS = 2**16
 
 
 def home() -> Path:
     return Path(os.environ.get("TERCET_HOME") or user_data_path("tercet")).expanduser().absolute()
 
 
-def made(inner: str = "") -> Path:
-    """Only its owner can enter it."""
+def make_folder(name: str = "") -> Path:
+    """Returns the home folder, or a folder within it, and creates it if need be. Only its owner can enter it."""
     home().mkdir(mode=0o700, parents=True, exist_ok=True)
-    (home() / inner).mkdir(exist_ok=True)
-    return home() / inner
-
-
-def register(job: str, folder: RunFolder) -> None:
-    files.replace_file(made("jobs") / f"{job}.json", json.dumps({"format": 1, "path": str(folder.path)}).encode())
-
-
-def registered() -> dict[str, RunFolder]:
-    """By id. A job whose folder was deleted, or now holds another job, is gone."""
-    entries = {path.stem: next(files.read_rows(path), None) for path in home().glob("jobs/[!.]*.json")}
-    folders = {job: RunFolder(entry["path"]) for job, entry in entries.items() if entry}
-    return {job: each for job, each in folders.items() if next(files.read_rows(each.job), {}).get("id") == job}
-
-
-def read_secrets() -> dict[str, str]:
-    return next(files.read_rows(home() / "secrets.json"), {}).get("variables", {})
-
-
-def set_secret(name: str, value: str | None) -> None:
-    """None removes it."""
-    if value is not None and not is_variable_name(name):
-        raise InputError("a variable's name has only letters, digits and _, as in HF_TOKEN. The key is its value.")
-    if value is not None and not (0 < len(value := value.strip()) <= MAX_SECRET and "\0" not in value):
-        raise InputError(f"the value must be text of 1 to {MAX_SECRET:,} characters.")
-    with FileLock(made() / ".secrets.lock"):
-        kept = {key: each for key, each in (read_secrets() | {name: value}).items() if each is not None}
-        write_private(home() / "secrets.json", json.dumps({"format": 1, "variables": kept}))
+    folder = home() / name
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 def write_private(path: Path, text: str) -> None:
+    """Writes a file that only its owner can read, even while it is being written."""
     files.partial(path).touch(0o600)
     files.replace_file(path, text.encode())
 
 
+def register(job_id: str, folder: RunFolder) -> None:
+    entry = {"format": 1, "path": str(folder.path)}
+    files.replace_file(make_folder("jobs") / f"{job_id}.json", json.dumps(entry).encode())
+
+
+def registered() -> dict[str, RunFolder]:
+    """Returns the jobs' folders by id. It leaves out a job whose folder was deleted, or now holds another job."""
+    folders = {}
+    for path in home().glob("jobs/[!.]*.json"):
+        entry = _read_record(path)
+        if not entry:
+            continue
+        folder = RunFolder(entry["path"])
+        if _read_record(folder.job).get("id") == path.stem:
+            folders[path.stem] = folder
+    return folders
+
+
+def read_secrets() -> dict[str, str]:
+    return _read_record(home() / "secrets.json").get("variables", {})
+
+
+def set_secret(name: str, value: str | None) -> None:
+    """Stores a variable for every job that starts from now on. A value of None removes it."""
+    if value is not None:
+        value = value.strip()
+        if not is_variable_name(name):
+            raise InputError("a variable's name has only letters, digits and _, as in HF_TOKEN. The key is its value.")
+        if not 0 < len(value) <= MAX_SECRET_CHARACTERS or "\0" in value:
+            raise InputError(f"the value must be text of 1 to {MAX_SECRET_CHARACTERS:,} characters.")
+    with FileLock(make_folder() / ".secrets.lock"):
+        variables = read_secrets()
+        if value is None:
+            variables.pop(name, None)
+        else:
+            variables[name] = value
+        write_private(home() / "secrets.json", json.dumps({"format": 1, "variables": variables}))
+
+
 def apply_secrets() -> None:
-    os.environ |= (variables := read_secrets())
+    """Sets the stored secrets as variables of this process, and hides their values from its output."""
+    variables = read_secrets()
+    os.environ.update(variables)
     hide(variables)
 
 
-def with_secrets() -> dict[str, str]:
-    """The variables for a child process."""
-    variables = read_secrets()
-    return os.environ | variables | {NAMES: " ".join([*os.environ.get(NAMES, "").split(), *variables])}
+def variables_with_secrets() -> dict[str, str]:
+    """Returns the variables for a child process: ours, the stored secrets, and the list of those that it must hide."""
+    secrets = read_secrets()
+    names_to_hide = [*os.environ.get(NAMES, "").split(), *secrets]
+    return os.environ | secrets | {NAMES: " ".join(names_to_hide)}
+
+
+def record_page_port(port: int) -> None:
+    files.replace_file(make_folder() / "ui.json", json.dumps({"format": 1, "port": port}).encode())
 
 
 def page_url() -> str:
-    """Of `rl ui` as it was last started. It holds no token, so it may be printed."""
-    return f"http://127.0.0.1:{next(files.read_rows(home() / 'ui.json'), {}).get('port', DEFAULT_PORT)}/"
+    """Returns the address at which `rl ui` was last started. It holds no token, so it may be printed."""
+    port = _read_record(home() / "ui.json").get("port", DEFAULT_PORT)
+    return f"http://127.0.0.1:{port}/"
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    """Returns the JSON object on a file's one line, or an empty one if the file is absent."""
+    return next(files.read_rows(path), {})

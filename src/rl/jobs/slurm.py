@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from rl.jobs.gpu_count import check_gpus
@@ -17,6 +18,8 @@ from rl_core.run.folder import RunFolder, run_name
 
 WARNING_SECONDS = 180  # before the time limit: enough to finish a step and save it
 CPUS_PER_GPU = 8
+CPUS_WITHOUT_GPU = 2
+NO_ANSWER = "UNKNOWN"  # in place of a state, when the controller does not answer
 SCRIPT = """\
 #!/bin/bash
 {options}
@@ -39,8 +42,8 @@ fi
 (( status )) || wait
 exit $status
 """
-ON_ONE = '"${rl[@]}" "${settings[@]}"'
-ON_SEVERAL = """\
+START_ON_ONE_MACHINE = '"${rl[@]}" "${settings[@]}"'
+START_ON_SEVERAL_MACHINES = """\
 # One task on each machine. The first ones train, and the rest sample.
 srun --ntasks-per-node=1 --kill-on-bad-exit=0 --wait=0 --cpus-per-task=$SLURM_CPUS_PER_TASK --label bash -c '
     if (( SLURM_PROCID < {trainers} )); then role=(trainer --machine $SLURM_PROCID); else role=(inference); fi
@@ -48,67 +51,103 @@ srun --ntasks-per-node=1 --kill-on-bad-exit=0 --wait=0 --cpus-per-task=$SLURM_CP
 "${{rl[@]}}" orchestrator "${{settings[@]}}\""""
 
 
+@dataclass
+class SlurmJob:
+    """A job as squeue lists it."""
+
+    state: str
+    reason: str = ""
+
+    @property
+    def is_pending(self) -> bool:
+        return self.state == "PENDING"
+
+
 def check(config: Config) -> None:
+    """Raises InputError if the job could not be submitted. It is called before the run's folder is made."""
     script(config, RunFolder("RUN"))
     if not shutil.which("sbatch"):
         raise InputError("[slurm] needs sbatch, which this machine lacks. Run this on a login node, or remove [slurm].")
 
 
 def queue(config: Config, folder: RunFolder) -> None:
+    """Submits the run's batch script, and records the job's id in the run folder."""
+    script_file = folder.slurm / "job.sh"
     folder.slurm.mkdir(exist_ok=True)
-    files.replace_file(folder.slurm / "job.sh", script(config, folder).encode())
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("RL_")}  # all in the config
-    command = ["sbatch", "--parsable", str(folder.slurm / "job.sh")]
-    if (done := subprocess.run(command, env=variables, capture_output=True, text=True)).returncode:
-        raise InputError(f"Slurm refused {command[-1]}:\n{done.stderr.strip()}")
-    files.replace_file(
-        folder.slurm / "job.json", json.dumps({"id": done.stdout.split()[-1].partition(";")[0]}).encode()
-    )
+    files.replace_file(script_file, script(config, folder).encode())
+    # The submitted config already holds what the RL_* variables set.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("RL_")}
+    sbatch = subprocess.run(["sbatch", "--parsable", str(script_file)], env=variables, capture_output=True, text=True)
+    if sbatch.returncode:
+        raise InputError(f"Slurm refused {script_file}:\n{sbatch.stderr.strip()}")
+    new_id, _, _cluster = sbatch.stdout.split()[-1].partition(";")
+    files.replace_file(folder.slurm / "job.json", json.dumps({"id": new_id}).encode())
 
 
 def job_id(folder: RunFolder) -> str | None:
-    return next(files.read_rows(folder.slurm / "job.json"), {}).get("id")
+    record = next(files.read_rows(folder.slurm / "job.json"), {})
+    return record.get("id")
 
 
-def job_state(folder: RunFolder) -> tuple[str, str]:
-    """Slurm's state and reason, while the run's job is queued or running. Else empty."""
-    if not ((job := job_id(folder)) and shutil.which("squeue")):
-        return "", ""
-    said = subprocess.run(["squeue", "--noheader", "--jobs", job, "--format=%T %r"], capture_output=True, text=True)
-    if said.returncode and "Invalid job id" not in said.stderr:  # the controller does not answer
-        return "UNKNOWN", ""
-    state, _, reason = said.stdout.strip().partition(" ")
-    return state, reason
+def queued_job(folder: RunFolder) -> SlurmJob | None:
+    """Returns the run's job while Slurm has it pending or running, and otherwise None."""
+    number = job_id(folder)
+    if not (number and shutil.which("squeue")):
+        return None
+    command = ["squeue", "--noheader", "--jobs", number, "--format=%T %r"]
+    squeue = subprocess.run(command, capture_output=True, text=True)
+    if squeue.returncode and "Invalid job id" not in squeue.stderr:
+        return SlurmJob(NO_ANSWER)
+    state, _, reason = squeue.stdout.strip().partition(" ")
+    return SlurmJob(state, reason) if state else None
+
+
+def cancel(folder: RunFolder) -> None:
+    subprocess.run(["scancel", str(job_id(folder))], check=True)
 
 
 def script(config: Config, folder: RunFolder) -> str:
+    """Returns the batch script for sbatch."""
+    if config.machines:
+        trainer_machines, _ = config.machines
+        start = START_ON_SEVERAL_MACHINES.format(trainers=trainer_machines)
+    else:
+        start = START_ON_ONE_MACHINE
+    return SCRIPT.format(
+        options="\n".join(_directive(flag) for flag in _sbatch_flags(config, folder)),
+        rl=shlex.join([sys.executable, "-P", "-m", "rl"]),
+        run=shlex.quote(str(folder.path)),
+        start=start,
+    )
+
+
+def _sbatch_flags(config: Config, folder: RunFolder) -> list[str]:
     assert config.slurm
-    slurm, gpus = config.slurm, config.slurm.gpus
-    check_gpus(config, gpus, "slurm.gpus")
+    settings = config.slurm
+    check_gpus(config, settings.gpus, "slurm.gpus")
     options = {
         "job-name": run_name(config),
-        "nodes": sum(config.machines or [1]),
+        "nodes": sum(config.machines) if config.machines else 1,
         "ntasks-per-node": 1,
-        "gpus-per-node": gpus,
-        "cpus-per-task": CPUS_PER_GPU * gpus or 2,
-        "partition": slurm.partition,
-        "account": slurm.account,
-        "time": slurm.time,
+        "gpus-per-node": settings.gpus,
+        "cpus-per-task": CPUS_PER_GPU * settings.gpus if settings.gpus else CPUS_WITHOUT_GPU,
+        "partition": settings.partition,
+        "account": settings.account,
+        "time": settings.time,
         "chdir": Path.cwd(),
         "output": str(folder.log("slurm")).replace("%", "%%"),
         "open-mode": "append",
         "signal": f"B:USR1@{WARNING_SECONDS}",
     }
-    flags = [*(f"--{key}={value}" for key, value in options.items() if value), "--requeue", *slurm.args]
-    if odd := next((flag for flag in flags if re.search(r'[\n\r"\\]', flag) or not flag.startswith("-")), None):
-        raise InputError(f"[slurm]: {odd!r} must be one flag, as --name=value, with no quote, backslash or line break.")
-    return SCRIPT.format(
-        options="\n".join(f"#SBATCH {_quoted(flag)}" for flag in flags),
-        rl=shlex.join([sys.executable, "-P", "-m", "rl"]),
-        run=shlex.quote(str(folder.path)),
-        start=ON_SEVERAL.format(trainers=config.machines[0]) if config.machines else ON_ONE,
-    )
+    flags = [f"--{name}={value}" for name, value in options.items() if value]
+    return [*flags, "--requeue", *settings.args]
 
 
-def _quoted(flag: str) -> str:
-    return flag if shlex.quote(flag) == flag else f'"{flag}"'
+def _directive(flag: str) -> str:
+    """Returns the flag's #SBATCH line. Raises InputError for one that could break out of that line."""
+    if re.search(r'[\n\r"\\]', flag) or not flag.startswith("-"):
+        raise InputError(
+            f"[slurm]: {flag!r} must be one flag, as --name=value, with no quote, backslash or line break."
+        )
+    needs_quotes = shlex.quote(flag) != flag
+    return f'#SBATCH "{flag}"' if needs_quotes else f"#SBATCH {flag}"

@@ -1,4 +1,4 @@
-"""A run's state, from its folder and from whether its locks are held. So it is true after a crash or a reboot."""
+"""Works out a run's state from its folder and from its locks, so that it is true even after a crash or a reboot."""
 
 import fcntl
 import time
@@ -15,11 +15,13 @@ from rl_core.run import state as run_state
 from rl_core.run.folder import RunFolder, run_name
 from rl_core.run.state import State
 
-RECENT_STEPS = 10
-LIVE = ("queued", "running")
+RECENT_STEPS = 10  # whose mean time gives the time left
+LIVE_STATES = ("queued", "running")
 
 
 class Status(TypedDict):
+    """What `rl status --json` prints, and `Run.status` returns."""
+
     id: str
     name: str
     model: str
@@ -36,72 +38,130 @@ class Status(TypedDict):
 
 
 def is_held(lock: Path) -> bool:
+    """Tells whether a live process holds this lock file."""
     try:
         with lock.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
+    except BlockingIOError:
+        return True
+    except OSError:
+        return False
     return False
 
 
 def job_of(folder: RunFolder) -> dict[str, Any]:
+    """Returns the record that `submit` wrote. It is empty for a run that is no job."""
     return files.read_object(folder.job)
 
 
+def id_of(folder: RunFolder) -> str:
+    """Returns the job's id, or for a run that is no job, its folder's name."""
+    return job_of(folder).get("id", folder.path.name)
+
+
+def id_or_path_of(folder: RunFolder) -> str:
+    """Returns what the user can type, from any directory, to name this run."""
+    return job_of(folder).get("id", str(folder.path))
+
+
+def is_live(folder: RunFolder) -> bool:
+    state, _ = state_of(folder)
+    return state in LIVE_STATES
+
+
 def state_of(folder: RunFolder) -> tuple[State, str]:
-    """With what a queued run waits for, or why the run ended."""
-    alive, (in_slurm, reason) = is_held(folder.job_lock), slurm.job_state(folder)
-    alive = alive or is_held(folder.reaper_lock)
-    word = run_state.read(folder)  # after the locks, since a launcher writes its state before it lets go of them
-    if in_slurm and not (in_slurm == "UNKNOWN" and word and word.state not in LIVE):
-        return ("queued", f"Slurm: {reason}") if in_slurm == "PENDING" else ("running", "")
-    if alive:
-        return ("queued", word.text) if word and word.state == "queued" else ("running", "")
-    if word and word.state not in LIVE:
-        return word.state, word.full_text
-    if folder.final.exists() and not (word and word.time > folder.final.stat().st_mtime):  # else it was to go further
-        return "completed", ""
-    name = job_of(folder).get("id", folder.path)
-    return "failed", f"it ended without a word, as after a kill or a reboot. Continue with: rl submit --resume {name}"
+    """Returns the state, and what a queued run waits for or why the run ended."""
+    has_process = is_held(folder.job_lock)
+    slurm_job = slurm.queued_job(folder)
+    has_process = has_process or is_held(folder.reaper_lock)
+    stored = run_state.read(folder)  # after the locks, since a launcher writes its state before it lets go of them
+    has_ended = stored is not None and stored.state not in LIVE_STATES
+
+    if slurm_job and slurm_job.state == slurm.NO_ANSWER and has_ended:
+        slurm_job = None
+    if slurm_job and slurm_job.is_pending:
+        return "queued", f"Slurm: {slurm_job.reason}"
+    if slurm_job:
+        return "running", ""
+    if has_process and stored and stored.state == "queued":
+        return "queued", stored.text
+    if has_process:
+        return "running", ""
+    if stored and has_ended:
+        return stored.state, stored.full_text
+
+    # The launcher was killed. Its work was done if it wrote final/, unless it was started again to train further.
+    if folder.final.exists():
+        restarted_since = stored is not None and stored.time > folder.final.stat().st_mtime
+        if not restarted_since:
+            return "completed", ""
+    cure = f"Continue with: rl submit --resume {id_or_path_of(folder)}"
+    return "failed", f"it ended without a word, as after a kill or a reboot. {cure}"
 
 
 def settings_of(folder: RunFolder) -> Config:
-    """A job's new settings reach config.toml only once it trains with them."""
-    word = run_state.read(folder)
-    pending = folder.submitted.exists() and word and word.state != "completed" and folder.final.exists()
-    return folder.read_config(folder.submitted if pending or (word and word.state == "queued") else None)
+    """Returns the run's latest settings. A job's new ones reach config.toml only once it trains with them."""
+    stored = run_state.read(folder)
+    if not stored:
+        return folder.read_config()
+    is_being_extended = folder.submitted.exists() and folder.final.exists() and stored.state != "completed"
+    if stored.state == "queued" or is_being_extended:
+        return folder.read_config(folder.submitted)
+    return folder.read_config()
 
 
 def status_of(folder: RunFolder) -> Status:
-    (state, text), job, recent = state_of(folder), job_of(folder), history.recent_steps(folder)[-RECENT_STEPS:]
-    last = recent[-1] if recent else {}
+    state, explanation = state_of(folder)
+    recent_steps = history.recent_steps(folder)[-RECENT_STEPS:]
+    last_step = recent_steps[-1] if recent_steps else {}
     try:
         config = settings_of(folder)
-        name, model, max_steps = config.name or run_name(config), config.model, config.max_steps
-    except InputError:
-        name, model, max_steps = folder.path.name, "", 0
-    left = fmean(row["time/step"] for row in recent) * max(max_steps - last["step"], 0) if recent else None
+        name = config.name or run_name(config)
+        model = config.model
+        max_steps = config.max_steps
+    except InputError:  # one damaged run must not hide the others in a list
+        name = folder.path.name
+        model = ""
+        max_steps = 0
+
+    seconds_left = None
+    waiting_for = []
+    if state == "queued":
+        waiting_for = [explanation]
+    elif state == "running":
+        waiting_for = _what_services_wait_for(folder)
+        if recent_steps:
+            steps_left = max(max_steps - last_step["step"], 0)
+            seconds_left = steps_left * fmean(row["time/step"] for row in recent_steps)
     return Status(
-        id=job.get("id", folder.path.name),
+        id=id_of(folder),
         name=name,
         model=model,
         state=state,
-        step=last.get("step", 0),
+        step=last_step.get("step", 0),
         max_steps=max_steps,
-        reward=history.training_reward(last),
-        loss=last.get("loss"),
-        seconds_left=left if state == "running" else None,
-        waiting_for=[text] if state == "queued" else _waits(folder) if state == "running" else [],
-        error=text if state == "failed" else None,
+        reward=history.training_reward(last_step),
+        loss=last_step.get("loss"),
+        seconds_left=seconds_left,
+        waiting_for=waiting_for,
+        error=explanation if state == "failed" else None,
         path=str(folder.path),
         created=folder.stamp.stat().st_mtime,
     )
 
 
-def _waits(folder: RunFolder) -> list[str]:
-    word = run_state.read(folder)
+def _what_services_wait_for(folder: RunFolder) -> list[str]:
+    """Returns a line for each service, from its latest status event since the launcher started."""
+    stored = run_state.read(folder)
+    if not stored:
+        return ["the services to start"]
     events = [event for path in folder.logs.glob("events*.jsonl") for event in files.read_last_rows(path)]
-    statuses = [each for each in events if each["kind"] == "status" and word and each["time"] >= word.time]
-    latest = {each["service"]: each for each in sorted(statuses, key=lambda each: each["time"])}
-    lines = [f"{name}: {each['text']} ({time.time() - each['time']:.0f} s)" for name, each in sorted(latest.items())]
-    return lines or [word.text if word and word.text else "the services to start"]
+    latest_by_service = {}
+    for event in sorted(events, key=lambda event: event["time"]):
+        if event["kind"] == "status" and event["time"] >= stored.time:
+            latest_by_service[event["service"]] = event
+    lines = [
+        f"{service}: {event['text']} ({time.time() - event['time']:.0f} s)"
+        for service, event in sorted(latest_by_service.items())
+    ]
+    return lines or [stored.text or "the services to start"]

@@ -1,1 +1,1 @@
-"""`rl ui`: a page on this machine, over the jobs and their run folders."""
+"""Serves the web page of `rl ui` on this machine. The page shows runs, and starts new ones."""

@@ -1,5 +1,6 @@
-"""How a run is going: its curves, its verdict and warnings, and what it uses of the machine."""
+"""Tells the page how a run is going: its curves, its verdict and warnings, and what it uses of the machine."""
 
+import math
 import subprocess
 from collections import defaultdict
 from contextlib import suppress
@@ -16,8 +17,9 @@ from rl_core.events import WARNING_KINDS, decode_events
 from rl_core.run import history, state
 from rl_core.run.folder import RunFolder
 
-POINTS, WARNINGS = 500, 20
-KEYS = ("reward/mean", "entropy", "mismatch_kl", "length/mean", "groups/flat", "speed/sampled")
+MAX_POINTS = 500  # of a curve
+MAX_WARNINGS = 20
+RL_KEYS = ("reward/mean", "entropy", "mismatch_kl", "length/mean", "groups/flat", "speed/sampled")
 SFT_KEYS = ("loss", "val/loss", "entropy", "grad_norm", "speed/trained")
 VERDICTS = {
     "learnable": "RL can learn this task: the rollouts of an example differ in reward.",
@@ -27,75 +29,113 @@ VERDICTS = {
     "broken": "Every rollout fails, or most get no reply.",
 }
 
-Series = dict[str, list[tuple[int, float]]]
+Point = tuple[int, float]  # a step and a value
+Curves = dict[str, list[Point]]
+FileStamp = tuple[int, int]  # a size and a time. As an argument of a cached function, it renews the result
 
 
-def curves(folder: RunFolder) -> Series:
-    """Long ones are averaged over runs of steps."""
-    found = dict(_metric_curves(folder.path, _version(folder.metrics)))
+def curves(folder: RunFolder) -> Curves:
+    """Returns the curves of the metrics and of the evals, by name."""
+    by_name = dict(_metric_curves(folder.path, _stamp(folder.metrics)))
     records = history.evals(folder)
-    latest = {record.env: record for record in records}
+    latest_by_env = {record.env: record for record in records}
     for record in records:
-        if record.score is not None:
-            name = record.env if record.is_same_test(latest[record.env]) else f"{record.env}, before it changed"
-            found.setdefault(f"eval/{name}", []).append((record.step, record.score))
-    return found
+        if record.score is None:
+            continue
+        name = f"eval/{record.env}"
+        if not record.is_same_test(latest_by_env[record.env]):
+            name += ", before it changed"
+        by_name.setdefault(name, []).append((record.step, record.score))
+    return by_name
 
 
 def plain_verdict(report: dict[str, Any]) -> dict[str, Any]:
-    needs_advice = report["verdict"] != "learnable" or report["errors"]
-    words = [VERDICTS.get(report["verdict"]), report["placing"], needs_advice and ADVICE.get(report["cause"])]
-    example = report["error"] or (report["example"] if needs_advice else "")
-    return {"env": report["env"], "good": not needs_advice, "text": " ".join(filter(None, words)), "example": example}
+    """Puts an eval's report into sentences for someone who is new to RL."""
+    is_good = report["verdict"] == "learnable" and not report["errors"]
+    sentences = [VERDICTS.get(report["verdict"]), report["placing"]]
+    example = ""
+    if not is_good:
+        sentences.append(ADVICE.get(report["cause"]))
+        example = report["example"]
+    text = " ".join(sentence for sentence in sentences if sentence)
+    return {"env": report["env"], "good": is_good, "text": text, "example": report["error"] or example}
 
 
 def verdicts(folder: RunFolder) -> list[dict[str, Any]]:
-    """From before training."""
-    rows = [*files.read_rows(folder.baselines)]
-    return [plain_verdict(row) for row in {row["env"]: row for row in rows if row["verdict"]}.values()]
+    """Returns each environment's latest verdict from before training."""
+    latest_by_env = {report["env"]: report for report in files.read_rows(folder.baselines) if report["verdict"]}
+    return [plain_verdict(report) for report in latest_by_env.values()]
 
 
 def warnings(folder: RunFolder) -> list[str]:
-    texts = [text for path in folder.logs.glob("events*.jsonl") for text in _warnings(path, _version(path))]
-    return list(dict.fromkeys(reversed(texts)))[:WARNINGS]
+    """Returns the run's latest warnings, newest first and each only once."""
+    texts = []
+    for path in folder.logs.glob("events*.jsonl"):
+        texts += _warnings_in(path, _stamp(path))
+    return list(dict.fromkeys(reversed(texts)))[:MAX_WARNINGS]
 
 
 def usage(folder: RunFolder) -> dict[str, Any]:
-    """The processor and the GPUs are the whole machine's."""
-    resident, word, memory = 0, state.read(folder), psutil.virtual_memory()
-    with suppress(psutil.Error):
-        for process in psutil.Process(word.pid).children(recursive=True) if word and word.pid else ():
-            resident += process.memory_info().rss
-    gpus = []
+    """Returns the memory that the run uses. The load of the processor and of the GPUs is the whole machine's."""
+    return {
+        "cpu": psutil.cpu_percent(),
+        "memory": _resident_bytes(folder),
+        "machine_memory": psutil.virtual_memory().total,
+        "gpus": _gpu_loads(),
+    }
+
+
+def _resident_bytes(folder: RunFolder) -> int:
+    stored = state.read(folder)
+    if not (stored and stored.pid):
+        return 0
+    total = 0
+    with suppress(psutil.Error):  # a process may end meanwhile
+        for process in psutil.Process(stored.pid).children(recursive=True):
+            total += process.memory_info().rss
+    return total
+
+
+def _gpu_loads() -> list[str]:
     query = ["nvidia-smi", "--query-gpu=index,utilization.gpu,memory.used,memory.total", "--format=csv,noheader"]
-    with suppress(OSError, subprocess.SubprocessError):
-        lines = subprocess.run(query, capture_output=True, text=True, check=True, timeout=5).stdout.splitlines()
-        gpus = ["GPU {}: {} busy, {} of {}".format(*line.split(", ")) for line in lines]
-    return {"cpu": psutil.cpu_percent(), "memory": resident, "machine_memory": memory.total, "gpus": gpus}
+    try:
+        output = subprocess.run(query, capture_output=True, text=True, check=True, timeout=5).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return ["GPU {}: {} busy, {} of {}".format(*line.split(", ")) for line in output.splitlines()]
 
 
-def _version(path: Path) -> tuple[int, int]:
-    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else (0, 0)
+def _stamp(path: Path) -> FileStamp:
+    if not path.exists():
+        return 0, 0
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns
 
 
 @lru_cache(maxsize=32)
-def _metric_curves(path: Path, version: tuple[int, int]) -> Series:
-    points: Series = defaultdict(list)
-    for row in history.steps(RunFolder(path)):
+def _metric_curves(run: Path, stamp: FileStamp) -> Curves:
+    by_key: Curves = defaultdict(list)
+    for row in history.steps(RunFolder(run)):
         row["reward/mean"] = history.training_reward(row)
-        for key in SFT_KEYS if history.is_sft_step(row) else KEYS:
+        keys = SFT_KEYS if history.is_sft_step(row) else RL_KEYS
+        for key in keys:
             if row.get(key) is not None:
-                points[key].append((row["step"], row[key]))
-    return {key: _thinned(own) for key, own in points.items()}
+                by_key[key].append((row["step"], row[key]))
+    return {key: _downsample(points) for key, points in by_key.items()}
 
 
-def _thinned(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    size = -(-len(points) // POINTS)
-    runs = (points[at : at + size] for at in range(0, len(points), size))
-    return [(run[-1][0], fmean(value for _, value in run)) for run in runs]
+def _downsample(points: list[Point]) -> list[Point]:
+    """Averages neighbouring points, so that at most MAX_POINTS remain."""
+    window_size = math.ceil(len(points) / MAX_POINTS)
+    averaged = []
+    for start in range(0, len(points), window_size):
+        steps, values = zip(*points[start : start + window_size], strict=True)
+        averaged.append((steps[-1], fmean(values)))
+    return averaged
 
 
 @lru_cache(maxsize=32)
-def _warnings(path: Path, version: tuple[int, int]) -> list[str]:
-    lines = [line for line in path.read_bytes().split(b"\n")[:-1] if b'"kind":"status"' not in line]
+def _warnings_in(events_file: Path, stamp: FileStamp) -> list[str]:
+    *lines, _unfinished = events_file.read_bytes().split(b"\n")
+    lines = [line for line in lines if b'"kind":"status"' not in line]  # most lines are, and need not be decoded
     return [event.text for event in decode_events(lines) if event.kind in WARNING_KINDS and event.subject != "baseline"]

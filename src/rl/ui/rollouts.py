@@ -1,4 +1,4 @@
-"""A run's rollouts for the page: a step's groups, one group with its tokens, and an example through training."""
+"""Reads a run's rollouts for the page: a step's groups, one group with its tokens, and an example through training."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -15,65 +15,88 @@ from rl.jobs.status import job_of
 from rl_core import files
 from rl_core.run.folder import RunFolder
 
-PREVIEW = 160
+PREVIEW_CHARACTERS = 160
 Row = dict[str, Any]
 
 
 def groups(folder: RunFolder, step: int) -> list[Row]:
-    return [_summary(step, rows) for rows in _by_group(_path(folder, step)).values()]
+    """Returns a summary of each group of a step."""
+    by_group = _read_groups(_rollouts_file(folder, step))
+    return [_summarise_group(step, rollouts) for rollouts in by_group.values()]
 
 
 def group(folder: RunFolder, step: int, number: int) -> list[Row]:
-    tokenizer = _tokenizer(Path(job_of(folder).get("cwd", "")), folder.read_config().model)
-    rows = _by_group(_path(folder, step)).get(number, [])
-    for turn in (turn for row in rows for turn in row["turns"]):
-        ids, stream = turn.pop("sampled_ids"), DecodeStream(skip_special_tokens=False)
-        del turn["prompt_ids"]
-        turn["tokens"] = [stream.step(tokenizer, each) or "" if tokenizer else f"[{each}]" for each in ids]
-    return rows
+    """Returns one group's rollouts, with the text of each sampled token in place of the ids."""
+    job_cwd = Path(job_of(folder).get("cwd", ""))
+    tokenizer = _local_tokenizer(job_cwd, folder.read_config().model)
+    rollouts = _read_groups(_rollouts_file(folder, step)).get(number, [])
+    for rollout in rollouts:
+        for turn in rollout["turns"]:
+            turn["tokens"] = _token_texts(turn.pop("sampled_ids"), tokenizer)
+            del turn["prompt_ids"]
+    return rollouts
 
 
 def history(folder: RunFolder, env: str, example: int) -> list[Row]:
-    """Rows begin with these two fields, so only the files that hold the example are parsed."""
-    start, found = msgspec.json.encode({"env": env, "example_id": example})[:-1] + b",", []
+    """Returns a summary of every group that an example has had."""
+    # Rows begin with these two fields, so only the files and the rows that hold the example are parsed.
+    row_start = msgspec.json.encode({"env": env, "example_id": example}).removesuffix(b"}") + b","
+    summaries = []
     for step, path in files.by_step(folder.rollouts).items():
-        with suppress(FileNotFoundError):
-            if start in path.read_bytes():
-                own = _by_group(path, start).values()
-                found += [_summary(step, rows) for rows in own]
-    return found
+        with suppress(FileNotFoundError):  # a live run may have deleted it
+            if row_start in path.read_bytes():
+                summaries += [_summarise_group(step, rollouts) for rollouts in _read_groups(path, row_start).values()]
+    return summaries
 
 
-def _path(folder: RunFolder, step: int) -> Path:
+def _rollouts_file(folder: RunFolder, step: int) -> Path:
     return folder.rollouts / f"step_{step}.jsonl"
 
 
-def _by_group(path: Path, start: bytes = b"") -> dict[int, list[Row]]:
-    found = defaultdict(list)
-    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:  # its last line may be on its way
-        for row in (msgspec.json.decode(line) for line in file if line.startswith(start)):
-            found[row["group"]].append(row)
-    return found
+def _read_groups(path: Path, row_start: bytes = b"") -> dict[int, list[Row]]:
+    """Returns by group number the rollouts whose rows begin with `row_start`."""
+    by_group = defaultdict(list)
+    with suppress(FileNotFoundError, ValueError), path.open("rb") as file:  # its last line may be half written
+        for line in file:
+            if line.startswith(row_start):
+                rollout = msgspec.json.decode(line)
+                by_group[rollout["group"]].append(rollout)
+    return by_group
 
 
-def _summary(step: int, rows: list[Row]) -> Row:
-    def ending(messages: list[Row]) -> str:
-        return str(messages[-1].get("content") or "")[:PREVIEW] if messages else ""
-
-    best = max(rows, key=lambda row: row["reward"])
-    return {key: best[key] for key in ("env", "example_id", "group")} | {
+def _summarise_group(step: int, rollouts: list[Row]) -> Row:
+    best = max(rollouts, key=lambda rollout: rollout["reward"])
+    return {
+        "env": best["env"],
+        "example_id": best["example_id"],
+        "group": best["group"],
         "step": step,
-        "rewards": [row["reward"] for row in rows],
-        "prompt": ending(best["prompt"]),
-        "best": ending(best["completion"]),
+        "rewards": [rollout["reward"] for rollout in rollouts],
+        "prompt": _preview_of_last(best["prompt"]),
+        "best": _preview_of_last(best["completion"]),
     }
 
 
+def _preview_of_last(messages: list[Row]) -> str:
+    content = messages[-1].get("content") if messages else None
+    return str(content or "")[:PREVIEW_CHARACTERS]
+
+
+def _token_texts(token_ids: list[int], tokenizer: Tokenizer | None) -> list[str]:
+    if not tokenizer:
+        return [f"[{token_id}]" for token_id in token_ids]
+    stream = DecodeStream(skip_special_tokens=False)
+    return [stream.step(tokenizer, token_id) or "" for token_id in token_ids]  # None for a part of a character
+
+
 @lru_cache(maxsize=4)
-def _tokenizer(cwd: Path, model: str) -> Tokenizer | None:
-    """From this machine alone."""
-    file: Any = cwd / Path(model).expanduser() / "tokenizer.json"
-    with suppress(ValueError):
-        file = file if file.exists() else try_to_load_from_cache(model, "tokenizer.json")
-        return Tokenizer.from_file(str(file)) if isinstance(file, str | Path) else None
+def _local_tokenizer(cwd: Path, model: str) -> Tokenizer | None:
+    """Returns the model's tokenizer if it is on this machine. It downloads nothing."""
+    local_file = cwd / Path(model).expanduser() / "tokenizer.json"
+    with suppress(ValueError):  # a path is no valid name on the Hub
+        if local_file.exists():
+            return Tokenizer.from_file(str(local_file))
+        cached_file = try_to_load_from_cache(model, "tokenizer.json")
+        if isinstance(cached_file, str):
+            return Tokenizer.from_file(cached_file)
     return None

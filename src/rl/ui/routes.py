@@ -1,4 +1,7 @@
-"""The page's API. Each route is a plain function of its arguments, and runs in a thread."""
+"""Defines the page's API. A function here answers /api/NAME, and the request's fields are its arguments.
+
+Each runs in a thread, so it may block.
+"""
 
 import pkgutil
 from collections.abc import Callable
@@ -7,9 +10,10 @@ from typing import Any
 
 import rl_envs
 from rl.jobs import home
-from rl.jobs import submit as jobs
+from rl.jobs.dry_run import dry_run
 from rl.jobs.run import Run, all_runs
 from rl.jobs.status import settings_of, status_of
+from rl.jobs.submit import submit
 from rl.ui import progress, rollouts, uploads
 from rl.ui.setups import Setup
 from rl_core import files
@@ -17,27 +21,22 @@ from rl_core.errors import InputError
 from rl_core.run.folder import RunFolder
 from rl_envs._data.layouts import Columns
 
-ROUTES: dict[tuple[str, str], Callable[..., Any]] = {}
-
-
-def route(method: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    return lambda function: ROUTES.setdefault((method, function.__name__), function)
-
 
 def folder_of(id: str) -> RunFolder:
-    if not (folder := all_runs().get(id)):
+    folder = all_runs().get(id)
+    if not folder:
         raise InputError(f'there is no run "{id}".')
     return folder
 
 
-@route("GET")
 def runs() -> Any:
-    return sorted(map(status_of, all_runs().values()), key=lambda status: -status["created"])
+    statuses = [status_of(folder) for folder in all_runs().values()]
+    return sorted(statuses, key=lambda status: status["created"], reverse=True)
 
 
-@route("GET")
 def run(id: str) -> Any:
-    status = status_of(folder := folder_of(id))
+    folder = folder_of(id)
+    status = status_of(folder)
     return {
         "status": status,
         "verdicts": progress.verdicts(folder),
@@ -48,52 +47,50 @@ def run(id: str) -> Any:
     }
 
 
-@route("GET")
 def curves(id: str) -> Any:
     return progress.curves(folder_of(id))
 
 
-@route("GET")
 def log(id: str, name: str) -> Any:
     logs = {path.stem: path for path in folder_of(id).logs.glob("*.log")}
-    return files.read_end(logs[name]).decode(errors="replace") if name in logs else ""
+    if name not in logs:
+        return ""
+    return files.read_end(logs[name]).decode(errors="replace")
 
 
-@route("GET")
 def groups(id: str, step: int) -> Any:
     return rollouts.groups(folder_of(id), step)
 
 
-@route("GET")
 def group(id: str, step: int, number: int) -> Any:
     return rollouts.group(folder_of(id), step, number)
 
 
-@route("GET")
 def history(id: str, env: str, example: int) -> Any:
     return rollouts.history(folder_of(id), env, example)
 
 
-@route("POST")
 def stop(id: str) -> Any:
     return Run(folder_of(id).path).stop(wait=False)
 
 
-@route("POST")
 def resume(id: str, max_steps: int | None = None) -> Any:
-    config = settings_of(folder := folder_of(id))
-    config.output_dir, config.max_steps = str(folder.path), max_steps or config.max_steps
-    return jobs.submit(config, resume=True).status()
+    folder = folder_of(id)
+    config = settings_of(folder)
+    config.output_dir = str(folder.path)
+    if max_steps:
+        config.max_steps = max_steps
+    return submit(config, resume=True).status()
 
 
-@route("GET")
 def choices() -> Any:
-    bundled = [each.name.replace("_", "-") for each in pkgutil.iter_modules(rl_envs.__path__) if each.name[0] != "_"]
+    """Returns what the form for a new run offers. It reaches the `dataset` environment through an upload."""
+    modules = [module.name for module in pkgutil.iter_modules(rl_envs.__path__)]
+    bundled = [name.replace("_", "-") for name in modules if not name.startswith("_")]
     local = [path.stem for path in Path("environments").glob("[!._]*")]
     return {"environments": sorted({*local, *bundled} - {"dataset"}), "max_upload": uploads.MAX_BYTES}
 
 
-@route("GET")
 def preview(
     upload: str,
     prompt_column: str = "",
@@ -106,30 +103,35 @@ def preview(
     return uploads.preview(upload, columns, encoding, fraction)
 
 
-@route("POST")
 def check(setup: Setup) -> Any:
+    """Refuses a set-up that cannot work, and otherwise returns it as TOML."""
     setup.check()
-    return setup.export("toml", with_data=False)[1].decode()
+    _, contents = setup.export("toml", with_data=False)
+    return contents.decode()
 
 
-@route("POST")
 def smoke(setup: Setup) -> Any:
-    found = jobs.dry_run(setup.config(), setup.furnish)
-    return found | {"verdicts": [progress.plain_verdict(each) for each in found["reports"] if each["split"] == "train"]}
+    result = dry_run(setup.config(), setup.write_bundle)
+    baselines = [report for report in result["reports"] if report["split"] == "train"]
+    return result | {"verdicts": [progress.plain_verdict(report) for report in baselines]}
 
 
-@route("POST")
 def launch(setup: Setup) -> Any:
     setup.check()
-    return jobs.submit(setup.config(), furnish=setup.furnish).status()
+    return submit(setup.config(), write_bundle=setup.write_bundle).status()
 
 
-@route("GET")
 def secrets() -> Any:
+    """Returns the names of the stored secrets. No route returns a value."""
     return sorted(home.read_secrets())
 
 
-@route("POST")
 def secret(name: str, value: str | None = None) -> Any:
     home.set_secret(name.strip(), value)
     return secrets()
+
+
+ROUTES: dict[str, list[Callable[..., Any]]] = {
+    "GET": [runs, run, curves, log, groups, group, history, choices, preview, secrets],
+    "POST": [stop, resume, check, smoke, launch, secret],
+}

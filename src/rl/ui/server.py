@@ -1,11 +1,10 @@
-"""`rl ui`: serves the page, its API, and the files that go up and down."""
+"""Serves the page, its API, and the files that are uploaded and downloaded."""
 
-import argparse
 import asyncio
 import inspect
-import json
 import socket
 import zipfile
+from collections.abc import Callable
 from importlib.metadata import distribution
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,33 +13,34 @@ from urllib.parse import quote
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from rl.jobs import home
 from rl.jobs.run import Run
 from rl.ui import access, uploads
 from rl.ui.routes import ROUTES, folder_of
 from rl.ui.setups import Setup
-from rl_core import files
 from rl_core.errors import InputError, RunError
 
 STATIC = Path(__file__).with_name("static")
+MAX_JSON_BYTES = 2**22
+CHUNK_BYTES = 2**20
 
 
-def ui_command(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("rl ui", description="Serves the web page, on this machine alone.")
-    parser.add_argument("--port", type=int, default=home.DEFAULT_PORT, help=f"default: {home.DEFAULT_PORT}; 0: any")
-    port = parser.parse_args(arguments).port
+def serve(port: int) -> None:
+    """Prints the page's link, and serves it to this machine alone until the process is interrupted."""
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except (OSError, OverflowError) as error:
         raise InputError(f"cannot listen on port {port}: {error}. Choose another --port.") from None
-    files.replace_file(home.made() / "ui.json", json.dumps({"format": 1, "port": listener.getsockname()[1]}).encode())
+    _, chosen_port = listener.getsockname()
+    home.record_page_port(chosen_port)
     print(f"Open {home.page_url()}?token={access.token()}\nJobs go on when this ends.", flush=True)
     web.run_app(application(), sock=listener, print=None, access_log=None, shutdown_timeout=1)
 
 
 def application() -> web.Application:
-    app = web.Application(middlewares=[access.guard(access.token()), _explain], client_max_size=2**22)
+    app = web.Application(middlewares=[access.guard(access.token()), _explain_errors], client_max_size=MAX_JSON_BYTES)
     app.on_response_prepare.append(access.add_headers)
     app.add_routes(
         [
@@ -50,14 +50,14 @@ def application() -> web.Application:
             web.post("/api/upload", _upload),
             web.post("/api/export", _export),
             web.get("/api/download", _download),
-            web.route("*", "/api/{name}", _call),
+            web.route("*", "/api/{name}", _call_route),
         ]
     )
     return app
 
 
 @web.middleware
-async def _explain(request: web.Request, handler: Any) -> web.StreamResponse:
+async def _explain_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except (InputError, RunError, msgspec.DecodeError) as error:
@@ -68,25 +68,37 @@ async def _page(request: web.Request) -> web.FileResponse:
     return web.FileResponse(STATIC / "index.html")
 
 
-async def _call(request: web.Request) -> web.Response:
-    if not (function := ROUTES.get((request.method, request.match_info["name"]))):
+async def _call_route(request: web.Request) -> web.Response:
+    functions = {function.__name__: function for function in ROUTES.get(request.method, [])}
+    function = functions.get(request.match_info["name"])
+    if not function:
         raise web.HTTPNotFound
-    given = dict(request.query) if request.method == "GET" else msgspec.json.decode(await request.read())
-    parameters = inspect.signature(function).parameters.values()
-    fields: Any = [(it.name, it.annotation, *[it.default] * (it.default is not it.empty)) for it in parameters]
-    arguments = msgspec.convert(given, msgspec.defstruct("arguments", fields), strict=False)
-    answer = await asyncio.to_thread(function, **msgspec.structs.asdict(arguments))
-    return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
+    fields = dict(request.query) if request.method == "GET" else msgspec.json.decode(await request.read())
+    result = await asyncio.to_thread(function, **_arguments_for(function, fields))
+    return web.Response(body=msgspec.json.encode(result), content_type="application/json")
+
+
+def _arguments_for(function: Callable[..., Any], fields: Any) -> dict[str, Any]:
+    """Converts a request's fields to the types of the function's parameters. Raises DecodeError if they do not fit."""
+    schema: list[Any] = []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.default is parameter.empty:
+            schema.append((parameter.name, parameter.annotation))
+        else:
+            schema.append((parameter.name, parameter.annotation, parameter.default))
+    arguments = msgspec.convert(fields, msgspec.defstruct("arguments", schema), strict=False)
+    return msgspec.structs.asdict(arguments)
 
 
 async def _upload(request: web.Request) -> web.Response:
     if request.content_length is None or request.content_length > uploads.MAX_BYTES:
         text = f"An upload must state its size, and the limit is {uploads.MAX_BYTES // 2**20} MiB."
         return web.Response(status=413, text=text, headers={"Connection": "close"})
-    kind, name = (request.query.get(key, "") for key in ("kind", "name"))
     if "Content-Encoding" in request.headers:  # its size would not be the stated one
         raise web.HTTPUnsupportedMediaType
-    return web.json_response(await uploads.store(kind, name, request.content.iter_chunked(2**20)))
+    kind = request.query.get("kind", "")
+    name = request.query.get("name", "")
+    return web.json_response(await uploads.store(kind, name, request.content.iter_chunked(CHUNK_BYTES)))
 
 
 async def _export(request: web.Request) -> web.Response:
@@ -98,18 +110,20 @@ async def _export(request: web.Request) -> web.Response:
 async def _download(request: web.Request) -> web.StreamResponse:
     run = Run(folder_of(request.query.get("id", "")).path)
     with TemporaryDirectory(prefix=".download-", dir=run.path) as scratch:
-        made = await asyncio.to_thread(run.download, Path(scratch, "weights"))
-        with Path(await asyncio.to_thread(_zip, made)).open("rb") as file:
+        weights = await asyncio.to_thread(run.download, Path(scratch, "weights"))
+        archive = await asyncio.to_thread(_zip, weights)
+        with archive.open("rb") as file:
             response = web.StreamResponse(headers=_attachment(f"{run.id}.zip"))
             await response.prepare(request)
-            while chunk := file.read(2**20):
+            while chunk := file.read(CHUNK_BYTES):
                 await response.write(chunk)
     return response
 
 
 def _zip(folder: Path) -> Path:
-    """Weights do not compress."""
-    with zipfile.ZipFile(target := folder.with_suffix(".zip"), "w") as archive:
+    """Packs the folder into a zip file beside it. It does not compress, since weights would hardly shrink."""
+    target = folder.with_suffix(".zip")
+    with zipfile.ZipFile(target, "w") as archive:
         for path in sorted(folder.rglob("*")):
             archive.write(path, path.relative_to(folder))
     return target

@@ -1,110 +1,153 @@
-"""The page's new run: a config and the uploads that it names. It is launched, tried, or written out as a file."""
+"""Holds the run that the user sets up on the page. It can be checked, launched, or written out as a file."""
 
+import copy
 import io
 import json
 import pprint
 import shutil
 import zipfile
-from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import tomli_w
 
+from rl.config_loading import load_or_refuse
 from rl.jobs.submit import check_names
-from rl.ui.uploads import explained, path_of
+from rl.ui.uploads import explaining_faults, path_of
 from rl_core.config import Config
-from rl_core.config.load import merge_sources
 from rl_core.config.sources import ConfigSource
 from rl_core.errors import InputError
 from rl_core.run.folder import run_name
 from rl_envs._data.layouts import Columns, Reader
 from rl_envs._data.tables import Table
 
-DATA, DOCUMENTS = "data", "data/documents"
-CODE = "import rl\n\nconfig = {config}\n\nrun = rl.train(config)\nprint(run.id, run.url)\nprint(run.wait())\n"
+# The uploads lie here, within a run's bundle or an exported zip.
+DATA_FOLDER = "data"
+DOCUMENTS_FOLDER = "data/documents"
+SCRIPT = "import rl\n\nconfig = {config}\n\nrun = rl.train(config)\nprint(run.id, run.url)\nprint(run.wait())\n"
 
 
 class Setup(msgspec.Struct, forbid_unknown_fields=True):
-    settings: dict[str, Any]  # a config, short of the paths of these:
-    dataset: str = ""
-    documents: list[str] = []
+    """A config and the uploads that it uses, as the page sends them."""
 
-    def files(self) -> dict[str, Path]:
-        """By their paths from the working directory, for an export."""
-        found = {f"{DATA}/{path.name}": path for path in map(path_of, filter(None, [self.dataset]))}
-        for number, path in enumerate(map(path_of, self.documents)):
-            name = f"{DOCUMENTS}/{path.name}"
-            found[f"{DOCUMENTS}/{number}/{path.name}" if name in found else name] = path
-        return found
-
-    def table(self) -> dict[str, Any]:
-        table = json.loads(json.dumps(self.settings))
-        paths = {"path": next(iter(self.files()))} if self.dataset else {}
-        if paths := paths | ({"corpus_dir": DOCUMENTS} if self.documents else {}):
-            table["env"][0]["args"] |= paths
-        return table
+    settings: dict[str, Any]  # the config, without the paths of the uploads
+    dataset: str = ""  # the id of an upload
+    documents: list[str] = []  # the ids of uploads
 
     def config(self) -> Config:
-        loaded = merge_sources([ConfigSource("the set-up", self.table())])
-        if loaded.blockers:
-            raise InputError("\n".join(loaded.blockers))
+        """Returns the validated config. Its paths to the uploads are relative, until `write_bundle` sets them."""
+        config = load_or_refuse([ConfigSource("the set-up", self._settings_with_paths())], warn=lambda notice: None)
         try:
-            loaded.config.to_toml()
+            config.to_toml()
         except TypeError:
             raise InputError("the environment's args cannot hold null. Leave such a key out.") from None
-        return loaded.config
+        return config
 
     def check(self) -> None:
-        """What can be seen without a model: the settings, the environment's name, and every row against the rewards."""
-        check_names(config := self.config())
+        """Checks what needs no model: the settings, the environment's name, and every row against the rewards."""
+        config = self.config()
+        check_names(config)
         if self.dataset:
-            from rl_envs._data.examples import read_examples  # late: verifiers is slow to import
-            from rl_envs.dataset import checker, read_rewards
+            _check_rows(path_of(self.dataset), config.env[0].args)
 
-            args, path = config.env[0].args, path_of(self.dataset)
-            rewards = {name: each for name, each in args.get("rewards", {}).items() if name != "judge"}  # needs secrets
-            columns = Columns(args.get("prompt_column"), args.get("answer_column"), args.get("prompt_template"))
-            with explained(path):
-                reader = Reader(Table(str(path), args.get("encoding")), columns)
-                deque(read_examples(reader, checker(read_rewards(rewards))), maxlen=0)
-
-    def furnish(self, config: Config, folder: Path) -> Config:
-        for name, path in self.files().items():
+    def write_bundle(self, config: Config, folder: Path) -> Config:
+        """Copies the uploads into the folder, and returns the config that names them there."""
+        for name, path in self._uploads_by_path().items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / name)
         config = config.model_copy(deep=True)
-        for key in ["path"] * bool(self.dataset) + ["corpus_dir"] * bool(self.documents):
-            config.env[0].args[key] = str(folder / config.env[0].args[key])
+        for key, relative_path in self._path_args().items():
+            config.env[0].args[key] = str(folder / relative_path)
         return config
 
     def export(self, kind: str, with_data: bool) -> tuple[str, bytes]:
-        """A file's name and contents. With the data it is a zip, which is run from where it is unpacked."""
-        stem, table = f"train-{run_name(self.config())}", self.table()
-        code = CODE.format(config=pprint.pformat(table, sort_dicts=False))
-        cell: dict[str, Any] = {
-            "cell_type": "code",
-            "id": "train",
-            "metadata": {},
-            "execution_count": None,
-            "outputs": [],
-            "source": code,
-        }
-        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
-        notebook = {"nbformat": 4, "nbformat_minor": 5, "metadata": kernel, "cells": [cell]}
-        texts = {
-            "toml": tomli_w.dumps(table),
-            "json": json.dumps(table, indent=2),
-            "py": code,
-            "ipynb": json.dumps(notebook, indent=1),
-        }
-        if kind not in texts:
-            raise InputError(f"choose a format from: {', '.join(texts)}.")
-        if not (with_data and self.files()):
-            return f"{stem}.{kind}", texts[kind].encode()
-        with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr(f"{stem}.{kind}", texts[kind])
-            for name, path in self.files().items():
+        """Returns a file's name and contents. With the data it is a zip, which is run from where it is unpacked."""
+        stem = f"train-{run_name(self.config())}"
+        if kind not in FORMATS:
+            raise InputError(f"choose a format from: {', '.join(FORMATS)}.")
+        text = FORMATS[kind](self._settings_with_paths())
+        uploads = self._uploads_by_path()
+        if not (with_data and uploads):
+            return f"{stem}.{kind}", text.encode()
+
+        packed = io.BytesIO()
+        with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr(f"{stem}.{kind}", text)
+            for name, path in uploads.items():
                 archive.write(path, name)
         return f"{stem}-{kind}.zip", packed.getvalue()
+
+    def _uploads_by_path(self) -> dict[str, Path]:
+        """Returns each uploaded file by the relative path that it gets."""
+        uploads = {}
+        if self.dataset:
+            uploads[self._path_args()["path"]] = path_of(self.dataset)
+        for number, document in enumerate(self.documents):
+            path = path_of(document)
+            name = f"{DOCUMENTS_FOLDER}/{path.name}"
+            if name in uploads:  # two documents have one name
+                name = f"{DOCUMENTS_FOLDER}/{number}/{path.name}"
+            uploads[name] = path
+        return uploads
+
+    def _path_args(self) -> dict[str, str]:
+        """Returns the args through which the environment finds the uploads."""
+        args = {}
+        if self.dataset:
+            args["path"] = f"{DATA_FOLDER}/{path_of(self.dataset).name}"
+        if self.documents:
+            args["corpus_dir"] = DOCUMENTS_FOLDER
+        return args
+
+    def _settings_with_paths(self) -> dict[str, Any]:
+        self._uploads_by_path()  # this refuses an upload that is gone
+        settings = copy.deepcopy(self.settings)
+        if path_args := self._path_args():
+            settings["env"][0]["args"] |= path_args
+        return settings
+
+
+def _check_rows(dataset: Path, env_args: dict[str, Any]) -> None:
+    """Reads every row as the `dataset` environment would, and raises InputError for one that it would refuse."""
+    from rl_envs._data.examples import read_examples  # late: verifiers is slow to import
+    from rl_envs.dataset import checker, read_rewards
+
+    rewards = dict(env_args.get("rewards", {}))
+    rewards.pop("judge", None)  # it needs secrets
+    columns = Columns(env_args.get("prompt_column"), env_args.get("answer_column"), env_args.get("prompt_template"))
+    with explaining_faults(dataset):
+        reader = Reader(Table(str(dataset), env_args.get("encoding")), columns)
+        for _ in read_examples(reader, checker(read_rewards(rewards))):
+            pass
+
+
+def _as_json(settings: dict[str, Any]) -> str:
+    return json.dumps(settings, indent=2)
+
+
+def _as_script(settings: dict[str, Any]) -> str:
+    return SCRIPT.format(config=pprint.pformat(settings, sort_dicts=False))
+
+
+def _as_notebook(settings: dict[str, Any]) -> str:
+    cell: dict[str, Any] = {
+        "cell_type": "code",
+        "id": "train",
+        "metadata": {},
+        "execution_count": None,
+        "outputs": [],
+        "source": _as_script(settings),
+    }
+    kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    notebook = {"nbformat": 4, "nbformat_minor": 5, "metadata": {"kernelspec": kernel}, "cells": [cell]}
+    return json.dumps(notebook, indent=1)
+
+
+FORMATS: dict[str, Callable[[dict[str, Any]], str]] = {
+    "toml": tomli_w.dumps,
+    "json": _as_json,
+    "py": _as_script,
+    "ipynb": _as_notebook,
+}

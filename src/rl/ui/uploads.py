@@ -1,4 +1,4 @@
-"""Files that the user has given the page. Each is kept under the hash of its bytes, with its name."""
+"""Keeps the files that the user gives the page. Each lies under its own name, in a folder named for its hash."""
 
 import hashlib
 import re
@@ -17,27 +17,36 @@ from rl_envs._data.layouts import Columns, Reader
 
 MAX_BYTES = 200 * 2**20
 SUFFIXES = {"dataset": tables.SUFFIXES, "document": (".txt", ".md")}
-PREVIEW_ROWS, PREVIEW_CHARS = 8, 300
+PREVIEW_ROWS = 8
+PREVIEW_CHARACTERS = 300
 
 
 async def store(kind: str, name: str, chunks: AsyncIterator[bytes]) -> dict[str, Any]:
-    stem, suffix = re.sub(r"[^\w .-]+", "_", Path(name).stem).strip(". ")[:60] or "file", Path(name).suffix.lower()
-    if suffix not in (allowed := SUFFIXES.get(kind, ())):
-        raise InputError(f"{name}: save it as one of {', '.join(allowed)}.")
-    digest = hashlib.sha256(stem.encode())
-    with TemporaryDirectory(dir=home.made("uploads")) as scratch:
-        with (made := Path(scratch, stem + suffix)).open("wb") as file:
+    """Stores a "dataset" or a "document", and returns its id and the name that it is kept under."""
+    suffix = Path(name).suffix.lower()
+    allowed_suffixes = SUFFIXES.get(kind, ())
+    if suffix not in allowed_suffixes:
+        raise InputError(f"{name}: save it as one of {', '.join(allowed_suffixes)}.")
+    safe_stem = re.sub(r"[^\w .-]+", "_", Path(name).stem).strip(". ")[:60] or "file"
+    file_name = safe_stem + suffix
+
+    digest = hashlib.sha256(safe_stem.encode())
+    with TemporaryDirectory(dir=home.make_folder("uploads")) as scratch:
+        received = Path(scratch, file_name)
+        with received.open("wb") as file:
             async for chunk in chunks:
                 digest.update(chunk)
                 file.write(chunk)
         if kind == "document":
-            with explained(made), tables.open_text(made):
-                pass
-        shutil.move(made, home.made(f"uploads/{(key := digest.hexdigest()[:24])}") / made.name)
-    return {"id": f"{key}/{made.name}", "name": made.name}
+            with explaining_faults(received), tables.open_text(received):
+                pass  # opening it shows whether it is text
+        folder_name = digest.hexdigest()[:24]
+        shutil.move(received, home.make_folder(f"uploads/{folder_name}") / file_name)
+    return {"id": f"{folder_name}/{file_name}", "name": file_name}
 
 
 def path_of(upload: str) -> Path:
+    """Returns the file of an id that `store` gave out. Any other id is refused, so none can name another file."""
     path = home.home() / "uploads" / upload
     if not (re.fullmatch(r"[0-9a-f]{24}/[^/]+", upload) and path.is_file()):
         raise InputError(f"{Path(upload).name or 'The file'} is no longer here. Upload it again.")
@@ -45,7 +54,7 @@ def path_of(upload: str) -> Path:
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def explaining_faults(path: Path) -> Iterator[None]:
     """Turns a fault in an uploaded file into a message with the file's own name."""
     try:
         yield
@@ -54,15 +63,21 @@ def explained(path: Path) -> Iterator[None]:
 
 
 def preview(upload: str, columns: Columns, encoding: str, fraction: float) -> dict[str, Any]:
+    """Returns a dataset's first prompts and answers, and how many of its rows `fraction` would hold out."""
     path = path_of(upload)
     reader = Reader(tables.Table(str(path), encoding or None), columns)
-    count, held_out, shown = 0, 0, list[list[str]]()
-    with explained(path):
+    row_count = 0
+    held_out_count = 0
+    first_rows: list[list[str]] = []
+    with explaining_faults(path):
         for row in reader.rows():
-            count += 1
-            held_out += splits.is_held_out(splits.row_hash(row.inputs), fraction)
-            if len(shown) < PREVIEW_ROWS:
+            row_count += 1
+            if splits.is_held_out(splits.row_hash(row.inputs), fraction):
+                held_out_count += 1
+            if len(first_rows) < PREVIEW_ROWS:
                 messages, answers = accepted_answers(row, bool(columns.answer))
                 prompt = "\n".join(str(message["content"]) for message in messages)
-                shown.append([prompt[:PREVIEW_CHARS], " | ".join(answers)[:PREVIEW_CHARS]])
-    return {"count": count, "held_out": held_out % count, "rows": shown, "left_out": list(reader.left_out)}
+                first_rows.append([prompt[:PREVIEW_CHARACTERS], " | ".join(answers)[:PREVIEW_CHARACTERS]])
+    if held_out_count == row_count:  # no row would be left to train on
+        held_out_count = 0
+    return {"count": row_count, "held_out": held_out_count, "rows": first_rows, "left_out": list(reader.left_out)}

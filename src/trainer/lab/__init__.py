@@ -1,1 +1,1 @@
-"""The tools that try a loss with no model: `rl loss check` and `rl loss replay`."""
+"""Tries a loss with no model, for `rl loss check` and `rl loss replay`."""

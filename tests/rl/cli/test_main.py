@@ -1,11 +1,17 @@
 import json
+import re
+import shlex
 import subprocess
 import sys
 import tomllib
+from importlib.metadata import version
 
+import click
 import pytest
 
+from rl.cli import main
 from rl_core.config.keys import all_fields
+from rl_core.errors import InputError
 from support.runs import ROOT, rl
 
 
@@ -14,6 +20,78 @@ def test_help_explains_every_key():
     for key, field in all_fields():
         assert field.description, key
         assert "".join(field.description.split()) in text.replace(" ", "")
+
+
+def test_help_names_every_exit_status(capsys):
+    main.run(["-h"])
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Exit status")]
+    assert re.findall(r"\d+", line) == ["0", "1", "2", "3", "130"]
+
+
+def test_help_imports_no_launcher_no_torch_and_no_other_command():
+    code = "import sys; from rl.cli.main import run; run(['--help']); print(*sys.modules, file=sys.stderr)"
+    imported = rl(command=[sys.executable, "-c", code]).stderr.split()
+    assert "rl.cli.train" in imported
+    assert not {"torch", "rl.launch.launcher", "rl.cli.eval", "aiohttp", "huggingface_hub"} & set(imported)
+
+
+@pytest.mark.parametrize("words", [*main.COMMANDS, "env init", "env install", "loss check", "loss replay"])
+def test_every_command_has_its_own_help(words, capsys):
+    main.run([*words.split(), "--help"])
+    assert capsys.readouterr().out.startswith(f"Usage: rl {words} ")
+
+
+def test_help_after_a_config_is_that_of_rl(capsys):
+    main.run(["@", "a.toml", "--help"])
+    assert capsys.readouterr().out.startswith("Usage: rl @ FILE")
+
+
+def test_the_version_is_printed_alone(capsys):
+    main.run(["--version"])
+    assert capsys.readouterr().out == version("tercet-rl") + "\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "name a config"),
+        ("sft", "name a config"),
+        ("evl gsm8k", 'unknown command "evl". Did you mean "eval"?'),
+        ("loss chek grpo", "Did you mean 'check'?"),
+        ("loss", "name a command"),
+        ("a.toml", "Write: rl @ a.toml"),
+        ("plan a.toml", "Write: rl plan @ a.toml"),
+        ("@", "@ must be followed by a config file"),
+        ("@ CONFIG stray", 'unexpected argument "stray".\nSee rl --help.'),
+        ("@ CONFIG --dryrun", "Did you mean '--dry-run'?"),
+        ("@ CONFIG --dry_run", "Did you mean '--dry-run'?"),
+        ("@ CONFIG --max-step 3", 'Did you mean "max_steps"?'),
+        ("@ CONFIG --sampling.max-token 3", 'Did you mean "max_tokens"?'),
+        ("plan @ CONFIG --gpu-memroy 80", "Did you mean '--gpu-memory'?\nSee rl plan --help."),
+        ("export RUN --output a --merg", "Did you mean '--merge'?"),
+        ("export RUN", "Missing option '--output'"),
+        ("submit @ CONFIG --dry-run", "a job takes neither"),
+        ("compare @ CONFIG", "say what to vary"),
+    ],
+)
+def test_a_wrong_command_line_is_refused_with_advice(line, message):
+    words = [str(ROOT / "configs/gsm8k.toml") if word == "CONFIG" else word for word in line.split()]
+    with pytest.raises(InputError, match=re.escape(message)):
+        main.run(words)
+
+
+def documented_command_lines():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
+        for block in re.findall(r"```(?:\w*)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+            yield from re.findall(r"^(?:\$ |\w+=\S+ )?(?:uv run )?rl ([^|>\n]*)", block.replace("\\\n", ""), re.M)
+
+
+def test_every_command_line_in_the_docs_is_understood(monkeypatch):
+    monkeypatch.setattr(click.Command, "invoke", lambda *_: None)  # each line is parsed, and nothing is run
+    lines = list(documented_command_lines())
+    assert len(lines) > 30
+    for line in lines:
+        main.run(shlex.split(line, comments=True))
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.toml")), ids=lambda path: path.name)
@@ -48,7 +126,7 @@ def test_neither_the_front_door_nor_the_orchestrator_imports_torch(tiny):
         "import sys, rl.cli.main, rl.launch.launcher, orchestrator.__main__\n"
         "import orchestrator.generation.chat_template as chat\n"
         "chat.import_transformers_without_torch()\n"
-        "chat.Chat(sys.argv[1]).text_ids('Hi')\n"
+        "chat.ChatTemplate(sys.argv[1]).text_ids('Hi')\n"
         "print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tiny()], text=True) == "False\n"

@@ -12,12 +12,12 @@ def test_a_queued_job_gets_the_secrets_as_they_are_when_it_starts(tmp_path, monk
     def earlier_job(folder):
         home.set_secret("REMOVED_KEY", None)
         home.set_secret("CHANGED_KEY", "second-456")
-        return ""
+        return None
 
     seen = {}
     monkeypatch.setattr(os, "environ", {"TERCET_HOME": str(tmp_path / "home"), "MY_URL": "abc"})
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(runner, "exiting", nullcontext)
+    monkeypatch.setattr(runner, "exit_on_error", nullcontext)
     monkeypatch.setattr(runner, "earlier_job", earlier_job)
     monkeypatch.setattr(launcher, "launch", lambda *_, **__: seen.update(os.environ))
     for name in ("REMOVED_KEY", "CHANGED_KEY"):

@@ -1,6 +1,5 @@
 import pytest
 
-from rl.cli.train import read_request
 from rl.launch.resume import find_run, with_run_config
 from rl.supervision.rewind import release_weights, rewind
 from rl_core.config import Config
@@ -44,15 +43,6 @@ def test_the_only_run_of_that_name_is_not_taken_over_by_other_settings(tmp_path,
     saved_run(learning_rate=1e-3)
     with pytest.raises(InputError, match="no run has these settings"):
         find_run(config())
-
-
-def test_a_setting_that_nobody_names_stays_as_the_run_had_it(tmp_path):
-    run = saved_run(output_dir=str(tmp_path / "run"), loss={"name": "dapo", "args": {"clip_high": 0.3}}, seed=5)
-    (tmp_path / "a.toml").write_text('model = "m"\nmax_steps = 7\n[[env]]\nid = "task"\n')
-    words = ["@", str(tmp_path / "a.toml"), "--resume", str(run.path)]
-    kept, named = (read_request(words + more, sft=False).config for more in ([], ["--loss.name", "gspo"]))
-    assert (kept.loss.name, kept.loss.args, kept.seed, kept.max_steps) == ("dapo", {"clip_high": 0.3}, 5, 7)
-    assert (named.loss.name, named.loss.args) == ("gspo", {})
 
 
 def test_a_rewind_deletes_only_what_tercet_wrote(tmp_path):

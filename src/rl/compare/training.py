@@ -1,0 +1,160 @@
+"""Trains the runs of a comparison, one after another. It skips those that an earlier attempt finished."""
+
+import math
+import re
+import tempfile
+import tomllib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rl.compare.fairness import check_comparable
+from rl.compare.runs import Arms, FinishedRun, all_runs_of, stored_settings
+from rl.printing import print_warning
+from rl_core import files
+from rl_core.config import Config
+from rl_core.config.keys import flatten
+from rl_core.config.load import apply_env_files
+from rl_core.config.schema import Eval
+from rl_core.errors import InputError, NothingToLearn
+from rl_core.plugins import PluginKind, PluginSource, bind, declared_by
+from rl_core.run.folder import RunFolder
+
+DEFAULT_EVAL_COUNT = 4  # in each run, if the config has no [eval]
+
+
+@dataclass
+class PlannedRun:
+    arm: str
+    config: Config
+    folder: RunFolder
+    plugin_texts: dict[PluginSource, str]  # of the loss and the advantage, as they were when the comparison began
+
+
+def configs_by_seed(config: Config, seeds: int) -> list[Config]:
+    """Returns an arm's config for each seed. Raises InputError if the config does not suit a comparison."""
+    if config.is_sft or config.slurm or config.machines:
+        raise InputError("rl compare trains by RL on this machine. Leave out [slurm] and machines, and add [[env]].")
+    if not config.eval:
+        config = config.model_copy(update={"eval": Eval(interval=math.ceil(config.max_steps / DEFAULT_EVAL_COUNT))})
+    if not config.eval_envs:
+        raise InputError("a comparison needs evals, but eval.num_examples is 0.")
+    if config.loss.live:
+        raise InputError("a comparison needs each arm's loss to stay the same. Set --loss.live false.")
+    return [config.model_copy(update={"seed": config.seed + offset, "output_dir": None}) for offset in range(seeds)]
+
+
+def train_arms(folder: Path, configs: dict[str, list[Config]]) -> Arms:
+    """Trains every config that has no finished run under `folder`, and returns all the runs."""
+    planned_runs = _plan(folder, configs)
+    arms: Arms = {name: {} for name in configs}
+    with _lock(folder):
+        for planned in planned_runs:
+            _check_stored_run(planned)
+        for number, planned in enumerate(planned_runs, 1):
+            title = f"run {number} of {len(planned_runs)}: {planned.arm}, seed {planned.config.seed}"
+            if planned.folder.final.exists():
+                print(f"{title}: already done", flush=True)
+            else:
+                print(title, flush=True)
+                _check_plugins_unedited(planned)
+                _train(planned)
+                _check_stored_run(planned)
+
+            finished = FinishedRun.read(planned.folder.path)
+            arms[planned.arm][planned.config.seed] = finished
+            for env in finished.evals:  # now, and not after hours of further runs
+                check_comparable([run for run in all_runs_of(arms) if env in run.evals], env)
+    return arms
+
+
+def _plan(folder: Path, configs: dict[str, list[Config]]) -> list[PlannedRun]:
+    """Orders the runs seed by seed, so that an interrupted comparison has complete pairs."""
+    plugin_texts = {arm: _read_plugins(arm_configs[0]) for arm, arm_configs in configs.items()}
+    planned_runs = []
+    for same_seed in zip(*configs.values(), strict=True):
+        for number, (arm, config) in enumerate(zip(configs, same_seed, strict=True), 1):
+            label = re.sub(r"[^\w.=]+", "-", arm).strip("-")[-100:]
+            run_folder = RunFolder(folder / f"{number}-{label}" / f"seed-{config.seed}")
+            planned_runs.append(PlannedRun(arm, config, run_folder, plugin_texts[arm]))
+    return planned_runs
+
+
+def _lock(folder: Path) -> AbstractContextManager[Any]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"{folder} is in use by a live comparison.") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another --output-dir.") from None
+
+
+def _read_plugins(config: Config) -> dict[PluginSource, str]:
+    """Returns the text of the loss and of the advantage. Raises InputError if their args do not fit them."""
+    texts = {}
+
+    def load(kind: PluginKind, name: str, args: dict[str, Any]) -> Callable[..., Any]:
+        source = PluginSource.find(kind, name)
+        texts[source] = source.read()
+        function = source.load(texts[source])
+        bind(kind, function, args)
+        return function
+
+    loss = load("loss", config.loss.name, config.loss.args)
+    load("advantage", config.advantage.name or declared_by(loss).advantage, config.advantage.args)
+    return texts
+
+
+def _check_plugins_unedited(planned: PlannedRun) -> None:
+    for source, text in planned.plugin_texts.items():
+        if source.read() != text:
+            raise InputError(
+                f"{source.path} was edited during the comparison. Undo that and repeat the command to continue: "
+                "each run's sources/ has the text that trained it."
+            )
+
+
+def _check_stored_run(planned: PlannedRun) -> None:
+    """Keeps an old result from standing in for other settings, or for a loss that has since been edited."""
+    folder = planned.folder
+    if not (folder.final.exists() or files.by_step(folder.checkpoints)):
+        return
+    changed = _changed_settings(planned) or _changed_plugins(planned)
+    if changed:
+        raise InputError(f"{folder.path} was trained with another {' and '.join(changed)}. Choose a new --output-dir.")
+
+
+def _changed_settings(planned: PlannedRun) -> list[str]:
+    old = stored_settings(planned.folder)
+    new = flatten(tomllib.loads(planned.config.to_toml()))
+    return sorted(key for key in old | new if old.get(key) != new.get(key))
+
+
+def _changed_plugins(planned: PlannedRun) -> list[str]:
+    changed = []
+    for source, text in planned.plugin_texts.items():
+        trained_with = planned.folder.source_at(source.kind, 1).read_text("utf-8")
+        if text != trained_with:
+            changed.append(str(source.path))
+    return changed
+
+
+def _train(planned: PlannedRun) -> None:
+    apply_env_files(planned.config.env_file)
+    from rl.launch.launcher import launch  # late: the Hub's client must see env_file
+
+    folder = planned.folder
+    resume = bool(files.by_step(folder.checkpoints))
+    if folder.is_run and not resume:  # it starts again, and what it had written is kept
+        folder.path.rename(tempfile.mkdtemp(prefix="unfinished-", dir=folder.path.parent))
+    try:
+        launch(planned.config.model_copy(update={"output_dir": str(folder.path)}), resume=resume)
+    except NothingToLearn as error:  # every group went flat, which is a result too
+        if not folder.final.exists():
+            raise
+        print_warning(str(error))

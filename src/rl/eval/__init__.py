@@ -1,0 +1,1 @@
+"""Measures models without training them, for `rl eval` and `rl.evaluate`."""
