@@ -1,9 +1,7 @@
-"""`rl.train` and `rl.evaluate`."""
+"""Defines `rl.train` and `rl.evaluate`, which do from a script or a notebook what `rl submit` and `rl eval` do."""
 
 import json
 import os
-import subprocess
-import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -12,24 +10,25 @@ from typing import Any, Literal, overload
 
 from rl.bundling.bundle import Bundle, Rows
 from rl.bundling.modules import Module
-from rl.jobs import dry_run as dry_running
-from rl.jobs import home
-from rl.jobs import submit as jobs
+from rl.config_loading import load_or_refuse
+from rl.eval.child_process import evaluate_in_child
+from rl.eval.request import EvalRequest
+from rl.jobs.dry_run import dry_run as run_dry
 from rl.jobs.run import Run
+from rl.jobs.submit import check_names, submit
 from rl_core.config import Config
-from rl_core.config.load import merge_sources
 from rl_core.config.schema import Eval
 from rl_core.config.sources import ConfigSource, read_file, read_sources
-from rl_core.errors import InputError, RunError
+from rl_core.errors import InputError
 
-Place = str | os.PathLike[str]
+PathOrName = str | os.PathLike[str]
 
 
 @overload
 def train(
-    config: Place | Mapping[str, Any] | None = None,
+    config: PathOrName | Mapping[str, Any] | None = None,
     *,
-    model: Place | None = None,
+    model: PathOrName | None = None,
     env_class: Callable[..., Any] | None = None,
     env_args: Mapping[str, Any] | None = None,
     train_dataset: Rows | None = None,
@@ -42,12 +41,12 @@ def train(
 ) -> Run: ...
 @overload
 def train(
-    config: Place | Mapping[str, Any] | None = None, *, dry_run: Literal[True], **settings: Any
+    config: PathOrName | Mapping[str, Any] | None = None, *, dry_run: Literal[True], **settings: Any
 ) -> dict[str, Any]: ...
 def train(
-    config: Place | Mapping[str, Any] | None = None,
+    config: PathOrName | Mapping[str, Any] | None = None,
     *,
-    model: Place | None = None,
+    model: PathOrName | None = None,
     env_class: Callable[..., Any] | None = None,
     env_args: Mapping[str, Any] | None = None,
     train_dataset: Rows | None = None,
@@ -64,19 +63,23 @@ def train(
     `env_class` is a verifiers environment's class, or a function that builds one. It is called with `env_args` and the
     datasets. It, `loss`, and what they use from your script or notebook go into the run as source.
     """
-    function = loss if callable(loss) else None
-    bundle = Bundle(env_class, env_args, train_dataset, eval_dataset, local_modules, function)
-    resolved = _resolve(config, bundle, settings | {"model": model, "name": name, "loss": None if function else loss})
-    jobs.check_names(resolved.model_copy(update={"env": [], "eval": None}) if bundle.env_name else resolved)
+    loss_function = loss if callable(loss) else None
+    bundle = Bundle(env_class, env_args, train_dataset, eval_dataset, local_modules, loss_function)
+    keywords = settings | {"model": model, "name": name, "loss": None if loss_function else loss}
+    resolved = _resolve_config(config, bundle, keywords)
+    if bundle.env_name:  # that environment has no file yet
+        check_names(resolved.model_copy(update={"env": [], "eval": None}))
+    else:
+        check_names(resolved)
     if dry_run:
-        return dry_running.dry_run(resolved, bundle.write) | {"bundled": bundle.names}
-    return jobs.submit(resolved, write_bundle=bundle.write)
+        return run_dry(resolved, bundle.write) | {"bundled": bundle.names}
+    return submit(resolved, write_bundle=bundle.write)
 
 
 def evaluate(
-    config: Place | Mapping[str, Any] | None = None,
+    config: PathOrName | Mapping[str, Any] | None = None,
     *,
-    model: Place | Run | None = None,
+    model: PathOrName | Run | None = None,
     env_class: Callable[..., Any] | None = None,
     env_args: Mapping[str, Any] | None = None,
     train_dataset: Rows | None = None,
@@ -86,49 +89,46 @@ def evaluate(
     num_examples: int = 32,
     **settings: Any,
 ) -> list[dict[str, Any]]:
-    """As `rl eval`, here and now. Returns a report for each environment. `model` may be a run."""
-    bundle = Bundle(env_class, env_args, train_dataset, eval_dataset, local_modules, None)
-    resolved = _resolve(
-        config, bundle, settings | {"model": model.path if isinstance(model, Run) else model, "name": name}
-    )
+    """Evaluates as `rl eval` does, and returns a report for each environment once it is done. `model` may be a run."""
+    bundle = Bundle(env_class, env_args, train_dataset, eval_dataset, local_modules, loss=None)
+    if isinstance(model, Run):
+        model = model.path
+    resolved = _resolve_config(config, bundle, settings | {"model": model, "name": name})
+    output_dir = resolved.output_dir if "output_dir" in settings else None  # a file's output_dir is for training
+    request = EvalRequest(num_examples=num_examples, output_dir=output_dir)
     with tempfile.TemporaryDirectory() as scratch:
-        file = Path(scratch, "config.toml")
-        file.write_text(bundle.write(resolved, Path(scratch, "bundle")).to_toml(), encoding="utf-8")
-        flags = ["--json", f"-n={num_examples}", *[f"--output-dir={resolved.output_dir}"] * ("output_dir" in settings)]
-        command = [sys.executable, "-P", "-m", "rl", "eval", "@", str(file), *flags]
-        done = subprocess.run(
-            command,
-            env=home.variables_with_secrets(),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-        )
-    if not done.stdout:  # a broken environment still has its report
-        raise (InputError if done.returncode == 2 else RunError)(done.stderr.rpartition("\nerror: ")[2].strip())
-    return json.loads(done.stdout)
+        bundled = bundle.write(resolved, Path(scratch, "bundle"))
+        return evaluate_in_child(bundled, request, Path(scratch))
 
 
-def _resolve(config: Place | Mapping[str, Any] | None, bundle: Bundle, settings: dict[str, Any]) -> Config:
-    """A file or table first, then RL_* variables, then keywords: the order of the command line."""
+def _resolve_config(config: PathOrName | Mapping[str, Any] | None, bundle: Bundle, keywords: dict[str, Any]) -> Config:
+    """Merges the file or table, then the RL_* variables, then the keywords. That is the order of the command line."""
+    sources = []
+    if isinstance(config, str | os.PathLike):
+        sources.append(read_file(Path(config).expanduser()))
+    elif isinstance(config, Mapping):
+        sources.append(_as_source("config", dict(config)))
+    sources += read_sources([])  # with no arguments, these are the variables alone
 
-    def source(title: str, table: Mapping[str, Any]) -> ConfigSource:
-        try:
-            return ConfigSource(title, json.loads(json.dumps(table, default=os.fspath)))
-        except TypeError as error:
-            raise InputError(f"{title}: settings must be plain data: {error}.") from None
+    keywords = {key: value for key, value in keywords.items() if value is not None}
+    if bundle.env_name:
+        if "env" in keywords:
+            raise InputError("give env_class or env, but not both.")
+        keywords["env"] = [{"id": bundle.env_name, "name": bundle.env_name}]
+    sources.append(_as_source("the keywords", keywords))
 
-    first = [read_file(Path(config).expanduser())] if isinstance(config, str | os.PathLike) else []
-    first += [source("config", dict(config))] if isinstance(config, Mapping) else []
-    given = {key: value for key, value in settings.items() if value is not None}
-    if bundle.env_name and "env" in given:
-        raise InputError("give env_class or env, but not both.")
-    given |= {"env": [{"id": bundle.env_name, "name": bundle.env_name}]} if bundle.env_name else {}
-    loaded = merge_sources([*first, *read_sources([]), source("the keywords", given)])
-    if loaded.blockers:
-        raise InputError("\n".join(loaded.blockers))
-    for notice in loaded.notices:
-        warnings.warn(notice, stacklevel=3)
-    if bundle.has_eval_data and "eval" not in loaded.config.model_fields_set:
-        loaded.config.eval = Eval()
-    return loaded.config
+    notices: list[str] = []
+    resolved = load_or_refuse(sources, warn=notices.append)
+    for notice in notices:
+        warnings.warn(notice, stacklevel=3)  # at the line that called `train` or `evaluate`
+    if bundle.has_eval_data and "eval" not in resolved.model_fields_set:
+        resolved.eval = Eval()
+    return resolved
+
+
+def _as_source(name: str, table: Mapping[str, Any]) -> ConfigSource:
+    """Copies the table as plain data, with paths as strings."""
+    try:
+        return ConfigSource(name, json.loads(json.dumps(table, default=os.fspath)))
+    except TypeError as error:
+        raise InputError(f"{name}: settings must be plain data: {error}.") from None

@@ -168,7 +168,7 @@ def test_each_exported_format_gives_the_same_config_and_the_notebook_trains(laun
     def submit(config, **_):
         raise Submitted(config.to_toml())
 
-    monkeypatch.setattr(api.jobs, "submit", submit)
+    monkeypatch.setattr(api, "submit", submit)
     monkeypatch.chdir(folder / "py")
     with pytest.raises(Submitted) as script:
         runpy.run_path("train-my-data.py", run_name="__main__")
