@@ -13,68 +13,103 @@ from typing import Any
 
 from rl_core.errors import InputError
 
-Function = ast.FunctionDef | ast.AsyncFunctionDef
-Definition = ast.ClassDef | Function
+FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
+DefinitionNode = ast.ClassDef | FunctionNode
+
+FACTORY_NAME = "_make"  # of the function that a bundle wraps around a definition, to give it its closure
 
 
 def functions_of(value: type | FunctionType) -> list[FunctionType]:
-    """Itself, or a class's own methods. Only those that have source."""
-    found: list[Any] = [value]
-    if isinstance(value, type):
-        members = (getattr(each, "__func__", None) or getattr(each, "fget", each) for each in vars(value).values())
-        methods = (inspect.unwrap(each) for each in members if callable(each))
-        found = [each for each in methods if isinstance(each, FunctionType) and each.__module__ == value.__module__]
-    return [each for each in found if linecache.getlines(each.__code__.co_filename)]
+    """Returns the function itself, or the methods that a class defines. It leaves out any that has no source."""
+    functions = _methods_of(value) if isinstance(value, type) else [value]
+    return [function for function in functions if linecache.getlines(function.__code__.co_filename)]
+
+
+def _methods_of(cls: type) -> list[FunctionType]:
+    methods = []
+    for member in vars(cls).values():
+        # A classmethod and a staticmethod keep their function in __func__, and a property in fget.
+        function = getattr(member, "__func__", None) or getattr(member, "fget", member)
+        if not callable(function):
+            continue
+        function = inspect.unwrap(function)
+        if isinstance(function, FunctionType) and function.__module__ == cls.__module__:
+            methods.append(function)
+    return methods
 
 
 def globals_of(value: type | FunctionType) -> dict[str, Any]:
-    own = [each.__globals__ for each in functions_of(value)] or [vars(sys.modules.get(value.__module__, builtins))]
-    return {base.__name__: base for base in getattr(value, "__bases__", ())} | own[0]
+    """Returns the global names that the definition can see. A class also sees its bases, which may be local."""
+    functions = functions_of(value)
+    module = sys.modules.get(value.__module__, builtins)
+    namespace = functions[0].__globals__ if functions else vars(module)
+    bases = {base.__name__: base for base in getattr(value, "__bases__", ())}
+    return bases | namespace
 
 
 def closure_of(value: type | FunctionType) -> dict[str, Any]:
-    found = {}
+    """Returns the variables of enclosing functions that the definition uses."""
+    variables = {}
     for function in functions_of(value):
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):
-                found[name] = cell.cell_contents
-    return found
+            with suppress(ValueError):  # the variable has no value yet
+                variables[name] = cell.cell_contents
+    return variables
 
 
 def texts_of(module: ModuleType | None) -> list[str]:
-    """A script, or a notebook's cells in the order in which they ran."""
-    return [*getattr(module, "In", ()), "".join(linecache.getlines(getattr(module, "__file__", "")))]
+    """Returns the text of a script, or a notebook's cells in the order in which they ran."""
+    cells = getattr(module, "In", ())
+    return [*cells, _text_of_file(getattr(module, "__file__", ""))]
 
 
-def find_definition(value: type | FunctionType) -> tuple[Definition, ast.Module]:
-    """By the lines of its code. A class with none is the last of its name."""
-    name, codes = (
-        value.__name__ if isinstance(value, type) else value.__code__.co_name,
-        [each.__code__ for each in functions_of(value)],
-    )
-    places = [("".join(linecache.getlines(code.co_filename)), code.co_firstlineno) for code in codes]
-    for text, line in places or [(text, 0) for text in reversed(texts_of(sys.modules.get(value.__module__)))]:
-        with suppress(SyntaxError):
-            whole = ast.parse(text)
-            for node in reversed([each for each in ast.walk(whole) if isinstance(each, Definition)]):
-                if node.name == name and (not line or spans(node, line)):
-                    return node, whole
+def find_definition(value: type | FunctionType) -> tuple[DefinitionNode, ast.Module]:
+    """Returns the `def` or `class` statement, and the file or the cell that holds it.
+
+    It is found by the lines of its code. A class that has no methods is taken to be the last one of its name.
+    """
+    name = value.__name__ if isinstance(value, type) else value.__code__.co_name
+    for text, line in _places_to_search(value):
+        try:
+            module_tree = ast.parse(text)
+        except SyntaxError:
+            continue
+        nodes = [node for node in ast.walk(module_tree) if isinstance(node, DefinitionNode)]
+        for node in reversed(nodes):
+            if node.name == name and (line is None or spans(node, line)):
+                return node, module_tree
     raise InputError(
         f"the source of {value.__qualname__} cannot be found. Write it with `def` or `class`, in a file or a notebook."
     )
 
 
-def spans(node: Definition, line: int) -> bool:
-    return min(each.lineno for each in [node, *node.decorator_list]) <= line <= (node.end_lineno or 0)
+def _places_to_search(value: type | FunctionType) -> list[tuple[str, int | None]]:
+    """Returns the texts that may hold the definition, each with a line that lies within it, if one is known."""
+    codes = [function.__code__ for function in functions_of(value)]
+    if codes:
+        return [(_text_of_file(code.co_filename), code.co_firstlineno) for code in codes]
+    newest_first = reversed(texts_of(sys.modules.get(value.__module__)))
+    return [(text, None) for text in newest_first]
 
 
-def used_names(table: symtable.SymbolTable, at_once: bool = True) -> Iterator[tuple[str, bool]]:
-    """Global names, and whether each is needed as soon as the definition runs."""
+def _text_of_file(name: str) -> str:
+    return "".join(linecache.getlines(name))  # linecache also holds a notebook's cells
+
+
+def spans(node: DefinitionNode, line: int) -> bool:
+    """Tells whether the line lies within the definition, or its decorators."""
+    first_line = min(part.lineno for part in [node, *node.decorator_list])
+    return first_line <= line <= (node.end_lineno or 0)
+
+
+def used_globals(table: symtable.SymbolTable, runs_at_once: bool = True) -> Iterator[tuple[str, bool]]:
+    """Yields each global name that the code uses, and whether it is needed as soon as the definition runs."""
+    in_class_body = table.get_type() == "class"  # where a name that is also assigned may first be read as a global
     for symbol in table.get_symbols():
-        if symbol.is_declared_global() or (
-            symbol.is_referenced() and (symbol.is_global() or table.get_type() == "class")
-        ):
-            yield symbol.get_name(), at_once
+        may_read_global = symbol.is_referenced() and (symbol.is_global() or in_class_body)
+        if symbol.is_declared_global() or may_read_global:
+            yield symbol.get_name(), runs_at_once
     for inner in table.get_children():
-        is_body = inner.get_type() == "function" and not inner.get_name().endswith(("comp", "genexpr", "_make"))
-        yield from used_names(inner, at_once and not is_body)
+        # Comprehensions and the factory have a function's scope, but run where they stand.
+        runs_in_place = inner.get_type() != "function" or inner.get_name().endswith(("comp", "genexpr", FACTORY_NAME))
+        yield from used_globals(inner, runs_at_once and runs_in_place)

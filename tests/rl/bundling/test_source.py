@@ -72,3 +72,16 @@ def test_a_key_from_a_variable_is_not_written_down(tmp_path, monkeypatch):
     (tmp_path / "script.py").write_text("import os\nK = os.environ['JUDGE_KEY']\ndef probe(): return K" + WRITE)
     assert run(tmp_path, "script.py").stdout == run(tmp_path, "rebuilt.py").stdout == "hunter2hunter2\n"
     assert "hunter2" not in (tmp_path / "rebuilt.py").read_text()
+
+
+def test_tercets_own_classes_are_written_by_their_public_names(tmp_path):
+    script = (
+        "from rl_envs._search import Corpus, SearchEnv\nfrom trainer.losses.api import LossBatch\n"
+        "class Mine(SearchEnv): pass\nCORPUS = Corpus(['Rome'])\n"
+        "def probe(): return Mine.__name__, len(CORPUS.documents), LossBatch.__name__"
+    )
+    (tmp_path / "script.py").write_text(script + WRITE)
+    assert run(tmp_path, "script.py").stdout == run(tmp_path, "rebuilt.py").stdout == "('Mine', 1, 'LossBatch')\n"
+    text = (tmp_path / "rebuilt.py").read_text()
+    assert all(name in text for name in ("from rl import SearchEnv", "rl:Corpus", "from trainer.losses import Loss"))
+    assert "rl_envs" not in text and "losses.api" not in text
