@@ -1,4 +1,4 @@
-"""The front door: the command line, the launcher, jobs, the web page, and these names for Python."""
+"""Holds the command line, the launcher, jobs and the web page. The names in `__all__` are the Python API."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -10,17 +10,19 @@ if TYPE_CHECKING:
     from rl_envs._search import Corpus, SearchEnv
 
 __all__ = ["Corpus", "InputError", "Run", "RunError", "SearchEnv", "evaluate", "train"]
-_HOMES = {
-    "rl.api": ("evaluate", "train"),
-    "rl.jobs.run": ("Run",),
-    "rl_core.errors": ("InputError", "RunError"),
-    "rl_envs._search": ("Corpus", "SearchEnv"),
+_MODULE_BY_NAME = {
+    "Corpus": "rl_envs._search",
+    "InputError": "rl_core.errors",
+    "Run": "rl.jobs.run",
+    "RunError": "rl_core.errors",
+    "SearchEnv": "rl_envs._search",
+    "evaluate": "rl.api",
+    "train": "rl.api",
 }
 
 
 def __getattr__(name: str) -> Any:
-    """Late, so that the command starts quickly."""
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(module), name)
-    raise AttributeError(f"module 'rl' has no attribute '{name}'")
+    """Imports a public name when it is first used, so that the command starts quickly."""
+    if name not in _MODULE_BY_NAME:
+        raise AttributeError(f"module 'rl' has no attribute '{name}'")
+    return getattr(import_module(_MODULE_BY_NAME[name]), name)

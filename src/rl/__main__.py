@@ -1,4 +1,4 @@
-"""The entry point of `rl`. It imports nothing at first, so that an early Ctrl-C also ends it quietly."""
+"""Starts `rl`. It imports nothing at first, so that an early Ctrl-C also ends it quietly."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""A verifiers environment: examples, and functions that score a completion. This one asks for sums."""
+"""This is a verifiers environment: examples, and functions that score a completion. It asks for sums."""
 
 import random
 import re
@@ -19,7 +19,8 @@ def brief(completion: Any) -> float:
 
 
 def last_number(text: str) -> str:
-    return "".join(re.findall(r"\d+", text)[-1:])
+    numbers = re.findall(r"\d+", text)
+    return numbers[-1] if numbers else ""
 
 
 def load_environment(largest: int = 20) -> Any:

@@ -11,22 +11,35 @@ from trainer.losses.check import apply, example
 from trainer.losses.objective import Objective
 
 PROBABILITY = 0.25  # when it was sampled
-CASES = {"the sampler lags": True, "in a step's later updates": False}  # whether old_logprobs have moved too
+RATIOS = [percent / 100 for percent in range(5, 301)]
+# A ratio can come about in two ways. In the first, old_logprobs have moved away from the sampler's too.
+OLD_LOGPROBS_MOVED_BY_CASE = {"the sampler lags": True, "in a step's later updates": False}
 
 
-def gradient_by_ratio(objective: Objective, ratio: float, advantage: float, lagging: bool) -> float:
+def gradient_by_ratio(objective: Objective, ratio: float, advantage: float, old_logprobs_moved: bool) -> float:
+    """Returns the loss's gradient by the logprob of a token that is `ratio` times as likely as when it was sampled."""
     batch = example(0)
-    then, now = (math.log(PROBABILITY * each) * batch.mask for each in (1, ratio))
-    batch = replace(batch, sampler_logprobs=then, ref_logprobs=then, advantages=advantage * batch.mask)
-    return apply(objective, replace(batch, logprobs=now, old_logprobs=now if lagging else then)).gradient[0, 0].item()
+    when_sampled = math.log(PROBABILITY) * batch.mask
+    now = math.log(PROBABILITY * ratio) * batch.mask
+    batch = replace(
+        batch,
+        logprobs=now,
+        old_logprobs=now if old_logprobs_moved else when_sampled,
+        sampler_logprobs=when_sampled,
+        ref_logprobs=when_sampled,
+        advantages=advantage * batch.mask,
+    )
+    return apply(objective, batch).gradient[0, 0].item()
 
 
 def plot(objectives: dict[str, Objective], file: Path) -> None:
-    figure, ratios = Figure(figsize=(8, 6), layout="constrained"), [step / 100 for step in range(5, 301)]
-    for axes, (case, advantage) in zip(figure.subplots(2, 2).flat, product(CASES, (1.0, -1.0)), strict=True):
-        for (name, objective), style in zip(objectives.items(), ("-", "--"), strict=False):
-            gradients = [gradient_by_ratio(objective, ratio, advantage, CASES[case]) for ratio in ratios]
-            axes.plot(ratios, gradients, style, label=name.replace("$", r"\$"))
+    """Draws up to two losses, in a panel for each case and each sign of the advantage."""
+    figure = Figure(figsize=(8, 6), layout="constrained")
+    panels = product(OLD_LOGPROBS_MOVED_BY_CASE.items(), (1.0, -1.0))
+    for axes, ((case, old_logprobs_moved), advantage) in zip(figure.subplots(2, 2).flat, panels, strict=True):
+        for (name, objective), line_style in zip(objectives.items(), ("-", "--"), strict=False):
+            gradients = [gradient_by_ratio(objective, ratio, advantage, old_logprobs_moved) for ratio in RATIOS]
+            axes.plot(RATIOS, gradients, line_style, label=name.replace("$", r"\$"))
         axes.set_title(f"advantage {advantage:+g}, {case}", fontsize="medium")
     figure.supxlabel(f"ratio to the sampler's probability of {PROBABILITY}", fontsize="medium")
     figure.supylabel("gradient by the logprob", fontsize="medium")
