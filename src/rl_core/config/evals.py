@@ -10,7 +10,7 @@ class EvalSampling(Section):
     max_tokens: Count | None = None
     """Replaces sampling.max_tokens in evals."""
     temperature: float | None = Field(None, ge=0, le=2)
-    """Replaces sampling.temperature in evals. Unset: 0 (greedy) during training, except as docs/evals.md says."""
+    """Replaces sampling.temperature in evals. Unset: 0 (greedy) during training, except as in docs/guides/evals.md."""
     top_p: float | None = Field(None, gt=0, le=1)
     """Replaces sampling.top_p in evals."""
     top_k: CountOrAll | None = None
