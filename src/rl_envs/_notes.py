@@ -1,4 +1,4 @@
-"""How a bundled environment tells the user something while it loads. The worker that loads it listens."""
+"""A bundled environment tells the user things through `LISTENER`, which the worker that loads it has set."""
 
 import warnings
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Listener(NamedTuple):
+    """A listener passes on a line of information (`say`) or a warning (`warn`)."""
+
     say: Callable[[str], None] = print
     warn: Callable[[str], None] = warnings.warn
 

@@ -1,4 +1,4 @@
-"""Common English words of five letters, and first names."""
+"""The generated environments draw on these common English words of five letters, and on these first names."""
 
 WORDS = """
 about above actor adult after again agent alarm album alive alone angle angry apple apron arrow awake badge baker beach

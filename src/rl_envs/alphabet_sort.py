@@ -1,4 +1,4 @@
-"""Keep a growing list of names in alphabetical order. Each turn adds some, and is scored on the whole list."""
+"""The model keeps a list of names in alphabetical order. Each turn adds names, and is scored on the whole list."""
 
 import random
 from difflib import SequenceMatcher
@@ -8,46 +8,64 @@ from typing import Annotated, Any
 import verifiers as vf
 from pydantic import Field
 
-from rl_envs._common import between, checked, generated, replies, tag_parser, words_of
+from rl_envs._common import generate_datasets, replies, tag_parser, text_in_tags, validate_arguments, words_of
 from rl_envs._words import NAMES
 
 SYSTEM_PROMPT = (
     "Keep a list of names in alphabetical order. Each time, write all of it like this: <list>Ann, Bob</list>"
 )
-POWER = 4  # a list that is nearly right earns little
-Turns = Annotated[int, Field(ge=1, le=20)]
+POWER = 4  # the likeness is raised to this, so that a list which is nearly right earns little
+FIRST_TURN_NAMES = 3
+MAX_ADDED_NAMES = 3
+
+TurnCount = Annotated[int, Field(ge=1, le=20)]
 
 
 class AlphabetSort(vf.MultiTurnEnv):
+    """This environment gives the model the next names of `info["names"]`, which has a list for each turn."""
+
     @vf.stop
     async def no_names_left(self, state: Any) -> bool:
         return len(state["trajectory"]) >= len(state["info"]["names"])
 
     async def env_response(self, messages: Any, state: Any, **_: Any) -> Any:
-        return [vf.UserMessage(content=f"Add: {', '.join(state['info']['names'][len(state['trajectory'])])}")]
+        turn = len(state["trajectory"])
+        new_names = state["info"]["names"][turn]
+        return [vf.UserMessage(content=f"Add: {', '.join(new_names)}")]
 
 
-@checked
-def load_environment(min_turns: Turns = 1, max_turns: Turns = 3, power_per_turn: bool = True) -> Any:
+@validate_arguments
+def load_environment(min_turns: TurnCount = 1, max_turns: TurnCount = 3, power_per_turn: bool = True) -> Any:
     """`power_per_turn` raises each turn's likeness to the power before averaging; else the average is raised."""
     if min_turns > max_turns:
         raise ValueError(f"min_turns = {min_turns} is more than max_turns = {max_turns}.")
 
-    def example(rng: random.Random) -> dict[str, Any]:
-        pool = rng.sample(NAMES, len(NAMES))
-        names = [
-            [pool.pop() for _ in range(rng.randint(1, 3) if turn else 3)]
-            for turn in range(rng.randint(min_turns, max_turns))
-        ]
-        return {"question": f"Start with: {', '.join(names[0])}", "info": {"names": names}}
+    def make_example(rng: random.Random) -> dict[str, Any]:
+        unused_names = rng.sample(NAMES, len(NAMES))
+        names_by_turn = []
+        for turn in range(rng.randint(min_turns, max_turns)):
+            count = FIRST_TURN_NAMES if turn == 0 else rng.randint(1, MAX_ADDED_NAMES)
+            names_by_turn.append([unused_names.pop() for _ in range(count)])
+        return {"question": f"Start with: {', '.join(names_by_turn[0])}", "info": {"names": names_by_turn}}
 
     def order(completion: Any, info: dict[str, Any]) -> float:
-        given, so_far, scores = iter(replies(completion)), [], []
-        for names in info["names"]:
-            so_far += [name.casefold() for name in names]
-            scores.append(SequenceMatcher(None, words_of(between("list", next(given, ""))), sorted(so_far)).ratio())
-        return fmean(score**POWER for score in scores) if power_per_turn else fmean(scores) ** POWER
+        scores = _likeness_by_turn(replies(completion), info["names"])
+        if power_per_turn:
+            return fmean(score**POWER for score in scores)
+        return fmean(scores) ** POWER
 
     parser = tag_parser("list")
     rubric = vf.Rubric(funcs=[order], parser=parser)
-    return AlphabetSort(**generated(example), system_prompt=SYSTEM_PROMPT, parser=parser, rubric=rubric)
+    return AlphabetSort(**generate_datasets(make_example), system_prompt=SYSTEM_PROMPT, parser=parser, rubric=rubric)
+
+
+def _likeness_by_turn(model_replies: list[str], names_by_turn: list[list[str]]) -> list[float]:
+    """Compares each turn's list with the sorted names so far. A turn that was never reached scores 0."""
+    names_so_far = []
+    scores = []
+    for turn, new_names in enumerate(names_by_turn):
+        names_so_far += [name.casefold() for name in new_names]
+        reply = model_replies[turn] if turn < len(model_replies) else ""
+        listed_names = words_of(text_in_tags("list", reply))
+        scores.append(SequenceMatcher(None, listed_names, sorted(names_so_far)).ratio())
+    return scores

@@ -1,4 +1,4 @@
-"""GSM8K: grade-school word problems (Cobbe et al. 2021, MIT licence). The reward is 1 for the right final number."""
+"""GSM8K has grade-school word problems (Cobbe et al. 2021, MIT licence). A right final number earns a reward of 1."""
 
 from fractions import Fraction
 from itertools import islice
@@ -10,7 +10,8 @@ from datasets import Dataset
 
 from rl_envs._common import replies
 from rl_envs._data.cells import text_of
-from rl_envs._data.layouts import Columns, Reader, Row
+from rl_envs._data.columns import Columns
+from rl_envs._data.layouts import Reader, Row
 from rl_envs._data.tables import SUFFIXES, Table
 from rl_envs._grading.numbers import final_number
 from rl_envs._grading.statements import without_reasoning
@@ -20,7 +21,8 @@ SYSTEM_PROMPT = "Solve the problem step by step. Finish with a line of the form:
 
 def correct(prompt: Any, completion: Any, answer: str, state: Any) -> float:
     reply = without_reasoning(replies(completion)[-1])
-    return float(final_number(reply, bool(state.get("is_truncated")), prompt[-1]["content"]) == Fraction(answer))
+    number = final_number(reply, cut_off=bool(state.get("is_truncated")), question=prompt[-1]["content"])
+    return float(number == Fraction(answer))
 
 
 def load_environment(
@@ -37,29 +39,40 @@ def load_environment(
         if not isinstance(limit, int) or limit < -1:
             raise ValueError(f"{name} = {limit!r}: it must be a whole number, or -1 for all.")
 
-    def split(name: str, limit: int) -> Any:
-        table = Table("openai/gsm8k", None, "main", name) if data_dir is None else _local_table(str(data_dir), name)
-        try:
-            rows = list(islice(Reader(table, Columns("question", "answer")).rows(), None if limit == -1 else limit))
-        except OSError as error:
-            cure = "To work offline, pass --env.0.args.data_dir FOLDER. It must hold train.jsonl and test.jsonl."
-            raise OSError(f"{error}\n{cure}") from None
-        return Dataset.from_list(list(map(_example, rows))) if rows else None
-
     return vf.SingleTurnEnv(
-        dataset=split("train", num_train_examples),
-        eval_dataset=lambda: split("test", num_eval_examples),
+        dataset=_load_split(data_dir, "train", num_train_examples),
+        eval_dataset=lambda: _load_split(data_dir, "test", num_eval_examples),
         system_prompt=system_prompt,
         rubric=vf.Rubric(funcs=[correct]),
     )
 
 
-def _local_table(folder: str, split: str) -> Table:
-    paths = [Path(folder).expanduser() / f"{split}{suffix}" for suffix in SUFFIXES]
-    return Table(str(next(filter(Path.exists, paths), paths[0])))
+def _load_split(data_dir: str | None, split: str, limit: int) -> Any:
+    """Returns a dataset of the split's first `limit` problems, or None if that leaves none. A limit of -1 takes all."""
+    reader = Reader(_find_table(data_dir, split), Columns(prompt="question", answer="answer"))
+    try:
+        rows = list(islice(reader.rows(), None if limit == -1 else limit))
+    except OSError as error:
+        hint = "To work offline, pass --env.0.args.data_dir FOLDER. It must hold train.jsonl and test.jsonl."
+        raise OSError(f"{error}\n{hint}") from None
+    if not rows:
+        return None
+    return Dataset.from_list([_example(row) for row in rows])
+
+
+def _find_table(data_dir: str | None, split: str) -> Table:
+    if data_dir is None:
+        return Table("openai/gsm8k", subset="main", split=split)
+    folder = Path(str(data_dir)).expanduser()  # a folder's name such as 2024 arrives as a number
+    for suffix in SUFFIXES:
+        path = folder / f"{split}{suffix}"
+        if path.exists():
+            return Table(str(path))
+    return Table(str(folder / f"{split}.jsonl"))  # reading it will say that it is missing
 
 
 def _example(row: Row) -> dict[str, str]:
-    if (answer := final_number(text_of(row.answer))) is None:
+    answer = final_number(text_of(row.answer))
+    if answer is None:
         raise ValueError(f'{row.where}: the answer holds no number. End it with "#### <number>".')
     return {"question": row.messages[-1]["content"], "answer": str(answer)}

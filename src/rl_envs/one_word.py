@@ -1,4 +1,4 @@
-"""The quickstart: read a generated sentence, and answer a question about it with the one right word.
+"""In the quickstart's task, the model reads a sentence and answers a question about it with the one right word.
 
 One worked example makes a small model answer that way now and then, which is all that RL needs to start from.
 """
@@ -20,7 +20,8 @@ NAMES = ["Anna", "Ben", "Clara", "David", "Emma", "Frank", "Grace", "Henry", "Ju
 ANIMALS = ["dog", "cat", "horse", "cow", "fox", "bear", "duck", "pig", "lion", "goat"]
 DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"]
 CITIES = ["Paris", "London", "Rome", "Berlin", "Tokyo", "Boston", "Madrid", "Sydney", "Chicago", "Vienna"]
-TRAIN_EXAMPLES, EVAL_EXAMPLES = 4000, 500
+TRAIN_EXAMPLES = 4000
+EVAL_EXAMPLES = 500
 
 
 def right_word(completion: Any, answer: str, parser: Any) -> float:

@@ -1,52 +1,119 @@
-"""Reads which answers a row accepts."""
+"""This module reads which answers a row accepts."""
 
 import re
-import string
+from typing import Any
 
 from rl_envs._data.cells import Message, as_list, is_chat, messages_of, text_of
-from rl_envs._data.columns import column_key
-from rl_envs._data.layouts import OPTIONS, Row
+from rl_envs._data.columns import OPTIONS_NAMES, column_key
+from rl_envs._data.layouts import Row
+from rl_envs._data.options import LETTERS
+
+LEADING_LETTER = re.compile(r"^\(?[A-Z][.):]\s+")  # "A. ", "A) ", "A: " or "(A) "
 
 
 def accepted_answers(row: Row, is_named: bool) -> tuple[list[Message], list[str]]:
     """Returns the prompt and its right answers. `is_named` says whether the user has named the answer's column."""
-    messages, value = row.messages, row.answer
-    if value is None and messages[-1]["role"] == "assistant":
-        messages, value = messages[:-1], messages[-1]["content"]
-    if not messages:
+    prompt = row.messages
+    cell = row.answer
+    if cell is None and prompt[-1]["role"] == "assistant":  # the chat's last message is the answer
+        cell = prompt[-1]["content"]
+        prompt = prompt[:-1]
+    if not prompt:
         raise ValueError("no prompt comes before the assistant's message")
-    if isinstance(value, dict) and isinstance(value.get("text"), list):  # as in SQuAD
-        value = value["text"]
-    elif isinstance(value, list | str) and is_chat(value) and not (isinstance(value, str) and is_named):
-        value = messages_of(value, "assistant")[-1]["content"]
-    elif row.all_text and row.answer_column == "answers":
-        value = as_list(value)
-    elif row.all_text and not is_named and isinstance(as_list(value), list):
-        raise _ambiguous_list(row)
-    elif _is_a_row_of_numbers(value) and row.answer_column != "answers":
-        if not is_named:
-            raise _ambiguous_list(row)
-        value = text_of(value)
-    values = value if isinstance(value, list) else [value]
-    if any(isinstance(each, dict | list) for each in values):
+
+    unpacked = _unpack(cell, row, is_named)
+    values = unpacked if isinstance(unpacked, list) else [unpacked]
+    if any(isinstance(value, dict | list) for value in values):
         raise ValueError(
             "the answer must be a text, a number, or a list of those. "
             f'For a nested field, set answer_column = "{row.answer_column}.FIELD"'
         )
-    answers = [text for text in (text_of(each).strip() for each in values) if text]
+    texts = [text_of(value).strip() for value in values]
+    answers = [text for text in texts if text]
+
     if len(row.options) > 1:
-        letters = dict(zip(row.option_labels, string.ascii_uppercase, strict=False))
-        is_listed = any(column_key(name) in OPTIONS[0] for name in row.columns)
-        for index in (each for each in values if type(each) is int and 0 <= each <= len(row.options)):
-            if is_listed and str(index) not in letters:
-                raise ValueError(f"the answer {index} may count the options from 0 or from 1. Write its letter or text")
-        answers = [form for answer in answers for form in _forms_of_option(letters.get(answer, answer), row.options)]
-    return messages, list(dict.fromkeys(answers))
+        _refuse_indices(values, row)
+        answers = _multiple_choice_answers(answers, row)
+    return prompt, list(dict.fromkeys(answers))
 
 
-def _is_a_row_of_numbers(value: object) -> bool:
-    """Such as the result of sorting. Several different numbers are seldom all right."""
-    return isinstance(value, list) and all(type(each) in (int, float) for each in value) and len(set(value)) > 1
+def _unpack(cell: Any, row: Row, is_named: bool) -> Any:
+    """Returns the one right answer that a cell holds, or a list of them."""
+    if isinstance(cell, dict) and isinstance(cell.get("text"), list):  # as in SQuAD
+        return cell["text"]
+
+    # In a column that the user has named, a text is the answer as it stands, even if it looks like a chat.
+    may_be_chat = isinstance(cell, list) or (isinstance(cell, str) and not is_named)
+    if may_be_chat and is_chat(cell):
+        return messages_of(cell, "assistant")[-1]["content"]
+
+    if row.answer_column == "answers":
+        return as_list(cell) if row.all_text else cell
+    if row.all_text and not is_named and isinstance(as_list(cell), list):
+        raise _ambiguous_list(row)
+    if _is_a_sequence_of_numbers(cell):
+        if not is_named:
+            raise _ambiguous_list(row)
+        return text_of(cell)
+    return cell
+
+
+def _is_a_sequence_of_numbers(cell: object) -> bool:
+    """Recognises a list such as the result of sorting. Several different numbers are seldom all right."""
+    return isinstance(cell, list) and all(type(item) in (int, float) for item in cell) and len(set(cell)) > 1
+
+
+def _refuse_indices(values: list[Any], row: Row) -> None:
+    """Raises for an integer that may be an index into a list of options, unless it is a label of the table's."""
+    if not any(column_key(column) in OPTIONS_NAMES for column in row.columns):
+        return
+    for value in values:
+        may_be_index = type(value) is int and 0 <= value <= len(row.options)
+        if may_be_index and str(value) not in _letters_by_label(row):
+            raise _ambiguous_index(value)
+
+
+def _letters_by_label(row: Row) -> dict[str, str]:
+    """Maps the table's own labels, such as "1" and "2", to the letters that the prompt shows."""
+    return dict(zip(row.option_labels, LETTERS, strict=False))
+
+
+def _multiple_choice_answers(answers: list[str], row: Row) -> list[str]:
+    letters_by_label = _letters_by_label(row)
+    spellings = []
+    for answer in answers:
+        spellings += _spellings_of_option(letters_by_label.get(answer, answer), row.options)
+    return spellings
+
+
+def _spellings_of_option(answer: str, options: list[str]) -> list[str]:
+    """Returns the ways in which a person may give the right option: by its letter, by its text, or by both."""
+    texts = [LEADING_LETTER.sub("", option) for option in options]
+    texts_by_letter = dict(zip(LETTERS, texts, strict=False))
+    letter = _letter_of(answer, texts_by_letter)
+    if letter is None:
+        if answer.isdecimal() and int(answer) <= len(options):
+            raise _ambiguous_index(answer)
+        return [answer]
+
+    text = texts_by_letter[letter]
+    spellings = [letter]
+    if text.upper() not in texts_by_letter:  # an option that is itself a letter would be ambiguous
+        spellings.append(text)
+    spellings += [f"{letter}. {text}", f"{letter}) {text}", f"{letter}: {text}", f"({letter}) {text}"]
+    spellings += [f"({letter})", f"{letter})"]
+    return spellings
+
+
+def _letter_of(answer: str, texts_by_letter: dict[str, str]) -> str | None:
+    """Returns the letter of the option that the table's answer names, or None if it names none."""
+    bare_answer = answer.strip("().").upper()
+    if bare_answer in texts_by_letter:
+        return bare_answer
+    for letter, text in texts_by_letter.items():
+        if answer.casefold() in (text.casefold(), f"{letter}. {text}".casefold()):
+            return letter
+    return None
 
 
 def _ambiguous_list(row: Row) -> ValueError:
@@ -56,29 +123,5 @@ def _ambiguous_list(row: Row) -> ValueError:
     )
 
 
-def _forms_of_option(answer: str, options: list[str]) -> list[str]:
-    """A person may give an option by its letter, by its text, or by both."""
-    texts = [re.sub(r"^\(?[A-Z][.):]\s+", "", each) for each in options]
-    lettered = dict(zip(string.ascii_uppercase, texts, strict=False))
-    letter = answer.strip("().").upper()
-    if letter not in lettered:
-        matches = (
-            key for key, text in lettered.items() if answer.casefold() in (text.casefold(), f"{key}. {text}".casefold())
-        )
-        letter = next(matches, "")
-    if not letter:
-        if answer.isdecimal() and int(answer) <= len(options):
-            raise ValueError(f"the answer {answer} may count the options from 0 or from 1. Write its letter or text")
-        return [answer]
-    text = lettered[letter]
-    alone = [] if text.upper() in lettered else [text]  # an option that is itself a letter would be ambiguous
-    return [
-        letter,
-        *alone,
-        f"{letter}. {text}",
-        f"{letter}) {text}",
-        f"{letter}: {text}",
-        f"({letter}) {text}",
-        f"({letter})",
-        f"{letter})",
-    ]
+def _ambiguous_index(answer: int | str) -> ValueError:
+    return ValueError(f"the answer {answer} may count the options from 0 or from 1. Write its letter or text")

@@ -1,185 +1,183 @@
-"""Reads the number that a reply gives as its answer. A calculation that is left to the reader is no number."""
+"""This module decides which number a reply gives as its answer.
+
+If the reply states an answer, that decides. Otherwise the answer is taken from its last sentence that has a number.
+A reply that offers several numbers, or leaves a calculation to the reader, has given none.
+"""
 
 import re
-import unicodedata
-from dataclasses import dataclass
 from fractions import Fraction
+from itertools import pairwise
 
-from rl_envs._grading.statements import MAX_CHARACTERS, OR, SENTENCE_END, Guesses, Statement, final_answer
+from rl_envs._grading.notation import plain_notation
+from rl_envs._grading.numerals import NUMERAL, Numeral, are_alternatives, find_numerals, number_word, value_of
+from rl_envs._grading.statements import (
+    MAX_REPLY_CHARACTERS,
+    OR,
+    SENTENCE_END,
+    SeveralGuesses,
+    Statement,
+    final_answer,
+)
 
-MAX_DIGITS = 100
-SCALES = {"dozen": 12, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-WORDS = (  # noqa: SIM905
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
-    "eighteen nineteen twenty"
-).split()
-REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}", r" \1 "),
-        (r"\{,\}", ","),
-        (r"(?<=\d)(?:\\[,; ]|[\u00a0\u2009\u202f])(?=\d{3})", " "),
-        (r"\\[,;! ]|\\[()\[\]]|\\(?:left|right)\b|\\?[$€£¥₹]|`|__", ""),
-        (r"(?<!\d)\*\*(-?\d[\d,.]*%?)\*\*(?!\d)", r"= \1"),  # a number in bold is given as the result
-        (r"(?<!\d)\*\*|\*\*(?!\d)", ""),
-        (r"[\u2212\u2012\u2013\uff0d]", "-"),
-        (r"(?<=[a-zA-Z])( ?\^\{?[23]\}?|[²³])(?!\d)|\^\{?\\circ\}?", ""),  # of a unit
-        (r"(?<![\w}])(-?)(\d+) ?\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"\1\2 \3/\4"),
-        (r"\\[dt]?frac ?\{(-?[\d.]+)\}\{([\d.]+)\}", r"\1/\2"),
-        (r"\\[dt]?frac ?(\d)(\d)", r"\1/\2"),
-        (r"(?<=\d) ?(?:\\times|\\cdot|[x\u00d7*]) ?10\^\{?(-?\d+)\}?", r"e\1"),
-        (r"\\approx|≈", "="),
-        (r"(?<!\d )\b(?:is|be|of) (?:minus|negative) (?=\d)", "is -"),
-        (r"^(?:minus|negative) (?=\d)", "-"),
-        (r"(?<=[a-z]) \([\d .,+*/x-]+\)(?=\.?\s*$)", ""),  # the working, after the claim
-    ]
-]
-NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)}%-])-)?(?<![\d.])"
-    r"(?:(?P<mixed>\d+) (?=\d{1,2}/\d))?"
-    r"(?P<digits>(?:\d{1,3}(?:(?:,\d{3})+|(?: \d{3})+)(?!\d)|\d+|(?=\.\d))(?:\.\d+)?)"
-    r"(?:[eE](?P<exponent>[-+]?\d{1,3})(?!\d))?(?:/(?P<divisor>\d+(?:\.\d+)?))?"
-    rf"(?: (?P<scale>{'|'.join(SCALES)})\b)?"
+UNREADABLE = "unreadable"  # this stands for an answer that is stated, but is no single number
+
+ENDS_IN_A_RESULT = re.compile(r"=[^=]*\d[^=]*$")  # a digit follows the last equals sign
+GUESSES_BEFORE_RESULT = re.compile(rf"\d.*{OR}.*\d.*=")  # "17 or 9 * 2 = 18"
+# Only this may stand between the marker of a statement and its number.
+LEAD_IN = re.compile(
+    r"""
+    \W*
+    (?:
+        (?: about | approximately | exactly | therefore | thus | then | either
+            | \w        # a variable, as in "x = 18"
+        ) \W+
+    )*
+    """,
+    re.VERBOSE | re.IGNORECASE,
 )
-OPERATOR = r"[-+*/^:\u00d7÷·]|\\(?:times|cdot|div|pm)\b|x(?= )"
-FUNCTION = r"\\(?:sqrt|ln|log|sin|cos|tan|exp)(?![a-z])"
-# What, just before or after a number, shows that it is not given as the answer: a calculation, a bound or a denial.
-NOT_ALONE_BEFORE = re.compile(
-    rf"(?:[\d)}}%] ?(?:{OPERATOR})(?<!:) ?[({{]?|\d:|[\^_√]\{{?|(?:{FUNCTION}|\\[dt]?frac)[{{(]?|\}}\{{"
-    r"|(?:\b[a-z]|\\pi) ?[+*]|(?:\b[a-z]|\\pi) -|[a-z] ?(?:[<>≤≥≠]|\\[lgn]eq?)(?<!answer>)|\bnot|n't) ?$"
-)
-NOT_ALONE_AFTER = re.compile(
-    rf"%? ?(?:{OPERATOR})(?<!:) ?[({{\\]?-?\d|:\d|[\^²³]| ?(?:{FUNCTION}|\\pi|√|π)|\}}\{{"
-    r"|[abeiknxyz]\b| ?[-+*] ?(?:\\[a-z]|[a-z]\b)"
-)
-LISTED = re.compile(  # what stands between two guesses
-    rf"(?:[ ,;/]|\b(?:and|to)\b)+|[^.\n\d]{{0,25}}{OR}[^.\n\d]{{0,12}}"
-    rf"|\W+(?:it |that )?(?:{OR}|could|might)[a-z ]{{0,12}}",
-    re.IGNORECASE,
-)
+# These two find a quantity in two units, such as "2 hours and 30 minutes".
+FIRST_UNIT = re.compile(r" [a-z]+,?(?: and)? ")
+SMALLER_UNIT = re.compile(r" (?:hour|minute|second|cent|inch|ounce)")
+# A line that starts so comes after the answer.
 AFTERWORD = re.compile(r"^\W*(?:check|verification|verify|note|to check|to verify)\b", re.IGNORECASE | re.MULTILINE)
-LEAD_IN = re.compile(r"\W*(?:(?:about|approximately|exactly|therefore|thus|then|either|\w)\W+)*", re.IGNORECASE)
-UNREADABLE = "unreadable"  # an answer that is stated, but is no single number
-
-
-@dataclass(frozen=True)
-class _Number:
-    value: Fraction | None  # None: it is a part of a calculation, or has no value
-    start: int
-    end: int
+BECAUSE = re.compile(r"\bbecause\b")
 
 
 def final_number(reply: str, cut_off: bool = False, question: str = "") -> Fraction | None:
-    """The number in the reply's stated answer, or else the one that it ends with, unless it was cut off."""
+    """Returns the number in the reply's stated answer, or else the one that it ends with, unless it was cut off."""
     try:
         stated = final_answer(reply, lambda statement: _stated_number(statement, cut_off, question))
+        if stated == UNREADABLE:
+            return None
         if stated is not None:
-            return None if stated == UNREADABLE else stated
-        text = _plain(reply[-MAX_CHARACTERS:]).strip()
-        first_line, blank_line, explanation = text.partition("\n\n")
-        if blank_line and explanation[:1].isalpha() and not re.match(OR, explanation, re.IGNORECASE):
-            text = first_line if NUMBER.fullmatch(first_line.strip("=. ")) else text
-        if cut_off and not NUMBER.fullmatch(text.strip("=. ")):
+            return stated
+
+        text = plain_notation(reply[-MAX_REPLY_CHARACTERS:]).strip()
+        text = _without_explanation(text)
+        if cut_off and not _is_only_a_number(text):
             return None
         return _closing_number(text, question)
-    except Guesses:
+    except SeveralGuesses:
         return None
 
 
 def plain_number(text: str) -> Fraction | None:
-    """The value of a text that is one number and nothing else."""
-    text = _plain(text).strip().removesuffix("%")
-    return _value(found, "") if (found := NUMBER.fullmatch(text)) else None
+    """Returns the value of a text that is one number and nothing else."""
+    match = NUMERAL.fullmatch(plain_notation(text).strip().removesuffix("%"))
+    return value_of(match, question="") if match else None
 
 
 def _stated_number(statement: Statement, cut_off: bool, question: str) -> Fraction | str | None:
     """Returns the statement's number; UNREADABLE if it answers with something else; None if it is no answer at all."""
-    whole = _plain(statement.text)
-    result = whole.rpartition("=")[2] if re.search(r"=[^=]*\d[^=]*$", whole) else whole
-    numbers, is_enclosed = _numbers(result, question), statement.kind in ("box", "tag")
-    if not numbers:
-        word = _number_word(result)
-        return UNREADABLE if word is None and is_enclosed else word
+    text = plain_notation(statement.text)
+    result = text
+    if ENDS_IN_A_RESULT.search(text):
+        _, _, result = text.rpartition("=")
+    is_enclosed = statement.kind in ("box", "tag")
+
+    numerals = find_numerals(result, question)
+    if not numerals:
+        value = number_word(result)
+        return UNREADABLE if value is None and is_enclosed else value
+
     if not is_enclosed:
         ends_the_reply = statement.is_last_line and not cut_off
-        if not LEAD_IN.fullmatch(whole[: _numbers(whole, question)[0].start]):  # as in "#### She has 18 eggs"
-            return _closing_number(whole, question) if ends_the_reply else None
-        if statement.kind == "phrase" and result != whole and not ends_the_reply:  # "Answer: 16 - 3 = 13. Then..."
+        first_in_text = find_numerals(text, question)[0]
+        if not LEAD_IN.fullmatch(text[: first_in_text.start]):  # a sentence, as in "#### She has 18 eggs"
+            return _closing_number(text, question) if ends_the_reply else None
+        if statement.kind == "phrase" and result != text and not ends_the_reply:  # "Answer: 16 - 3 = 13. Then..."
             return None
-    first = numbers[0]
-    is_guess = any(_is_listed(result, first, other) for other in numbers[1:2]) or re.search(rf"\d.*{OR}.*\d.*=", whole)
-    is_formula = statement.kind == "box" and (result.startswith("!", first.end) or "|" in result)
-    has_two_units = numbers[1:] and re.fullmatch(r" [a-z]+,?(?: and)? ", result[first.end : numbers[1].start])
-    is_mixed = has_two_units and re.match(r" (?:hour|minute|second|cent|inch|ounce)", result[numbers[1].end :])
-    return UNREADABLE if is_guess or is_formula or is_mixed or first.value is None else first.value
+
+    first = numerals[0]
+    if first.value is None or GUESSES_BEFORE_RESULT.search(text):
+        return UNREADABLE
+    if statement.kind == "box" and (result.startswith("!", first.end) or "|" in result):  # a formula: 5! or |-3|
+        return UNREADABLE
+    if len(numerals) > 1:
+        second = numerals[1]
+        if are_alternatives(result, first, second) or _is_in_two_units(result, first, second):
+            return UNREADABLE
+    return first.value
 
 
-def _number_word(text: str) -> Fraction | None:
-    word = text.strip(" .").casefold()
-    return Fraction(WORDS.index(word)) if word in WORDS else None
+def _is_in_two_units(text: str, first: Numeral, second: Numeral) -> bool:
+    between = text[first.end : second.start]
+    return bool(FIRST_UNIT.fullmatch(between) and SMALLER_UNIT.match(text, second.end))
 
 
-def _closing_number(text: str, question: str) -> Fraction | None:
-    """The last sentence that has a number gives it: a result, or a number that the question did not have."""
-    numbers = _numbers(text, question)
-    if not numbers:
-        return _number_word(text)
-    if afterword := AFTERWORD.search(text, numbers[0].end):
-        numbers = [number for number in numbers if number.start < afterword.start()]
-    start = max([0, *(end.end() for end in SENTENCE_END.finditer(text, 0, numbers[-1].start))])
-    candidates = [number for number in numbers if number.start >= start]
-    if reason := re.search(r"\bbecause\b", text[candidates[0].end :].partition("\n")[0]):  # the claim comes before it
-        candidates = [number for number in candidates if number.start < candidates[0].end + reason.start()]
-    outside = [each for each in candidates if text.count("(", start, each.start) <= text.count(")", start, each.start)]
-    candidates = outside or candidates  # "90 minutes (1.5 hours)"
-    equals = text.rfind("=", start, candidates[-1].start)
-    if equals >= 0:
-        chosen = next(number for number in candidates if number.start > equals)
-    else:
-        given = {number.value for number in _numbers(_plain(question), "")}
-        chosen = ([number for number in candidates if number.value not in given] or candidates)[-1]
-    at = numbers.index(chosen)
-    for earlier, later in zip(numbers[max(at - 1, 0) : at + 1], numbers[max(at - 1, 0) + 1 : at + 2], strict=False):
-        if _is_listed(text, earlier, later):
-            raise Guesses
-    return chosen.value
-
-
-def _is_listed(text: str, earlier: _Number, later: _Number) -> bool:
-    """Whether two numbers are offered as alternatives: side by side, or each on a line of its own."""
-    if earlier.value == later.value:
-        return False
-    between = text[earlier.end : later.start]
-    if re.fullmatch(r"[\s*•,-]*\n[\s*•-]*", between):
-        line_before, line_after = text[: earlier.start].rpartition("\n")[2], text[later.end :].partition("\n")[0]
-        return not re.search(r"\w", line_before + line_after)
-    return bool(LISTED.fullmatch(between))
-
-
-def _plain(text: str) -> str:
-    text = re.sub("[¼-¾⅐-⅞]", lambda found: " " + unicodedata.normalize("NFKC", found[0]).replace("\u2044", "/"), text)
-    for pattern, replacement in REWRITES:
-        text = pattern.sub(replacement, text)
+def _without_explanation(text: str) -> str:
+    """Returns the first paragraph if that is only a number, which the rest explains. Otherwise it returns all."""
+    first_paragraph, _, rest = text.partition("\n\n")
+    is_explanation = rest[:1].isalpha() and not re.match(OR, rest, re.IGNORECASE)
+    if is_explanation and _is_only_a_number(first_paragraph):
+        return first_paragraph
     return text
 
 
-def _numbers(text: str, question: str) -> list[_Number]:
-    found: list[_Number] = []
-    for match in NUMBER.finditer(text):
-        start, end = match.span()
-        is_operand = NOT_ALONE_BEFORE.search(text[max(start - 12, 0) : start]) or NOT_ALONE_AFTER.match(text, end)
-        value = None if is_operand else _value(match, question)
-        restates_as_percent = value and found and text.startswith("%", end) and found[-1].value == value / 100
-        if not (restates_as_percent and re.fullmatch(r",? (?:or )?\(?", text[found[-1].end : start])):
-            found.append(_Number(value, start, end))
-    return found
+def _is_only_a_number(text: str) -> bool:
+    return bool(NUMERAL.fullmatch(text.strip("=. ")))
 
 
-def _value(match: re.Match[str], question: str) -> Fraction | None:
-    if len(match[0]) > MAX_DIGITS or not (divisor := Fraction(match["divisor"] or 1)):
-        return None
-    value = Fraction("0" + re.sub("[, ]", "", match["digits"])) * Fraction(10) ** int(match["exponent"] or 0) / divisor
-    value += int(match["mixed"] or 0)
-    if match["scale"] and match["scale"] not in question:  # "How many million?" is answered in millions
-        value *= SCALES[match["scale"]]
-    return -value if match["sign"] else value
+def _closing_number(text: str, question: str) -> Fraction | None:
+    """Returns the answer in the last sentence that has a number. Raises SeveralGuesses."""
+    numerals = find_numerals(text, question)
+    if not numerals:
+        return number_word(text)
+    numerals = _before_afterword(text, numerals)
+
+    sentence_start = _start_of_sentence(text, numerals[-1].start)
+    candidates = [numeral for numeral in numerals if numeral.start >= sentence_start]
+    candidates = _before_because(text, candidates)
+    candidates = _outside_brackets(text, sentence_start, candidates)
+
+    equals_sign = text.rfind("=", sentence_start, candidates[-1].start)
+    if equals_sign >= 0:
+        chosen = next(numeral for numeral in candidates if numeral.start > equals_sign)
+    else:
+        chosen = _last_not_in_question(candidates, question)
+
+    index = numerals.index(chosen)
+    with_neighbours = numerals[max(index - 1, 0) : index + 2]
+    if any(are_alternatives(text, earlier, later) for earlier, later in pairwise(with_neighbours)):
+        raise SeveralGuesses
+    return chosen.value
+
+
+def _before_afterword(text: str, numerals: list[Numeral]) -> list[Numeral]:
+    """Drops the numbers of a check or a note that follows the first number."""
+    afterword = AFTERWORD.search(text, numerals[0].end)
+    if not afterword:
+        return numerals
+    return [numeral for numeral in numerals if numeral.start < afterword.start()]
+
+
+def _start_of_sentence(text: str, position: int) -> int:
+    return max((match.end() for match in SENTENCE_END.finditer(text, 0, position)), default=0)
+
+
+def _before_because(text: str, numerals: list[Numeral]) -> list[Numeral]:
+    """Keeps the claim and drops its reason, as in "He can skip 4 classes because 10 - 4 = 6"."""
+    offset = numerals[0].end
+    rest_of_line, _, _ = text[offset:].partition("\n")
+    because = BECAUSE.search(rest_of_line)
+    if not because:
+        return numerals
+    return [numeral for numeral in numerals if numeral.start < offset + because.start()]
+
+
+def _outside_brackets(text: str, sentence_start: int, numerals: list[Numeral]) -> list[Numeral]:
+    """Drops the numbers in brackets, as in "90 minutes (1.5 hours)", unless there are no others."""
+    outside = []
+    for numeral in numerals:
+        opened = text.count("(", sentence_start, numeral.start)
+        closed = text.count(")", sentence_start, numeral.start)
+        if opened <= closed:
+            outside.append(numeral)
+    return outside or numerals
+
+
+def _last_not_in_question(numerals: list[Numeral], question: str) -> Numeral:
+    """Passes over the numbers that only repeat the question, unless all of them do."""
+    question_values = {numeral.value for numeral in find_numerals(plain_notation(question), question="")}
+    new_numerals = [numeral for numeral in numerals if numeral.value not in question_values]
+    return new_numerals[-1] if new_numerals else numerals[-1]
