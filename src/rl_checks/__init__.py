@@ -1,4 +1,4 @@
-"""The checks of `rl doctor --full`: parity, learning, speed and memory on this machine's device, with random models.
+"""`rl doctor --full` runs these checks of parity, learning, speed and memory on this machine, with random models.
 
-The tests share its models and its plain reference. Only the whole runs need verifiers or vLLM.
+The tests share their models and their plain reference. Only the checks in `runs.py` need verifiers or vLLM.
 """

@@ -8,63 +8,101 @@ import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import transformers
 
-from rl_checks import parity, runs
-from rl_checks.bench import Bench, Result
-from rl_checks.speed import AIMS, Speeds
+from rl_checks import parity, runs, speed
+from rl_checks.testbed import CheckResult, Testbed
 from rl_torch.precision import fast_cpu_products
 from trainer import distributed
 
 VERDICTS = {True: "ok", False: "FAILED", None: ""}
 
 
-def checks(bench: Bench) -> Iterator[tuple[str, Callable[[], Result]]]:
-    """The whole runs come first, while this process holds none of the GPU's memory."""
-    backends = ("embedded", "vllm") if bench.on_gpu else ("embedded",)
+class Check(NamedTuple):
+    name: str
+    run: Callable[[], CheckResult]
+    sized_for_h100: bool = False  # if so, a smaller GPU that runs out of memory is not at fault
+
+
+def all_checks(testbed: Testbed) -> Iterator[Check]:
+    """Yields the checks in order. The runs come first, while this process holds none of the GPU's memory."""
+    yield from _run_checks(testbed)
+    yield from _parity_checks(testbed)
+    yield from _speed_checks(testbed)
+
+
+def _run_checks(testbed: Testbed) -> Iterator[Check]:
+    backends = ["embedded", "vllm"] if testbed.on_gpu else ["embedded"]
     for backend in backends:
-        mismatch = partial(runs.mismatch, bench, backend)
-        all_weights = partial(mismatch, lora={"enabled": False}, learning_rate=1e-4)
-        offloaded = partial(all_weights, trainer={"cpu_offload": True})
-        yield f"run on {backend}: mismatch_kl", mismatch
-        yield f"run on {backend}, all weights: mismatch_kl", all_weights
-        yield f"run on {backend}, all weights, offloaded: mismatch_kl", offloaded
-        yield f"run on {backend}, {bench.dtype_name}, staleness 2: learning", partial(runs.learns, bench, backend)
-    yield f"run on {backends[-1]}, at the sizes of gsm8k.toml", partial(runs.gsm8k_sized, bench, backends[-1])
+        with_lora = partial(runs.mismatch, testbed, backend)
+        full_finetune = partial(with_lora, lora={"enabled": False}, learning_rate=1e-4)
+        offloaded = partial(full_finetune, trainer={"cpu_offload": True})
+        learns = partial(runs.learns, testbed, backend)
+        yield Check(f"run on {backend}: mismatch_kl", with_lora)
+        yield Check(f"run on {backend}, all weights: mismatch_kl", full_finetune)
+        yield Check(f"run on {backend}, all weights, offloaded: mismatch_kl", offloaded)
+        yield Check(f"run on {backend}, {testbed.dtype_name}, staleness 2: learning", learns)
+    fastest = backends[-1]
+    yield Check(f"run on {fastest}, at the sizes of gsm8k.toml", partial(runs.gsm8k_sized, testbed, fastest))
 
+
+def _parity_checks(testbed: Testbed) -> Iterator[Check]:
+    dtypes = ["float32", "bfloat16", "float16"] if testbed.has_bf16 else ["float32", "float16"]
     for kind in ("llama", "qwen2", "qwen3", "qwen3.5", "olmo3"):
-        for dtype in dict.fromkeys(["float32", bench.dtype_name, "float16"]):
-            yield f"gradient error, {kind}, {dtype}", partial(parity.gradient_error, bench, kind, getattr(torch, dtype))
-        yield f"embedded engine's logprob error, {kind}, float32", partial(parity.engine_error, bench, kind)
-    if bench.on_gpu:
-        yield "host synchronisation in a pass", partial(parity.never_waits, bench)
-
-    speeds = Speeds(bench)
-    for name in AIMS:
-        yield f"speed of training {name}, 16,384-token sequences", partial(speeds.long_sequences, name)
-        yield f"speed of training {name}, the same in plain PEFT", partial(speeds.long_sequences_in_peft, name)
-    yield "speed of training Qwen3-4B, groups of 8, 2,000 + 250 tokens", partial(speeds.groups, "Qwen3-4B")
-    yield "speed of sampling Qwen3-0.6B, 128 rollouts", partial(speeds.sampling, "Qwen3-0.6B", plain=False)
-    yield "speed of sampling Qwen3-0.6B, the same in plain PEFT", partial(speeds.sampling, "Qwen3-0.6B", plain=True)
+        for dtype in dtypes:
+            gradient_error = partial(parity.gradient_error, testbed, kind, getattr(torch, dtype))
+            yield Check(f"gradient error, {kind}, {dtype}", gradient_error)
+        yield Check(f"embedded engine's logprob error, {kind}, float32", partial(parity.engine_error, testbed, kind))
+    if testbed.on_gpu:
+        yield Check("host synchronisation in a pass", partial(parity.never_waits_for_gpu, testbed))
 
 
-def attempt(name: str, check: Callable[[], Result], tracebacks: list[str]) -> Result:
+def _speed_checks(testbed: Testbed) -> Iterator[Check]:
+    def check(subject: str, measure: Callable[[Testbed, str], CheckResult], model: str) -> Check:
+        return Check(f"speed of {subject}", partial(measure, testbed, model), sized_for_h100=True)
+
+    for model in speed.AIMS:
+        yield check(f"training {model}, 16,384-token sequences", speed.long_sequences, model)
+        yield check(f"training {model}, the same in plain PEFT", speed.long_sequences_in_peft, model)
+    yield check("training Qwen3-4B, groups of 8, 2,000 + 250 tokens", speed.shared_prompts, "Qwen3-4B")
+    yield check("sampling Qwen3-0.6B, 128 rollouts", speed.sampling, "Qwen3-0.6B")
+    yield check("sampling Qwen3-0.6B, the same in plain PEFT", speed.sampling_in_peft, "Qwen3-0.6B")
+
+
+def run_check(check: Check, tracebacks: list[str]) -> CheckResult:
+    """Runs a check, and then frees the GPU for the next. If it raises, its traceback is added to the list."""
     try:
-        return check()
+        return check.run()
     except ModuleNotFoundError as error:
-        return Result(f"skipped: {error.name} is not installed", None)
+        return CheckResult(f"skipped: {error.name} is not installed", passed=None)
     except torch.OutOfMemoryError:
-        # The speed checks are sized for an H100, so a smaller GPU is not at fault.
-        return Result("out of memory", None if name.startswith("speed") else False)
+        return CheckResult("out of memory", passed=None if check.sized_for_h100 else False)
     except Exception as error:
-        tracebacks.append(f"\n{name}:\n\n```\n{traceback.format_exc()}```")
-        return Result(type(error).__name__, False)
+        tracebacks.append(f"\n{check.name}:\n\n```\n{traceback.format_exc()}```")
+        return CheckResult(type(error).__name__, passed=False)
     finally:
         torch.compiler.reset()
         gc.collect()
         torch.cuda.empty_cache()
+
+
+def print_table(testbed: Testbed, checks: list[Check]) -> bool:
+    """Runs the checks, and prints a row of Markdown as each ends. Tells whether none of them failed."""
+    device = torch.cuda.get_device_name() if testbed.on_gpu else "the CPU, with tiny models and short sequences"
+    print(f"torch {torch.__version__} on {device}\n\n| Check | Result | |\n|---|---|---|", flush=True)
+    none_failed = True
+    tracebacks: list[str] = []
+    with fast_cpu_products(testbed.device, testbed.dtype):
+        for check in checks:
+            result = run_check(check, tracebacks)
+            print(f"| {check.name} | {result.text} | {VERDICTS[result.passed]} |", flush=True)
+            if result.passed is False:
+                none_failed = False
+    print(*tracebacks, sep="\n")
+    return none_failed
 
 
 def main() -> None:
@@ -79,20 +117,14 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
 
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench("cpu" if options.cpu else "cuda", scratch)
-        if not (chosen := [(name, check) for name, check in checks(bench) if options.only in name]):
+        testbed = Testbed("cpu" if options.cpu else "cuda", scratch)
+        checks = [check for check in all_checks(testbed) if options.only in check.name]
+        if not checks:
             parser.error(f'no check has "{options.only}" in its name. Try: run, gradient or speed.')
-        distributed.join(bench.device, f"{scratch}/ranks")
-        where = torch.cuda.get_device_name() if bench.on_gpu else "the CPU, with tiny models and short sequences"
-        print(f"torch {torch.__version__} on {where}\n\n| Check | Result | |\n|---|---|---|", flush=True)
-        results, tracebacks = [], list[str]()
-        with fast_cpu_products(bench.device, bench.dtype):
-            for name, check in chosen:
-                results.append(result := attempt(name, check, tracebacks))
-                print(f"| {name} | {result.text} | {VERDICTS[result.passed]} |", flush=True)
-        print(*tracebacks, sep="\n")
+        distributed.join(testbed.device, f"{scratch}/ranks")
+        none_failed = print_table(testbed, checks)
         torch.distributed.destroy_process_group()
-    sys.exit(any(result.passed is False for result in results))
+    sys.exit(0 if none_failed else 1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The embedded engine in this process, without its server."""
+"""Runs the embedded engine in this process, without its server."""
 
 from pathlib import Path
 
@@ -11,14 +11,16 @@ from inference.embedded.request import Request
 def start_engine(
     model_dir: Path, adapter: Path, device: str, dtype: str, cache_bytes: int = 2**26
 ) -> tuple[Engine, Adapter]:
+    """Returns an engine, and the adapter as it has loaded it. It fails if a fast path had to be turned off."""
     warnings: list[str] = []
-    runner = load_runner(str(model_dir), device, dtype, cache_bytes, 512, warnings.append)
+    runner = load_runner(str(model_dir), device, dtype, cache_bytes, max_seq_len=512, warn=warnings.append)
     assert warnings == [], warnings
-    return Engine(runner, 256), runner.adapters.read("random", adapter)
+    return Engine(runner, max_requests=256), runner.adapters.read("random", adapter)
 
 
-def decode(engine: Engine, adapter: Adapter, prompts: list[list[int]], tokens: int) -> list[Request]:
-    requests = [Request(prompt, adapter, tokens, temperature=0.7, seed=seed) for seed, prompt in enumerate(prompts)]
+def generate(engine: Engine, adapter: Adapter, prompts: list[list[int]], max_tokens: int) -> list[Request]:
+    """Samples a completion of each prompt, and returns the finished requests."""
+    requests = [Request(prompt, adapter, max_tokens, temperature=0.7, seed=seed) for seed, prompt in enumerate(prompts)]
     for request in requests:
         engine.submit(request)
     while not engine.idle:

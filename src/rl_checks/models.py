@@ -1,4 +1,4 @@
-"""Models with random weights and a tokenizer of single bytes. Nothing is downloaded."""
+"""Builds models with random weights, and a tokenizer of single bytes. Nothing is downloaded."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-END, VOCABULARY = 257, 258
+END = 257  # the id of <|im_end|>
+VOCABULARY = 258
 END_OF_TEXT = 258  # Qwen2.5's second stop token
 TINY: dict[str, Any] = {
     "vocab_size": VOCABULARY,
@@ -48,6 +49,7 @@ QWEN2_GENERATION = {
     "top_p": 0.8,
     "top_k": 20,
 }
+# Each kind of tiny model has a model type, and its settings beyond TINY.
 KINDS: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "qwen2": ("qwen2", QWEN2),
@@ -61,42 +63,56 @@ KINDS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def tokenizer(template: str = CHATML) -> Any:
+    """Returns a tokenizer with one token for each byte, and ChatML's two special tokens."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    inner = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
-    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    inner.decoder = decoders.ByteLevel()
-    inner.add_special_tokens(["<|im_start|>", "<|im_end|>"])
-    return PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<|im_end|>", chat_template=template)
+    backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=template)
 
 
 def build(kind: str, folder: Path, dtype: torch.dtype = torch.float32, template: str = CHATML, **sizes: Any) -> Path:
-    """Saves a model of one of KINDS, or a "qwen3.5-vl": that one with a vision tower, as it is published."""
+    """Saves a random model and its tokenizer, and returns the folder.
+
+    `kind` is one of KINDS, or "qwen3.5-vl", which is Qwen3.5 with a vision tower, as it is published.
+    """
     torch.manual_seed(0)
-    if kind == "qwen3.5-vl":
-        vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1, "out_hidden_size": 64}
-        heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}  # as vLLM's CPU kernel demands
-        config = AutoConfig.for_model("qwen3_5", text_config=TINY | RECURRENT | heads, vision_config=vision)
-        model = AutoModelForImageTextToText.from_config(config)
-    else:
-        model_type, settings = KINDS[kind]
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | settings | sizes))
+    model = _multimodal_qwen() if kind == "qwen3.5-vl" else _text_model(kind, sizes)
     for name, buffer in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith("e_score_correction_bias"):  # GLM's routing bias starts at zero, which would hide it
             buffer.normal_(std=0.1)
-    own_tokenizer = tokenizer(template)
+    model_tokenizer = tokenizer(template)
     if kind == "qwen2":
-        own_tokenizer.add_special_tokens({"pad_token": "<|endoftext|>"})
-        model.generation_config.update(**QWEN2_GENERATION)
-        for name, bias in model.named_parameters():
-            if name.endswith(".bias"):  # of queries, keys and values. They start at zero, which would hide them
-                torch.nn.init.normal_(bias, std=0.5)
+        _add_qwen2_traits(model, model_tokenizer)
     model.to(dtype).save_pretrained(folder)
-    own_tokenizer.save_pretrained(folder)
+    model_tokenizer.save_pretrained(folder)
     return Path(folder)
 
 
+def _text_model(kind: str, sizes: dict[str, Any]) -> Any:
+    model_type, family_settings = KINDS[kind]
+    settings = TINY | family_settings | sizes
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+
+
+def _multimodal_qwen() -> Any:
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1, "out_hidden_size": 64}
+    head_sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}  # as vLLM's CPU kernel demands
+    config = AutoConfig.for_model("qwen3_5", text_config=TINY | RECURRENT | head_sizes, vision_config=vision)
+    return AutoModelForImageTextToText.from_config(config)
+
+
+def _add_qwen2_traits(model: Any, model_tokenizer: Any) -> None:
+    model_tokenizer.add_special_tokens({"pad_token": "<|endoftext|>"})
+    model.generation_config.update(**QWEN2_GENERATION)
+    for name, parameter in model.named_parameters():
+        if name.endswith(".bias"):  # of queries, keys and values. They start at zero, which would hide them
+            torch.nn.init.normal_(parameter, std=0.5)
+
+
 def random_adapter(model_dir: Path, folder: Path, seed: int, r: int = 4, alpha: int = 8) -> Path:
-    """A non-zero adapter, written by PEFT itself."""
+    """Has PEFT itself save an adapter whose effect is not zero, and returns the folder."""
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=torch.float32)
     targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if "moe" in model.config.model_type else "all-linear"

@@ -1,4 +1,4 @@
-"""The plain way, in transformers and PEFT alone. No code of the product runs here."""
+"""Computes logprobs and gradients the plain way, in transformers and PEFT alone. None of Tercet's code runs here."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,10 +18,13 @@ def load(
     attention: str = "eager",
 ) -> Any:
     model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=dtype, attn_implementation=attention)
-    return (PeftModel.from_pretrained(model, adapter, is_trainable=True) if adapter else model).to(device).eval()
+    if adapter:
+        model = PeftModel.from_pretrained(model, adapter, is_trainable=True)
+    return model.to(device).eval()
 
 
 def distribution(logits: Tensor, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0) -> Tensor:
+    """Returns the logprobs of the distribution that these settings sample from."""
     logits = logits.float() / temperature
     if top_k:
         logits = TopKLogitsWarper(top_k)(None, logits)
@@ -31,40 +34,63 @@ def distribution(logits: Tensor, temperature: float = 1.0, top_k: int = 0, top_p
 
 
 def logprobs(model: Any, turns: Sequence[Any], **sampling: Any) -> list[Tensor]:
-    """For each turn, the logprobs of its sampled ids. Every turn is a padded row of its own."""
+    """Returns the logprobs of each turn's sampled ids. Every turn is a separate, padded row."""
     rows = [torch.tensor(turn.prompt_ids + turn.sampled_ids, device=model.device) for turn in turns]
     ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
     mask = torch.nn.utils.rnn.pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-    found = []
-    for turn, row, logits in zip(turns, rows, model(input_ids=ids, attention_mask=mask).logits, strict=True):
+    all_logits = model(input_ids=ids, attention_mask=mask).logits  # [turns, positions, vocabulary]
+
+    by_turn = []
+    for turn, row, logits in zip(turns, rows, all_logits, strict=True):
         start = len(turn.prompt_ids)
-        found.append(distribution(logits[start - 1 : len(row) - 1], **sampling).gather(1, row[start:, None])[:, 0])
-    return found
+        predicting = logits[start - 1 : len(row) - 1]  # each position predicts the token after it
+        sampled_ids = row[start:, None]
+        by_turn.append(distribution(predicting, **sampling).gather(1, sampled_ids)[:, 0])
+    return by_turn
 
 
 def grpo_gradient(model: Any, batch: Any, **sampling: Any) -> dict[str, Tensor]:
-    """At ratio 1, GRPO's gradient is that of -min(p / sampler's p, 2) A log p, averaged over the batch's tokens."""
-    turns = [(turn, rollout) for group in batch.groups for rollout in group.rollouts for turn in rollout.turns]
-    terms = []
-    for (turn, rollout), mine in zip(turns, logprobs(model, [turn for turn, _ in turns], **sampling), strict=True):
-        weight = (mine.detach() - torch.tensor(turn.logprobs, device=model.device)).exp().clamp(max=2)
-        terms.append(-weight * rollout.advantage * mine)
+    """Returns GRPO's gradient at a ratio of 1, by the parameter's name.
+
+    That is the gradient of -weight * advantage * log p, averaged over the batch's tokens,
+    where the weight is the constant min(p / the sampler's p, 2).
+    """
+    turns = []
+    advantages = []
+    for group in batch.groups:
+        for rollout in group.rollouts:
+            turns += rollout.turns
+            advantages += [rollout.advantage] * len(rollout.turns)
+
+    losses = []
+    for turn, advantage, model_logprobs in zip(turns, advantages, logprobs(model, turns, **sampling), strict=True):
+        sampler_logprobs = torch.tensor(turn.logprobs, device=model.device)
+        weight = (model_logprobs.detach() - sampler_logprobs).exp().clamp(max=2)
+        losses.append(-weight * advantage * model_logprobs)
     model.zero_grad()
-    torch.cat(terms).mean().backward()
-    return {
-        name.replace(".default", ""): each.grad.cpu() for name, each in model.named_parameters() if each.requires_grad
-    }
+    torch.cat(losses).mean().backward()
+
+    gradient = {}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            gradient[name.replace(".default", "")] = parameter.grad.cpu()
+    return gradient
 
 
-def relative_error(found: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
-    """The worst over the tensors of two gradients."""
-    assert found.keys() == expected.keys()
-    return max(((found[name] - each).norm() / each.norm().clamp(min=1e-12)).item() for name, each in expected.items())
+def relative_error(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
+    """Returns the largest relative error of any tensor of a gradient."""
+    assert actual.keys() == expected.keys()
+    errors = []
+    for name, tensor in expected.items():
+        error = (actual[name] - tensor).norm() / tensor.norm().clamp(min=1e-12)
+        errors.append(error.item())
+    return max(errors)
 
 
 @torch.no_grad()
 def mismatch(model: Any, turns: Sequence[Any], **sampling: Any) -> tuple[Tensor, Tensor]:
-    """The KL estimate and the median |log ratio| between a model and the logprobs that the turns hold."""
-    served = torch.tensor([logprob for turn in turns for logprob in turn.logprobs])
-    log_ratio = torch.cat(logprobs(model, turns, **sampling)) - served
-    return (log_ratio.exp() - log_ratio - 1).mean(), log_ratio.abs().median()
+    """Returns the KL estimate and the median |log ratio| between a model and the logprobs that the turns hold."""
+    sampler_logprobs = torch.cat([torch.tensor(turn.logprobs) for turn in turns])
+    log_ratio = torch.cat(logprobs(model, turns, **sampling)) - sampler_logprobs
+    kl = (log_ratio.exp() - log_ratio - 1).mean()
+    return kl, log_ratio.abs().median()
