@@ -201,13 +201,13 @@ class EngineServer:
 
 
 @web.middleware
-async def _guard(http: web.Request, handler: Any) -> web.StreamResponse:
+async def _guard(request: web.Request, handler: Any) -> web.StreamResponse:
     """Does for this server what `Guard` does for vLLM, and answers a malformed body with status 400."""
-    authorization = http.headers.get("Authorization", "").encode(errors="replace")
+    authorization = request.headers.get("Authorization", "").encode(errors="replace")
     if not guard.is_authorized(authorization):
         return _error(401, "this needs the run's key")
     try:
-        response = await handler(http)
+        response = await handler(request)
     except msgspec.DecodeError as error:
         response = _error(400, str(error))
     response.headers[BOOT_ID] = guard.BOOT_ID
