@@ -125,7 +125,7 @@ def _time_sampling(testbed: Testbed, sample: Callable[[Tensor, int], None]) -> C
 def _time_training(testbed: Testbed, name: str, shape: _BatchShape, share_prefixes: bool = True) -> _TrainingSpeed:
     """Times a step and its update, at the sizes that a run would choose for a trainer alone on the device."""
     folder = testbed.full_size_model(name)
-    batch = _random_batch(shape)
+    batch = TrainBatch.of(_random_batch(shape))
     config = _config_for(folder, shape)
     gc.collect()
     torch.cuda.empty_cache()
@@ -141,7 +141,8 @@ def _time_training(testbed: Testbed, name: str, shape: _BatchShape, share_prefix
     peak_rate = matmul_rate(policy.device, policy.dtype)
 
     def step() -> TokenBatch:
-        tokens = accumulate_gradient(policy, batch, GRPO, config.sampling, sizes.micro_batch_tokens)
+        tokens = TokenBatch.of(batch)
+        accumulate_gradient(policy, batch, tokens, GRPO, config.sampling, sizes.micro_batch_tokens)
         optimizer.update(config.learning_rate)
         return tokens
 

@@ -1,4 +1,4 @@
-"""The trainer in this process, set up as its service does."""
+"""Runs the trainer's gradient in this process, on a policy that is set up as the service sets it up."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -35,7 +35,9 @@ def start_policy(
     lora: Lora | None = None,
     shards: ShardingOptions | None = None,
 ) -> Policy:
-    policy = Policy(str(model_dir), lora or Lora(r=4, alpha=8), dtype, torch.device(device), 0, shards)
+    """Returns a policy with its fast paths on. It fails if one of them had to be turned off."""
+    lora = lora or Lora(r=4, alpha=8)  # as `models.random_adapter` writes it
+    policy = Policy(str(model_dir), lora, dtype, torch.device(device), 0, shards)
     if adapter:
         policy.load(adapter)
     policy.recompute(recompute)
@@ -47,6 +49,7 @@ def start_policy(
 def gradient(
     policy: Policy, batch: Batch, budget: int, loss: Objective = GRPO, **sampling: Any
 ) -> tuple[dict[str, Tensor], TokenBatch]:
+    """Returns the batch's gradient and its per-token values. `budget` is the most tokens of a micro-batch."""
     policy.zero_grad()
     train_batch = TrainBatch.of(batch)
     tokens = TokenBatch.of(train_batch)
@@ -55,5 +58,6 @@ def gradient(
 
 
 def gradient_of(policy: Policy) -> dict[str, Tensor]:
+    """Returns the gradient that the policy holds, by the parameter's name, gathered from all ranks onto the CPU."""
     sharded: dict[str, Any] = {name: parameter.grad for name, parameter in policy.trained().items()}
-    return {name: each.full_tensor().cpu() for name, each in sharded.items()}
+    return {name: grad.full_tensor().cpu() for name, grad in sharded.items()}
