@@ -1,1 +1,1 @@
-"""Examples to batches."""
+"""The orchestrator turns examples into batches: it runs rollouts, assigns advantages, and bounds staleness."""

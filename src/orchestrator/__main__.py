@@ -1,127 +1,210 @@
-"""The orchestrator's start-up: environments, the trainer's first weights, and the proof. Then `loop.py` runs."""
+"""This program sets up the orchestrator of an RL run, and then hands over to the loop in `loop.py`."""
 
-import asyncio
-from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 
-from orchestrator.algorithm.assign import load_advantage
+from orchestrator.algorithm.assign import AssignAdvantages, load_advantage
 from orchestrator.checkpoints import RlCheckpointer
-from orchestrator.envs.pool import EnvPool, start_workers
+from orchestrator.envs.pool import EnvPool
+from orchestrator.evals.baseline import run_baseline
+from orchestrator.evals.dry_run import try_environments
+from orchestrator.evals.early_stopping import EarlyStopping
 from orchestrator.evals.periodic import PeriodicEvals
+from orchestrator.evals.plan import eval_plans
 from orchestrator.evals.runner import Evaluator
-from orchestrator.generation import weight_sync_check
-from orchestrator.generation.chat_template import ChatTemplate, import_transformers_without_torch
+from orchestrator.evals.sampling import choose_eval_sampling
+from orchestrator.generation.chat_template import ChatTemplate
 from orchestrator.generation.router import Router
 from orchestrator.generation.sampler import Sampler
-from orchestrator.generation.versions import Versions
-from orchestrator.loop import run_loop
+from orchestrator.generation.serving import AdapterServing, FullWeightServing
+from orchestrator.generation.weight_sync_check import check_weight_sync
+from orchestrator.loop import RlLoop
 from orchestrator.metrics.health import HealthMonitor
-from orchestrator.metrics.records import MetricsWriter
+from orchestrator.metrics.recorder import StepRecorder
 from orchestrator.metrics.wandb_logger import WandbLogger
+from orchestrator.metrics.writer import MetricsWriter
 from orchestrator.rollouts.groups import GroupCollector
 from orchestrator.schedule import Schedule
-from orchestrator.signals import Signals
+from orchestrator.startup import Startup, run_with_trainer
 from orchestrator.trainer_client import TrainerClient
-from rl_core.config import Config
+from rl_core.config import Config, Sampling
+from rl_core.config.schema import Eval
 from rl_core.errors import NothingToLearn
 from rl_core.events import Reporter
 from rl_core.launch import Launch
-from rl_core.messages import Finish, Ready, StepDone
-from rl_core.network.transport import AsyncChannel
+from rl_core.messages import Ready
 from rl_core.run import fingerprints, history
 from rl_core.service import run_service
 
 
-async def orchestrate(config: Config, launch: Launch, reporter: Reporter) -> None:
-    signals, folder = Signals(), launch.folder
-    async with AsyncExitStack() as stack:
-        trainer, steps = (AsyncChannel(launch.address(name), launch.attempt) for name in ("trainer", "steps"))
-        chat = ChatTemplate(launch.model_dir, config.trust_remote_code)
-        if config.sampling.enable_thinking is not None and not chat.has_thinking_switch:
-            reporter.warn("sampling.enable_thinking has no effect: this model's chat template has no such switch.")
-        tracker = WandbLogger.started(config, launch, reporter, stack)
-        versions = Versions(folder.weights, whole=not config.lora.enabled)
-        replicas = Router(versions, reporter)
-        await stack.enter_async_context(replicas.connected(launch.server_finder()))
-        workers = await stack.enter_async_context(start_workers(config, config.env, launch, reporter))
-        ready = await load_first_version(replicas, trainer, chat, reporter)
-        advantage = load_advantage(config.advantage.name or ready.advantage, config.advantage.args, launch, reporter)
+@dataclass
+class RolloutParts:
+    """What both training and the dry run need, once the servers hold the trainer's first weights."""
 
-        sampler = Sampler(replicas, chat, reporter, config.sampling, config.max_seq_len, config.seed)
-        evaluator = Evaluator(folder, config.seed, reporter, tracker)
-        on_one_cpu = launch.inference_device == "cpu" and len(launch.servers) == 1 and not config.inference.url
-        repeatable = config.max_staleness == 0 and on_one_cpu
-        evals = PeriodicEvals(config, workers, sampler, versions, evaluator, launch.model_dir, alone=repeatable)
-        if launch.dry_run:
-            await evals.dry_run()
-            await trainer.send(Finish())
-            await steps.receive(Finish)
-            return
-        changed = check_fingerprints(workers, launch, reporter)
-        if not launch.step:
-            await evals.baseline()
-
-        ranges = {each.label: each.loaded.result().reward_range for each in workers.training}
-        health = HealthMonitor(config.max_flat_steps, ranges, reporter)
-        health.recall(history.steps(folder))
-        records = MetricsWriter(folder, tracker, filtered=bool(config.buffer and config.buffer.filters))
-        groups = GroupCollector(config, workers.training, sampler, records.elapsed, reporter, together=repeatable)
-        checkpoints = RlCheckpointer(config, launch, groups, evals)
-        if launch.step:
-            await checkpoints.restore(changed)
-        schedule = Schedule(config.groups_per_batch, config.max_steps, config.max_staleness, launch.step)
-
-        async def record(done: StepDone) -> None:
-            health.note_step(await records.step_done(done))
-            evals.note(done.weights)
-
-        ledger = TrainerClient(trainer, steps, checkpoints, record, records.drop_untrained, reporter)
-        async with ledger.open(signals):
-            await run_loop(schedule, groups, advantage, ledger, versions, evals, health, records, reporter)
-        checkpoints.complete()
-
-        knows_the_top = all(each.scale.is_certain for each in workers.training)
-        if health.without_signal and health.is_solved and knows_the_top:
-            reporter.stage(
-                f"solved: the model has had high rewards and nothing to learn for {config.max_flat_steps} steps"
-            )
-        elif health.without_signal:
-            raise NothingToLearn(health.diagnosis())
-        elif schedule.last_step < config.max_steps:
-            reporter.stage(f"stopped early at step {schedule.last_step}: the evals stopped improving (eval.patience)")
+    environments: EnvPool
+    sampler: Sampler
+    eval_sampling: Sampling
+    assign_advantages: AssignAdvantages
 
 
-def check_fingerprints(workers: EnvPool, launch: Launch, reporter: Reporter) -> list[str]:
-    """Says what has changed since the checkpoint. Returns the environments that have other training examples."""
-    changed = []
-    for environment in dict.fromkeys([*workers.training, *(each.environment for each in workers.evaluated)]):
-        label = environment.label if environment in workers.training else f"eval/{environment.label}"
-        if keys := fingerprints.record(launch.folder, launch.step, label, environment.loaded.result().fingerprints):
-            effect = " Evals from now on are not compared with those before." if keys != ["train"] else ""
-            text = f'env "{environment.label}": its {fingerprints.in_words(keys)} changed after step {launch.step}.'
-            reporter.write("caveat", text + effect)
-            changed += [label] if "train" in keys else []
-    return changed
+async def train(startup: Startup, trainer: TrainerClient) -> None:
+    chat = load_chat_template(startup)
+    wandb = startup.start_wandb()
+    parts = await start_rollouts(startup, trainer, chat)
+    evaluator = Evaluator(startup.launch.folder, startup.config.seed, startup.reporter, wandb)
+
+    changed_envs = record_fingerprints(parts.environments, startup.launch, startup.reporter)
+    is_resumed = startup.launch.step > 0
+    if not is_resumed:
+        await run_baseline(startup.config, parts.environments, parts.sampler, evaluator)
+    loop = build_loop(startup, trainer, parts, build_evals(startup, parts, evaluator), wandb)
+    if is_resumed:
+        await loop.checkpoints.restore(changed_envs)
+
+    await loop.run()
+    loop.checkpoints.write_final()
+    report_early_end(loop, parts.environments, startup.config, startup.reporter)
 
 
-async def load_first_version(replicas: Router, trainer: AsyncChannel, chat: ChatTemplate, reporter: Reporter) -> Ready:
-    count = await replicas.wait_until_up()
-    reporter.stage("inference ready" + f": {count} replicas" * (count > 1))
+async def dry_run(startup: Startup, trainer: TrainerClient) -> None:
+    """Starts everything that training would, scores a few groups of each environment, and trains nothing."""
+    parts = await start_rollouts(startup, trainer, load_chat_template(startup))
+    evaluator = Evaluator(startup.launch.folder, startup.config.seed, startup.reporter)
+    await try_environments(startup.config, parts.environments, parts.sampler, parts.eval_sampling, evaluator)
+    await trainer.finish_without_training()
+
+
+def load_chat_template(startup: Startup) -> ChatTemplate:
+    chat = startup.load_chat_template()
+    if startup.config.sampling.enable_thinking is not None and not chat.has_thinking_switch:
+        startup.reporter.warn("sampling.enable_thinking has no effect: this model's chat template has no such switch.")
+    return chat
+
+
+async def start_rollouts(startup: Startup, trainer: TrainerClient, chat: ChatTemplate) -> RolloutParts:
+    """Starts the environments, and gets the trainer's first weights onto the inference servers."""
+    config = startup.config
+    launch = startup.launch
+    router = await startup.connect_router(AdapterServing() if config.lora.enabled else FullWeightServing())
+    environments = await startup.start_environments(config.env)
+    ready = await load_first_version(router, trainer, chat, startup.reporter)
+
+    # The loss declares its advantage. Only the trainer can import the loss, so the name comes in its message.
+    advantage_name = config.advantage.name or ready.advantage
+    assign_advantages = load_advantage(advantage_name, config.advantage.args, launch, startup.reporter)
+    eval_sampling = choose_eval_sampling(config, launch.model_dir, chat.has_reasoning, history.evals(launch.folder))
+    return RolloutParts(environments, startup.new_sampler(router, chat), eval_sampling, assign_advantages)
+
+
+async def load_first_version(router: Router, trainer: TrainerClient, chat: ChatTemplate, reporter: Reporter) -> Ready:
+    """Waits for the servers and the trainer, and runs the weight-sync check on the trainer's first weights."""
+    replicas = await router.wait_until_up()
+    reporter.stage("inference ready" if replicas == 1 else f"inference ready: {replicas} replicas")
     reporter.status("waiting for the trainer's first weights")
-    ready = await trainer.receive(Ready)
-    reporter.status("proving the weight path")
-    agreement = await weight_sync_check.prove(replicas, trainer, ready, chat.text_ids(weight_sync_check.PROMPT))
-    await replicas.versions.drop_unused()
+    ready = await trainer.wait_until_ready()
+
+    reporter.status("running the weight-sync check")
+    agreement = await check_weight_sync(router, chat, ready, trainer.score_probe)
+    await router.drop_unused_weights()
     reporter.stage(
-        f"weight path proved: a probe moves logprobs by {agreement.effect:.2g}, "
+        f"weight-sync check passed: a probe moves logprobs by {agreement.effect:.2g}, "
         f"and server and trainer agree to {agreement.error:.1g}"
     )
     return ready
 
 
+def record_fingerprints(environments: EnvPool, launch: Launch, reporter: Reporter) -> list[str]:
+    """Says what has changed since the checkpoint, and returns the environments that have other training examples."""
+    labels = {environment: environment.label for environment in environments.training}
+    for evaluated in environments.evaluated:
+        labels.setdefault(evaluated.environment, f"eval/{evaluated.environment.label}")
+
+    changed_envs = []
+    for environment, label in labels.items():
+        changes = fingerprints.record(launch.folder, launch.step, label, environment.loaded.result().fingerprints)
+        if not changes:
+            continue
+        text = f'env "{environment.label}": its {fingerprints.in_words(changes)} changed after step {launch.step}.'
+        if changes != ["train"]:
+            text += " Evals from now on are not compared with those before."
+        reporter.write("caveat", text)
+        if "train" in changes:
+            changed_envs.append(label)
+    return changed_envs
+
+
+def is_deterministic(config: Config, launch: Launch) -> bool:
+    """Tells whether one seed can give one result, which takes synchronous training and one CPU server of our own."""
+    has_one_cpu_server = launch.inference_device == "cpu" and len(launch.servers) == 1 and not config.inference.url
+    return config.max_staleness == 0 and has_one_cpu_server
+
+
+def build_evals(startup: Startup, parts: RolloutParts, evaluator: Evaluator) -> PeriodicEvals:
+    config = startup.config
+    plans = eval_plans(parts.environments)
+    patience = (config.eval or Eval()).patience
+    early_stopping = EarlyStopping(patience, plans, parts.eval_sampling, config.seed, startup.launch.folder)
+    return PeriodicEvals(
+        config,
+        plans,
+        parts.sampler,
+        parts.eval_sampling,
+        evaluator,
+        early_stopping,
+        blocks_training=is_deterministic(config, startup.launch),
+    )
+
+
+def build_loop(
+    startup: Startup, trainer: TrainerClient, parts: RolloutParts, evals: PeriodicEvals, wandb: WandbLogger | None
+) -> RlLoop:
+    config = startup.config
+    launch = startup.launch
+    writer = MetricsWriter(launch.folder, wandb)
+    groups = GroupCollector(
+        config,
+        parts.environments.training,
+        parts.sampler,
+        writer.elapsed,
+        startup.reporter,
+        use_cohorts=is_deterministic(config, launch),
+    )
+    return RlLoop(
+        schedule=Schedule(config.groups_per_batch, config.max_steps, config.max_staleness, launch.step),
+        groups=groups,
+        assign_advantages=parts.assign_advantages,
+        trainer=trainer,
+        router=parts.sampler.router,
+        evals=evals,
+        checkpoints=RlCheckpointer(config, launch, groups, evals),
+        recorder=build_recorder(startup, parts.environments, writer),
+        reporter=startup.reporter,
+    )
+
+
+def build_recorder(startup: Startup, environments: EnvPool, writer: MetricsWriter) -> StepRecorder:
+    config = startup.config
+    reward_ranges = {env.label: env.loaded.result().reward_range for env in environments.training}
+    health = HealthMonitor(config.max_flat_steps, reward_ranges, startup.reporter)
+    health.restore(history.steps(startup.launch.folder))
+    filters_examples = bool(config.buffer and config.buffer.filters)
+    return StepRecorder(startup.launch.folder, writer, health, filters_examples)
+
+
+def report_early_end(loop: RlLoop, environments: EnvPool, config: Config, reporter: Reporter) -> None:
+    """Says why the run has stopped short, if it has. Raises if it had no signal and the task is not solved."""
+    health = loop.recorder.health
+    if health.has_no_signal:
+        # High rewards mean "solved" only where the top of the range is known to be the full reward.
+        knows_full_reward = all(environment.scale.is_certain for environment in environments.training)
+        if not (health.is_solved and knows_full_reward):
+            raise NothingToLearn(health.diagnosis())
+        reporter.stage(f"solved: the model has had high rewards and nothing to learn for {config.max_flat_steps} steps")
+    elif loop.schedule.last_step < config.max_steps:
+        reporter.stage(f"stopped early at step {loop.schedule.last_step}: the evals stopped improving (eval.patience)")
+
+
 def main(config: Config, launch: Launch, reporter: Reporter) -> None:
-    import_transformers_without_torch()
-    with suppress(asyncio.CancelledError):  # it was told to end
-        asyncio.run(orchestrate(config, launch, reporter))
+    run_with_trainer(dry_run if launch.dry_run else train, config, launch, reporter)
 
 
 if __name__ == "__main__":

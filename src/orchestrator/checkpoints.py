@@ -1,4 +1,7 @@
-"""The orchestrator's part of a checkpoint: where it stood when that step's batch left. It seals the whole."""
+"""This module decides which steps are saved, adds the orchestrator's state to a checkpoint, and commits it.
+
+The trainer writes its part into a partial folder. The checkpoint exists only once the orchestrator has renamed that.
+"""
 
 import asyncio
 import shutil
@@ -15,77 +18,95 @@ from rl_core.launch import Launch
 from rl_core.messages import Batch, Weights
 from rl_core.run import checkpoints, history
 
+UNEVALUATED = "unevaluated"  # a folder within a checkpoint
+
 
 class Checkpointer:
-    """As it is, for SFT, whose place in the data is in its metrics."""
+    """Commits and prunes checkpoints. That is all that SFT needs, since its metrics hold its place in the data."""
 
     def __init__(self, config: Config, launch: Launch) -> None:
-        self._config, self._launch, self._folder = config, launch, launch.folder
-        self._newest = launch.step
+        self._config = config
+        self._launch = launch
+        self._folder = launch.folder
+        self._newest_step = launch.step
 
     def note_batch(self, batch: Batch) -> None:
-        """An evaluated step is saved, since it may turn out the best."""
-        batch.checkpoint = batch.step % self._config.checkpoints.interval == 0 or batch.validate
+        """Sets `batch.checkpoint`, which tells the trainer to save after this step."""
+        is_on_interval = batch.step % self._config.checkpoints.interval == 0
+        batch.checkpoint = is_on_interval or batch.validate  # a validated step may turn out the best
 
-    async def commit(self, step: int, spared: Collection[int] = ()) -> None:
-        def write() -> None:
-            for record in (self._folder.metrics, self._folder.evals):
-                if record.exists():
-                    files.flush(record)
-            checkpoints.commit(self._folder.checkpoint(step), step, self._launch.base, self._config)
+    async def commit(self, step: int, also_keep: Collection[int] = ()) -> None:
+        """Completes a checkpoint whose trainer's part is written, and deletes the old ones that are not needed."""
+        await asyncio.to_thread(self._commit_files, step)
+        self._newest_step = step
+        # A run that is still going needs its newest checkpoint, even if it is to keep none in the end.
+        keep_last = self._config.checkpoints.keep_last or 1
+        await asyncio.to_thread(self._prune, keep_last, also_keep)
 
-        await asyncio.to_thread(write)
-        self._newest = step
-        await asyncio.to_thread(self._prune, self._config.checkpoints.keep_last or 1, spared)
-
-    def complete(self) -> None:
+    def write_final(self) -> None:
         """Writes `final/`, which marks the run as complete."""
-        shutil.rmtree(made := files.partial(self._folder.final), ignore_errors=True)
-        checkpoints.copy_weights(self._folder.checkpoint(self._newest), made)
-        checkpoints.note_origin(made, self._launch.base, self._folder.split_rule())
+        partial = files.partial(self._folder.final)
+        shutil.rmtree(partial, ignore_errors=True)
+        checkpoints.copy_weights(self._folder.checkpoint(self._newest_step), partial)
+        checkpoints.note_origin(partial, self._launch.base, self._folder.split_rule())
         files.commit(self._folder.final)
-        self._prune(self._config.checkpoints.keep_last, [])
+        self._prune(self._config.checkpoints.keep_last, also_keep=[])
 
-    def _prune(self, keep_last: int, spared: Collection[int]) -> None:
+    def _commit_files(self, step: int) -> None:
+        for path in (self._folder.metrics, self._folder.evals):
+            if path.exists():
+                files.flush(path)
+        checkpoints.commit(self._folder.checkpoint(step), step, self._launch.base, self._config)
+
+    def _prune(self, keep_last: int, also_keep: Collection[int]) -> None:
         best = history.best_steps(self._folder, self._config)
-        checkpoints.prune(self._folder.checkpoints, keep_last, [*best, *spared])
+        checkpoints.prune(self._folder.checkpoints, keep_last, [*best, *also_keep])
 
 
-class State(msgspec.Struct):
+class OrchestratorState(msgspec.Struct):
+    """The contents of a checkpoint's `orchestrator.json`."""
+
     position: DataPosition
     unevaluated: list[int]  # earlier versions whose evals had not ended. Their weights are under unevaluated/
 
 
 class RlCheckpointer(Checkpointer):
+    """Also saves where the data stood when a step's batch left, and the versions whose evals are still pending."""
+
     def __init__(self, config: Config, launch: Launch, groups: GroupCollector, evals: PeriodicEvals) -> None:
         super().__init__(config, launch)
-        self._groups, self._evals = groups, evals
+        self._groups = groups
+        self._evals = evals
         self._positions: dict[int, DataPosition] = {}  # for each step at which the trainer could still stop
 
-    async def restore(self, changed: Collection[str]) -> None:
-        """`changed` names the environments whose training examples are not those of the checkpoint."""
-        path = self._folder.checkpoint(self._launch.step)
-        state = msgspec.json.decode((path / checkpoints.STATE).read_bytes(), type=State)
-        self._groups.restore(state.position, changed)
-        for step in state.unevaluated:
-            (source,) = (path / "unevaluated").glob(f"policy-{step}-*")
+    async def restore(self, changed_envs: Collection[str]) -> None:
+        """Restores the data's position, and runs the evals that were pending.
+
+        `changed_envs` names the environments whose training examples are not those of the checkpoint.
+        """
+        checkpoint = self._folder.checkpoint(self._launch.step)
+        state = msgspec.json.decode((checkpoint / checkpoints.STATE).read_bytes(), type=OrchestratorState)
+        self._groups.restore(state.position, changed_envs)
+        for version in state.unevaluated:
+            (source,) = (checkpoint / UNEVALUATED).glob(f"policy-{version}-*")
             await asyncio.to_thread(checkpoints.copy_weights, source, self._folder.weights / source.name)
-            await self._evals.make_up(Weights(source.name, step))
+            await self._evals.run_interrupted(Weights(source.name, version))
 
     def note_batch(self, batch: Batch) -> None:
         super().note_batch(batch)
-        batch.checkpoint |= bool(self._evals.due(batch.step))
+        if self._evals.due_plans(batch.step):  # an evaluated step may turn out the best
+            batch.checkpoint = True
         self._positions[batch.step] = self._groups.position()
         self._positions.pop(batch.step - BATCHES_AHEAD - 2, None)
 
-    async def commit(self, step: int, spared: Collection[int] = ()) -> None:
-        made = files.partial(self._folder.checkpoint(step))
-        owed = [weights for weights in self._evals.owed.values() if weights.version < step]
-        state = State(self._positions[step], [weights.version for weights in owed])
-        (made / checkpoints.STATE).write_bytes(msgspec.json.encode(state))
-        with self._evals.keeping(owed):
-            for name in (weights.name for weights in owed):
-                await asyncio.to_thread(
-                    checkpoints.copy_weights, self._folder.weights / name, made / "unevaluated" / name
-                )
-        await super().commit(step, [*self._evals.owed])
+    async def commit(self, step: int, also_keep: Collection[int] = ()) -> None:
+        partial = files.partial(self._folder.checkpoint(step))
+        unevaluated = [weights for weights in self._evals.pending.values() if weights.version < step]
+        state = OrchestratorState(self._positions[step], [weights.version for weights in unevaluated])
+        (partial / checkpoints.STATE).write_bytes(msgspec.json.encode(state))
+        with self._evals.keeping_on_disk(unevaluated):
+            for weights in unevaluated:
+                source = self._folder.weights / weights.name
+                await asyncio.to_thread(checkpoints.copy_weights, source, partial / UNEVALUATED / weights.name)
+        # A checkpoint whose eval is pending may yet turn out the best.
+        await super().commit(step, also_keep=[*also_keep, *self._evals.pending])

@@ -43,10 +43,10 @@ async def test_evals_each_hold_one_version_and_stop_the_run_when_they_level_off(
     last, evals = result.rows("metrics.jsonl")[-1]["step"], result.rows("evals.jsonl")
     assert 8 < last < 16
     for name, examples in (("digits", 20), ("other", 30)):
-        own = [row for row in evals if row["env"] == name]
-        assert [row["step"] for row in own] == [*range(0, last, 2), last]
-        assert own[0]["reward"] == 0 < own[1]["reward"] < own[2]["reward"] == own[-1]["reward"]
-        for row in own:
+        rows = [row for row in evals if row["env"] == name]
+        assert [row["step"] for row in rows] == [*range(0, last, 2), last]
+        assert rows[0]["reward"] == 0 < rows[1]["reward"] < rows[2]["reward"] == rows[-1]["reward"]
+        for row in rows:
             rollouts = result.rows(row["file"])
             assert [each["turns"][0]["version"] for each in rollouts] == [row["step"]] * examples
             assert all(each["prompt"][0]["content"].startswith("Eval") for each in rollouts)
@@ -74,8 +74,8 @@ async def test_a_baseline_comes_by_default_and_ends_a_run_whose_reward_always_ra
     envs = [env("digits", "short", never=1.0), env("v1_letters", broken=True)]
     result = await orchestrate(tmp_path, tiny(), env=envs, eval=None, sampling={"max_tokens": 3})
     assert result.status == 1
-    found = [(row["step"], row["verdict"], row["cause"]) for row in result.rows("evals.jsonl")]
-    assert found == [(0, "too_hard", "cut_off"), (0, "broken", "reward_failing")]
+    verdicts = [(row["step"], row["verdict"], row["cause"]) for row in result.rows("evals.jsonl")]
+    assert verdicts == [(0, "too_hard", "cut_off"), (0, "broken", "reward_failing")]
     assert "no such grade" in result.said
 
 

@@ -8,7 +8,7 @@ from support.batches import group_of
 
 
 def simulate(size, steps, staleness, duration, train_seconds=1.0, fails=lambda: False):
-    """Plays a run on a made-up clock. Returns the batches, the groups that were scored, and the time it took."""
+    """Simulates a run on a made-up clock. Returns the batches, the groups that were scored, and the time it took."""
     schedule, events, batches, scored = Schedule(size, steps, staleness), [], [], []
     now = trainer_free = version = 0
     while version < steps:
@@ -19,7 +19,8 @@ def simulate(size, steps, staleness, duration, train_seconds=1.0, fails=lambda: 
         for ticket in schedule.admit(version):
             group = group_of() if fails() else group_of(0, 1, version=version)
             group.example_id = ticket.number
-            scored += [ticket.number] * bool(group.rollouts)
+            if group.rollouts:
+                scored.append(ticket.number)
             heapq.heappush(events, (now + duration(ticket.number), ticket.number, ticket, group))
         now, _, ticket, group = heapq.heappop(events)  # an empty heap would be a deadlock
         if ticket:

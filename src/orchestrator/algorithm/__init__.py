@@ -1,1 +1,1 @@
-"""What happens between scored groups and the batch that the trainer gets: today, the advantages."""
+"""This package holds what happens between scored groups and the trainer's batch, which is assigning advantages."""

@@ -1,4 +1,4 @@
-"""Advantages: plain functions from a batch's groups to one number a rollout."""
+"""These are the built-in advantages. Each takes a batch's groups, and returns one number for each rollout."""
 
 from statistics import fmean, stdev
 
@@ -10,35 +10,53 @@ EPSILON = 1e-6
 
 
 def mean(groups: list[Group]) -> list[list[float]]:
-    """The reward minus its group's mean."""
-    return [[0.0 if group.flat else reward - fmean(group.rewards) for reward in group.rewards] for group in groups]
+    """Returns reward - group mean."""
+    return [_centred_rewards(group) for group in groups]
 
 
 def grpo(groups: list[Group]) -> list[list[float]]:
-    """That, over the group's standard deviation."""
-    return [_over(stdev(row), row) for row in mean(groups)]
-
-
-def leave_one_out(groups: list[Group]) -> list[list[float]]:
-    """The reward minus the mean of the group's other rewards."""
-    return [[value * len(row) / (len(row) - 1) for value in row] for row in mean(groups)]
-
-
-def batch_std(groups: list[Group]) -> list[list[float]]:
-    """The reward minus its group's mean, over the standard deviation of all the batch's rewards."""
-    deviation = stdev(reward for group in groups for reward in group.rewards)
-    return [_over(deviation, row) for row in mean(groups)]
-
-
-def length_penalty(groups: list[Group], weight: NonNegativeFloat = 0.1) -> list[list[float]]:
-    """`mean`, after each reward has lost `weight` times its length over the longest of its group."""
+    """Returns GRPO's advantage: (reward - group mean) / group standard deviation."""
     advantages = []
-    for group, row in zip(groups, mean(groups), strict=True):
-        lengths = [rollout.sampled_tokens for rollout in group.rollouts]
-        excess = [(length - fmean(lengths)) / max(lengths) for length in lengths]
-        advantages.append([value - weight * each for value, each in zip(row, excess, strict=True)])
+    for group in groups:
+        centred = _centred_rewards(group)
+        deviation = stdev(centred)
+        advantages.append([value / (deviation + EPSILON) for value in centred])
     return advantages
 
 
-def _over(deviation: float, row: list[float]) -> list[float]:
-    return [value / (deviation + EPSILON) for value in row]
+def leave_one_out(groups: list[Group]) -> list[list[float]]:
+    """Returns RLOO's advantage: reward - mean of the group's other rewards."""
+    advantages = []
+    for group in groups:
+        size = len(group.rollouts)
+        # That is (reward - group mean) * size / (size - 1).
+        advantages.append([value * size / (size - 1) for value in _centred_rewards(group)])
+    return advantages
+
+
+def batch_std(groups: list[Group]) -> list[list[float]]:
+    """Returns (reward - group mean) / standard deviation of all the batch's rewards."""
+    deviation = stdev(reward for group in groups for reward in group.rewards)
+    advantages = []
+    for group in groups:
+        advantages.append([value / (deviation + EPSILON) for value in _centred_rewards(group)])
+    return advantages
+
+
+def length_penalty(groups: list[Group], weight: NonNegativeFloat = 0.1) -> list[list[float]]:
+    """Returns reward - group mean, after each reward has lost weight * length / the group's longest length."""
+    advantages = []
+    for group in groups:
+        lengths = [rollout.sampled_tokens for rollout in group.rollouts]
+        excess_lengths = [(length - fmean(lengths)) / max(lengths) for length in lengths]
+        pairs = zip(_centred_rewards(group), excess_lengths, strict=True)
+        advantages.append([value - weight * excess for value, excess in pairs])
+    return advantages
+
+
+def _centred_rewards(group: Group) -> list[float]:
+    """Returns reward - group mean. It is exactly 0 in a flat group, where rounding could leave a trace."""
+    if group.flat:
+        return [0.0] * len(group.rollouts)
+    group_mean = fmean(group.rewards)
+    return [reward - group_mean for reward in group.rewards]

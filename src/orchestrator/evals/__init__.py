@@ -1,1 +1,1 @@
-"""Evaluates a model on a fixed sample of examples, during training or for `rl eval`."""
+"""This package evaluates a model on a fixed sample of examples, during training or for `rl eval`."""

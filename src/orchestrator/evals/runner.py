@@ -1,109 +1,101 @@
-"""One eval: a fixed sample of an environment's examples, played by one model, assessed and saved."""
+"""This module runs one eval: it rolls out a fixed sample of an environment's examples, and saves the results."""
 
 import asyncio
 import logging
-import random
 import re
 import zlib
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 
 import msgspec
 
-from orchestrator.envs.client import EnvClient
 from orchestrator.envs.scores import Exchanges, GroupOutcome
-from orchestrator.metrics.records import rollout_rows
+from orchestrator.evals.plan import EvalPlan
+from orchestrator.metrics.rollout_files import write_rollouts
 from orchestrator.metrics.verdict import ADVICE, EvalReport, assess
 from orchestrator.metrics.wandb_logger import WandbLogger
-from orchestrator.worker.protocol import Reply, Split, TurnRequest
+from orchestrator.worker.protocol import Reply, TurnRequest
 from rl_core.config import Sampling
 from rl_core.events import Reporter
 from rl_core.run.folder import RunFolder
-from rl_core.secrets import by_name
 
-GenerateTurn = Callable[[str, TurnRequest, Exchanges], Awaitable[Reply]]
-MAX_ROLLOUTS = 512  # at once
+GenerateTurn = Callable[[str, TurnRequest, Exchanges], Awaitable[Reply]]  # its first argument names the group
+MAX_CONCURRENT_ROLLOUTS = 512
+MAX_LABEL_LENGTH = 100  # in a file's name
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class EvalPlan:
-    label: str
-    environment: EnvClient
-    split: Split
-    examples: int  # -1: all
-    rollouts: int  # of each
-    held_out: bool = False
-    skipped_rows: frozenset[int] = frozenset()  # eval examples that are trained on too
-
-    def fingerprint(self, sampling: Sampling, seed: int) -> str:
-        """Two evals are the same test only if this is equal. Its parts are the source, examples and settings."""
-        fingerprints = self.environment.loaded.result().fingerprints
-        settings = [by_name(self.environment.args), self._count(), self.rollouts, sampling.model_dump(), seed]
-        digest = zlib.crc32(msgspec.json.encode(settings, order="sorted"))
-        return f"{fingerprints['source']}-{fingerprints[self.split]}-{digest:08x}"
-
-    def rows(self, seed: int) -> list[int]:
-        size = self.environment.loaded.result().sizes[self.split]
-        return random.Random(seed).sample([row for row in range(size) if row not in self.skipped_rows], self._count())
-
-    def _count(self) -> int:
-        usable = self.environment.loaded.result().sizes[self.split] - len(self.skipped_rows)
-        return usable if self.examples < 0 else min(self.examples, usable)
-
-
-@dataclass
 class Evaluator:
+    """Runs every kind of eval: the baseline, the dry run, the periodic ones and those of `rl eval`."""
+
     folder: RunFolder
     seed: int
     reporter: Reporter
-    tracker: WandbLogger | None = None
+    wandb: WandbLogger | None = None
 
     async def run(
-        self, plan: EvalPlan, player: GenerateTurn, sampling: Sampling, step: int, listed: bool = True
+        self, plan: EvalPlan, generate_turn: GenerateTurn, sampling: Sampling, step: int, in_history: bool = True
     ) -> EvalReport:
-        """Every step gets the same examples and seeds, so that a difference is the model's."""
-        rows = plan.rows(self.seed)
-        slots, left = asyncio.Semaphore(max(1, MAX_ROLLOUTS // plan.rollouts)), len(rows)
+        """Runs an eval and saves its rollouts. With `in_history`, it also gets a row in `evals.jsonl`.
 
-        async def play(row: int) -> GroupOutcome:
-            nonlocal left
-            async with slots:
-                played = await plan.environment.run_group(
-                    plan.split, row, plan.rollouts, partial(player, f"eval/{row}")
-                )
-            left -= 1
-            self.reporter.progress(f'evaluating "{plan.label}": waiting for {left} of {len(rows)} examples')
-            return played
-
-        self.reporter.status(f'evaluating "{plan.label}": waiting for {len(rows)} examples')
-        played = await asyncio.gather(*map(play, rows))
+        Every step gets the same examples and seeds, so that a difference is the model's.
+        """
+        outcomes = await self._roll_out(plan, generate_turn)
         scale = plan.environment.scale
-        groups, failures = scale.score(played), [failure for each in played for failure in each.failures]
+        groups = scale.score(outcomes)
+        failures = [failure for outcome in outcomes for failure in outcome.failures]
         for failure in failures:
             logger.error('eval of "%s": %s\n%s', plan.label, failure.error, failure.details)
         report = assess(plan.label, groups, failures, scale.is_certain)
 
-        file = self.folder.eval_rollouts / f"{_file_name(plan.label)}-{plan.split}-step_{step}.jsonl"
-        file.parent.mkdir(exist_ok=True)
-        file.write_bytes(msgspec.json.Encoder().encode_lines(rollout_rows(groups)))
-        if listed:
-            row = {"step": step, "split": plan.split} | asdict(report) | {"advice": ADVICE.get(report.cause or "")}
-            row |= {
-                "held_out": plan.held_out,
-                "fingerprint": plan.fingerprint(sampling, self.seed),
-                "sampling": sampling.model_dump(),
-            }
-            with self.folder.evals.open("ab") as evals:
-                evals.write(msgspec.json.encode(row | {"file": str(file.relative_to(self.folder.path))}) + b"\n")
-        if self.tracker and plan.split == "eval":
-            self.tracker.log_eval(step, report)
+        rollouts_file = self.folder.eval_rollouts / f"{_file_name(plan.label)}-{plan.split}-step_{step}.jsonl"
+        rollouts_file.parent.mkdir(exist_ok=True)
+        write_rollouts(rollouts_file, groups)
+        if in_history:
+            self._append_to_history(plan, report, sampling, step, rollouts_file)
+        if self.wandb and plan.split == "eval":
+            self.wandb.log_eval(step, report)
         return report
+
+    async def _roll_out(self, plan: EvalPlan, generate_turn: GenerateTurn) -> list[GroupOutcome]:
+        rows = plan.rows(self.seed)
+        slots = asyncio.Semaphore(max(1, MAX_CONCURRENT_ROLLOUTS // plan.rollouts_per_example))
+        remaining = len(rows)
+
+        async def run_group(row: int) -> GroupOutcome:
+            nonlocal remaining
+            answer_turn = partial(generate_turn, f"eval/{row}")
+            async with slots:
+                outcome = await plan.environment.run_group(plan.split, row, plan.rollouts_per_example, answer_turn)
+            remaining -= 1
+            self.reporter.progress(f'evaluating "{plan.label}": waiting for {remaining} of {len(rows)} examples')
+            return outcome
+
+        self.reporter.status(f'evaluating "{plan.label}": waiting for {len(rows)} examples')
+        return await asyncio.gather(*map(run_group, rows))
+
+    def _append_to_history(
+        self, plan: EvalPlan, report: EvalReport, sampling: Sampling, step: int, rollouts_file: Path
+    ) -> None:
+        row = {
+            "step": step,
+            "split": plan.split,
+            **asdict(report),
+            "advice": ADVICE[report.cause] if report.cause else None,
+            "held_out": plan.held_out,
+            "fingerprint": plan.fingerprint(sampling, self.seed),
+            "sampling": sampling.model_dump(),
+            "file": str(rollouts_file.relative_to(self.folder.path)),
+        }
+        with self.folder.evals.open("ab") as file:
+            file.write(msgspec.json.encode(row) + b"\n")
 
 
 def _file_name(label: str) -> str:
     """A label that had to be changed gets its hash, so that two environments never share a file."""
-    name = re.sub(r"[^\w.]+", "-", label).strip("-.")[-100:]
+    name = re.sub(r"[^\w.]+", "-", label).strip("-.")[-MAX_LABEL_LENGTH:]
     return name if name == label else f"{name}-{zlib.crc32(label.encode()):08x}"

@@ -1,1 +1,1 @@
-"""Turns chat messages into sampled tokens, on inference replicas that hold the right weights."""
+"""This package turns chat messages into sampled tokens, on inference replicas that hold the right weights."""

@@ -1,4 +1,4 @@
-"""Tool calls as text: reading them from what a model wrote, and teaching them to a template that has none."""
+"""This module reads tool calls from what a model wrote, and teaches them to a template that has none."""
 
 import json
 import re
@@ -6,9 +6,10 @@ from typing import Any
 
 from orchestrator.worker.protocol import Json
 
-TAGGED = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
-PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+TAGGED_CALL = re.compile(r"<tool_call>(?P<body>.*?)</tool_call>", re.DOTALL)
+XML_FUNCTION = re.compile(r"\s*<function=(?P<name>[^>\n]+)>(?P<body>.*)</function>\s*", re.DOTALL)
+XML_PARAMETER = re.compile(r"<parameter=(?P<name>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>", re.DOTALL)
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 INSTRUCTIONS = """\
 You can call these tools:
 {tools}
@@ -18,49 +19,64 @@ Its result will come back in <tool_response> tags."""
 
 
 def parse_calls(text: str, tools: list[Json]) -> tuple[str, list[Json]]:
-    """The text without its calls, and each call's name and arguments. A malformed call stays text."""
-    schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
-    if (bare := _from_json(text)) and bare["name"] in schemas:  # Llama's whole reply is the call
-        return "", [bare]
+    """Returns the text without its calls, and each call's name and arguments. A malformed call stays text."""
+    functions = [tool["function"] for tool in tools]
+    schemas = {function["name"]: function.get("parameters") or {} for function in functions}
+
+    bare_call = _from_json(text)  # Llama's reply is the call, with no tags
+    if bare_call and bare_call["name"] in schemas:
+        return "", [bare_call]
+
     calls = []
 
-    def take(match: re.Match[str]) -> str:
-        if call := _from_json(match[1]) or _from_xml(match[1], schemas):
-            calls.append(call)
-        return "" if call else match[0]
+    def extract(match: re.Match[str]) -> str:
+        call = _from_json(match["body"]) or _from_xml(match["body"], schemas)
+        if not call:
+            return match.group()
+        calls.append(call)
+        return ""
 
-    rest = TAGGED.sub(take, text)
-    return rest.strip() if calls else text, calls
+    rest = TAGGED_CALL.sub(extract, text)
+    if not calls:
+        return text, []
+    return rest.strip(), calls
 
 
 def _from_json(text: str) -> Json | None:
-    """Qwen2.5, Qwen3 and Llama."""
-    call = value_of(text)
-    if not (isinstance(call, dict) and isinstance(call.get("name"), str)):
+    """Reads a call in the format of Qwen2.5, Qwen3 and Llama."""
+    call = json_or_text(text)
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         return None
     arguments = call.get("arguments", call.get("parameters", {}))
-    arguments = value_of(arguments) if isinstance(arguments, str) else arguments
-    return {"name": call["name"], "arguments": arguments} if isinstance(arguments, dict) else None
+    if isinstance(arguments, str):
+        arguments = json_or_text(arguments)
+    if not isinstance(arguments, dict):
+        return None
+    return {"name": call["name"], "arguments": arguments}
 
 
 def _from_xml(text: str, schemas: dict[str, Json]) -> Json | None:
-    """Qwen3.5 and Qwen3-Coder. Only the schema tells the text 3 from the number."""
-    if not (function := FUNCTION.fullmatch(text)):
+    """Reads a call in the format of Qwen3.5 and Qwen3-Coder. Only the schema tells the text 3 from the number."""
+    function = XML_FUNCTION.fullmatch(text)
+    if not function:
         return None
-    properties = schemas.get(function[1], {}).get("properties", {})
-
-    def is_text(name: str) -> bool:
+    properties = schemas.get(function["name"], {}).get("properties", {})
+    arguments = {}
+    for name, value in XML_PARAMETER.findall(function["body"]):
         schema = properties.get(name, {"type": "string"})
-        return any("string" in option.get("type", "") for option in schema.get("anyOf", [schema]))
-
-    arguments = {name: text if is_text(name) else value_of(text) for name, text in PARAMETER.findall(function[2])}
-    return {"name": function[1], "arguments": arguments}
+        arguments[name] = value if _accepts_string(schema) else json_or_text(value)
+    return {"name": function["name"], "arguments": arguments}
 
 
-def value_of(text: str) -> Any:
-    """The JSON value that `text` spells, or else the text."""
+def _accepts_string(schema: Json) -> bool:
+    options = schema.get("anyOf", [schema])
+    return any("string" in option.get("type", "") for option in options)
+
+
+def json_or_text(text: str) -> Any:
+    """Returns the JSON value that `text` spells, or else the text."""
     try:
-        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        value = json.loads(PYTHON_CONSTANTS.get(text, text))
         json.dumps(value, ensure_ascii=False).encode()  # JSON can spell half a character, which is not text
     except (ValueError, RecursionError):
         return text
@@ -68,20 +84,36 @@ def value_of(text: str) -> Any:
 
 
 def as_plain_chat(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """The same conversation with no tool in it but as text."""
+    """Returns the same conversation with its tools, calls and results written as ordinary text."""
     plain: list[Json] = []
-    for at, message in enumerate(messages):
+    previous_role = ""
+    for message in messages:
         if message["role"] == "tool":
             text = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if at and messages[at - 1]["role"] == "tool":  # some templates insist that roles alternate
-                text = f"{plain.pop()['content']}\n{text}"
-            plain.append({"role": "user", "content": text})
+            if previous_role == "tool":  # some templates insist that roles alternate
+                plain[-1]["content"] += f"\n{text}"
+            else:
+                plain.append({"role": "user", "content": text})
         else:
-            calls = [f"<tool_call>{json.dumps(call['function'])}</tool_call>" for call in message.get("tool_calls", [])]
-            content = "\n".join(filter(None, [message["content"], *calls]))
-            plain.append({key: value for key, value in message.items() if key != "tool_calls"} | {"content": content})
-    if tools:
-        text = INSTRUCTIONS.format(tools="\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
-        own = [plain.pop(0)["content"]] if plain and plain[0]["role"] == "system" else []
-        plain.insert(0, {"role": "system", "content": "\n\n".join([*own, text])})
+            plain.append(_with_calls_as_text(message))
+        previous_role = message["role"]
+    return _with_instructions(plain, tools) if tools else plain
+
+
+def _with_calls_as_text(message: Json) -> Json:
+    plain = dict(message)
+    lines = [message["content"]] if message["content"] else []
+    for call in plain.pop("tool_calls", []):
+        lines.append(f"<tool_call>{json.dumps(call['function'])}</tool_call>")
+    plain["content"] = "\n".join(lines)
     return plain
+
+
+def _with_instructions(messages: list[Json], tools: list[Json]) -> list[Json]:
+    """Describes the tools at the end of the system message, and adds such a message if there is none."""
+    definitions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    text = INSTRUCTIONS.format(tools=definitions)
+    if messages and messages[0]["role"] == "system":
+        system, *messages = messages
+        text = f"{system['content']}\n\n{text}"
+    return [{"role": "system", "content": text}, *messages]

@@ -1,4 +1,7 @@
-"""The tokens with which a chat template opens and ends turns, and how a message's text is kept from spelling them."""
+"""This module finds the tokens with which a chat template opens and ends turns, such as <|im_end|>.
+
+It also keeps a message's text from spelling one of them, which would let a tool's output forge a turn.
+"""
 
 import re
 import uuid
@@ -8,57 +11,90 @@ from typing import Any
 
 from orchestrator.worker.protocol import Json
 
-REPLY = f"reply{uuid.uuid4().hex}"  # stands for a reply while the template is asked what follows one
-BREAK = f"break{uuid.uuid4().hex}"  # in a rendered prompt: no token may span this place
-OTHER_TAGS = re.compile("think|tool_call|tool_response", re.IGNORECASE)  # they mark a part of a turn
+REPLY_MARKER = f"reply{uuid.uuid4().hex}"  # stands for a reply while the template is asked what follows one
+TOKEN_BREAK = f"break{uuid.uuid4().hex}"  # in a rendered prompt: no token may span this place
+WITHIN_TURN_TAGS = re.compile("think|tool_call|tool_response", re.IGNORECASE)  # they mark a part of a turn
+MATCHES_NOTHING = "(?!)"
 
-QUESTION, ANSWER = {"role": "user", "content": "a"}, {"role": "assistant", "content": REPLY}
-CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": "{}"}}
-CHATS: list[list[Json]] = [
-    [QUESTION, ANSWER, QUESTION],
-    [{"role": "system", "content": "a"}, QUESTION],
-    [QUESTION, ANSWER | {"tool_calls": [CALL]}, {"role": "tool", "content": "a", "tool_call_id": CALL["id"]}],
+PLACEHOLDER_REPLY: Json = {"role": "assistant", "content": REPLY_MARKER}
+_QUESTION = {"role": "user", "content": "a"}
+_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+_TOOL_RESULT = {"role": "tool", "content": "a", "tool_call_id": _CALL["id"]}
+# Between them these chats have every role, so rendering them shows every turn token.
+SAMPLE_CHATS: list[list[Json]] = [
+    [_QUESTION, PLACEHOLDER_REPLY, _QUESTION],
+    [{"role": "system", "content": "a"}, _QUESTION],
+    [_QUESTION, PLACEHOLDER_REPLY | {"tool_calls": [_CALL]}, _TOOL_RESULT],
 ]
 
-Render = Callable[[list[Json], bool], str]  # the messages, and whether the assistant's turn is opened after them
+Render = Callable[[list[Json], bool], str]  # takes the messages, and `add_generation_prompt`
 
 
 class TurnTokens:
-    def __init__(self, tokenizer: Any, render: Render, stop_ids: Iterable[int]) -> None:
-        """`stop_ids` are those that the model's files state. A template may end its turns with another token."""
+    """Knows a template's turn tokens, and tokenizes a chat so that only the template can produce them."""
+
+    def __init__(self, tokenizer: Any, render: Render, stated_stop_ids: Iterable[int]) -> None:
+        """`stated_stop_ids` come from the model's files. A template may end its turns with another token."""
         self._tokenizer = tokenizer
-        tags = {
-            token: str(tag)
-            for token, tag in tokenizer.added_tokens_decoder.items()
-            if len(str(tag).strip()) > 1 and not OTHER_TAGS.search(str(tag))
-        }
-        stops, used = set(stop_ids), set[int]()
-        with suppress(Exception):  # there may be no template, or it may refuse such a chat
-            after_reply = render([QUESTION, ANSWER], False).partition(REPLY)[2].strip()
-            stops.update(token for token, tag in tags.items() if after_reply.startswith(tag))
-        for chat in CHATS:
-            with suppress(Exception):
-                used.update(self._ids(render(chat, True)))
-        self.stop_ids = sorted(stops)
-        spellings = sorted((tags[token] for token in tags.keys() & (used | stops)), key=len, reverse=True)
-        self._spelling = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        tags = _candidate_tags(tokenizer)
+        self.stop_ids = sorted({*stated_stop_ids, *_end_of_turn_ids(render, tags)})
+
+        turn_ids = self._ids_in_sample_chats(render).union(self.stop_ids)
+        spellings = [tag for token, tag in tags.items() if token in turn_ids]
+        spellings.sort(key=len, reverse=True)
+        self._spelling = re.compile("|".join(map(re.escape, spellings)) or MATCHES_NOTHING)
 
     def escape(self, value: Any) -> Any:
-        """Puts a BREAK into each turn token that a text spells, in lists and tables too."""
+        """Puts a TOKEN_BREAK into each turn token that a text spells, also within lists and dicts."""
         if isinstance(value, str):
-            return self._spelling.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
+            return self._spelling.sub(_break_after_first_character, value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(inner) for key, inner in value.items()}
-        return [self.escape(inner) for inner in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self.escape(inner) for inner in value]
+        return value
 
     def encode(self, text: str) -> list[int]:
         """Tokenizes a rendered chat. What was escaped in it becomes ordinary tokens."""
-        first, *others = text.split(BREAK)
+        first, *others = text.split(TOKEN_BREAK)
         ids = self._ids(first)
         for piece in others:
-            # After a newline, since SentencePiece would put a space before a text of its own.
-            ids += self._ids(f"\n{piece}")[len(self._ids("\n")) :]
+            # The piece follows a newline, since SentencePiece would put a space before a text of its own.
+            newline_length = len(self._ids("\n"))
+            ids += self._ids(f"\n{piece}")[newline_length:]
+        return ids
+
+    def _ids_in_sample_chats(self, render: Render) -> set[int]:
+        ids: set[int] = set()
+        for chat in SAMPLE_CHATS:
+            with suppress(Exception):  # there may be no template, or it may refuse such a chat
+                ids.update(self._ids(render(chat, True)))
         return ids
 
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+def _candidate_tags(tokenizer: Any) -> dict[int, str]:
+    """Returns the text of each added token that could open or end a turn, by its id."""
+    tags = {}
+    for token, added_token in tokenizer.added_tokens_decoder.items():
+        tag = str(added_token)
+        if len(tag.strip()) > 1 and not WITHIN_TURN_TAGS.search(tag):
+            tags[token] = tag
+    return tags
+
+
+def _end_of_turn_ids(render: Render, tags: dict[int, str]) -> list[int]:
+    """Returns the tags that the template writes right after a reply."""
+    try:
+        text = render([_QUESTION, PLACEHOLDER_REPLY], False)
+    except Exception:  # there may be no template, or it may refuse such a chat
+        return []
+    _, _, after_reply = text.partition(REPLY_MARKER)
+    return [token for token, tag in tags.items() if after_reply.strip().startswith(tag)]
+
+
+def _break_after_first_character(match: re.Match[str]) -> str:
+    tag = match.group()
+    return tag[0] + TOKEN_BREAK + tag[1:]

@@ -1,77 +1,70 @@
-"""Which versions are live, and which of them a replica should hold. One is deleted only when nothing uses it."""
+"""This module tracks which versions of the policy are live. A version is given up only when nothing uses it.
 
-import asyncio
-import shutil
+It is bookkeeping alone. The router changes it, and then has the replicas load or unload what changed.
+"""
+
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from orchestrator.generation.serving import BASE, WeightServing
 from rl_core.messages import Weights
-
-BASE = Weights("", 0)
 
 
 class Versions:
-    def __init__(self, weights_dir: Path, whole: bool = False) -> None:
-        """A replica holds any number of adapters, but only one version of `whole` weights."""
-        self.folder, self.whole = weights_dir, whole
+    """Knows the live versions, how many users each has, and which of them a replica should hold."""
+
+    def __init__(self, weights_dir: Path, serving: WeightServing) -> None:
+        self.serving = serving
+        self._weights_dir = weights_dir
         self._live: list[Weights] = []  # oldest first
         self._pinned: list[Weights] = []  # in the order in which they are served
         self._users: Counter[Weights] = Counter()
-        self._news = asyncio.Event()
 
     @property
     def newest(self) -> Weights:
         return self._live[-1]
 
+    def path(self, weights: Weights) -> Path:
+        return self._weights_dir / weights.name
+
     def add(self, weights: Weights) -> None:
-        self._live = sorted([*self._live, weights], key=lambda each: each.version)
-        self.announce()
+        self._live.append(weights)
+        self._live.sort(key=lambda each: each.version)
 
-    def wanted(self) -> list[Weights]:
-        return (self._pinned[:1] or self._live[-1:]) if self.whole else list(self._live)
-
-    def serving(self, asked: Weights, held: Collection[Weights]) -> Weights | None:
-        """What a replica that holds these would sample from. Whole weights that are newer will do, unless pinned."""
-        if asked in held or asked == BASE:
-            return asked
-        newer = [each for each in held if each.version > asked.version]
-        return newer[0] if newer and self.whole and asked not in self._pinned else None
-
-    @contextmanager
-    def use(self, weights: Weights) -> Iterator[Weights]:
-        self._users[weights] += 1
-        try:
-            yield weights
-        finally:
-            self._users[weights] -= 1
-
-    @contextmanager
-    def pin(self, weights: Weights) -> Iterator[None]:
-        """For an eval or the proof, which need just this version. With whole weights, newer ones wait for it."""
-        self._pinned.append(weights)
-        self.announce()
-        try:
-            with self.use(weights):
-                yield
-        finally:
-            self._pinned.remove(weights)
-            self.announce()
-
-    async def drop_unused(self) -> None:
-        unused = [old for old in self._live[:-1] if not self._users[old]]
+    def remove_unused(self) -> list[Weights]:
+        """Forgets the versions that have no user, other than the newest, and returns them."""
+        unused = [weights for weights in self._live[:-1] if not self._users[weights]]
         for weights in unused:
             self._live.remove(weights)
             del self._users[weights]
-            self.announce()
-        for weights in unused:
-            await asyncio.to_thread(shutil.rmtree, self.folder / weights.name)
+        return unused
 
-    def announce(self) -> None:
-        """Wakes all who wait for news of a version or a replica."""
-        self._news.set()
-        self._news = asyncio.Event()
+    @contextmanager
+    def use(self, weights: Weights) -> Iterator[None]:
+        """Keeps a version live, and so its folder on disk, while the block lasts."""
+        self._users[weights] += 1
+        try:
+            yield
+        finally:
+            self._users[weights] -= 1
 
-    async def news(self) -> None:
-        await self._news.wait()
+    def pin(self, weights: Weights) -> None:
+        """Marks a version for which no other may be substituted."""
+        self._pinned.append(weights)
+
+    def unpin(self, weights: Weights) -> None:
+        self._pinned.remove(weights)
+
+    def to_load(self) -> list[Weights]:
+        """Returns the versions that every replica should hold now, oldest first."""
+        return self.serving.versions_to_load(self._live, self._pinned)
+
+    def resolve(self, asked: Weights, loaded: Collection[Weights]) -> Weights | None:
+        """Returns the version with which a replica that holds `loaded` can answer a request, if there is one."""
+        if asked in loaded or asked == BASE:
+            return asked
+        if asked in self._pinned:
+            return None
+        return self.serving.substitute(asked, loaded)

@@ -1,4 +1,4 @@
-"""Proves before step 1 that the weights the trainer writes are the weights the server samples from.
+"""This module checks before step 1 that the weights the trainer writes are the weights the server samples from.
 
 vLLM loads an adapter whose names match no layer without complaint, and training would then go on, silently wrong.
 So the server samples with and without a random change to the weights, the probe, and the trainer scores the same
@@ -6,78 +6,102 @@ tokens both ways.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from orchestrator.generation.chat_template import ChatTemplate
+from orchestrator.generation.replica import SampleRequest
 from orchestrator.generation.router import Router
+from orchestrator.generation.serving import BASE, WeightServing
 from rl_core.config import Sampling
 from rl_core.errors import RunError
 from rl_core.messages import ProbeSamples, ProbeScores, Ready, Turn, Weights
-from rl_core.network.transport import AsyncChannel
 
 PROMPT = "Three things about the sea:"
-# Not 1, so that a server which reports logprobs from before the temperature is caught.
+# The temperature is not 1, so that a server which reports logprobs from before the temperature is caught.
 SAMPLING = Sampling(max_tokens=12, temperature=1.4)
-SAMPLES = 6  # of each kind
+SAMPLES = 6  # with the probe, and as many without it
 MAX_NOISE = 0.25  # bf16 stays well under this
 
 
 @dataclass
 class Agreement:
-    """Mean absolute differences of logprobs."""
+    """Holds three mean absolute differences of logprobs, and judges them."""
 
     noise: float  # server against trainer, without the probe
     error: float  # server against trainer, with it
     effect: float  # how far the probe moves the trainer
 
-    def check(self, whole: bool = False) -> None:
+    def check(self, serving: WeightServing) -> None:
+        """Raises unless server and trainer agree. The comparisons are negated so that NaN fails them."""
         if not self.noise <= MAX_NOISE:
             raise RunError(
                 f"the inference server and the trainer disagree before any training: logprobs differ by "
                 f"{self.noise:.3g} on average. The server must run the same model, unquantised, "
                 "with --logprobs-mode processed_logprobs."
             )
-        if not self.error < min(0.02 * self.effect + 3 * self.noise, 0.6 * self.effect):
-            cause = "reload all" if whole else "support LoRA on some"
-            cure = "use LoRA" if whole else "name the others in lora.target_modules"
+        explained_by_rounding = 0.02 * self.effect + 3 * self.noise
+        # A server that ignores the probe is off by all of its effect, which must fail however noisy the engines are.
+        tolerance = min(explained_by_rounding, 0.6 * self.effect)
+        if not self.error < tolerance:
             raise RunError(
-                f"the inference server does not apply {'weights' if whole else 'adapters'} as the trainer does. "
+                f"the inference server does not apply {serving.noun} as the trainer does. "
                 f"A probe moves the trainer's logprobs by {self.effect:.3g}, and the two then differ by "
-                f"{self.error:.3g} ({self.noise:.3g} without it). The server may not {cause} layers of this model: "
-                f"{cure}, or try another inference.backend."
+                f"{self.error:.3g} ({self.noise:.3g} without it). "
+                f"{serving.mismatch_advice}, or try another inference.backend."
             )
 
 
-async def prove(replicas: Router, trainer: AsyncChannel, ready: Ready, prompt_ids: list[int]) -> Agreement:
-    """The probe goes first, so that a server which kept its cached prefixes would fail too."""
-    versions = replicas.versions
-
-    async def samples(weights: Weights) -> list[Turn]:
-        versions.add(weights)
-        with versions.pin(weights):
-            return await asyncio.gather(
-                *(
-                    replicas.sample(f"proof/{seed}", weights, prompt_ids, SAMPLING, seed, ignore_eos=True)
-                    for seed in range(SAMPLES)
-                )
-            )
-
-    probed, plain = await asyncio.gather(samples(ready.probe), samples(ready.weights))
-    await trainer.send(ProbeSamples(plain + probed, SAMPLING.temperature))
-    agreement = compare(plain, probed, await trainer.receive(ProbeScores))
-    agreement.check(versions.whole)
+async def check_weight_sync(
+    router: Router, chat: ChatTemplate, ready: Ready, score_on_trainer: Callable[[ProbeSamples], Awaitable[ProbeScores]]
+) -> Agreement:
+    """Loads the probe and the first version, and raises unless the server applies them as the trainer does."""
+    prompt_ids = chat.text_ids(PROMPT)
+    # The probe goes first, so that a server which kept its cached prefixes would fail too.
+    probed, plain = await asyncio.gather(
+        _load_and_sample(router, ready.probe, prompt_ids),
+        _load_and_sample(router, ready.weights, prompt_ids),
+    )
+    scores = await score_on_trainer(ProbeSamples(plain + probed, SAMPLING.temperature))
+    agreement = compare(plain, probed, scores)
+    agreement.check(router.versions.serving)
     return agreement
 
 
-def compare(plain: Sequence[Turn], probed: Sequence[Turn], scores: ProbeScores) -> Agreement:
-    def distance(these: Sequence[float], those: Sequence[float]) -> float:
-        return fmean(abs(this - that) for this, that in zip(these, those, strict=True))
+async def adapter_has_effect(router: Router, chat: ChatTemplate, adapter: Weights) -> bool:
+    """Tells whether an adapter changes the server's logprobs. `rl eval` has no trainer, so it can check no more."""
+    request = SampleRequest(chat.text_ids(PROMPT), SAMPLING, seed=0)
+    plain = await router.sample("weight-sync check", BASE, request)
+    adapted = await router.sample("weight-sync check", adapter, request)
+    return plain.logprobs != adapted.logprobs
 
-    served_plain, served_probed = ([each for turn in turns for each in turn.logprobs] for turns in (plain, probed))
-    split = len(served_plain)
+
+def compare(plain: Sequence[Turn], probed: Sequence[Turn], scores: ProbeScores) -> Agreement:
+    """Compares the server's logprobs with the trainer's, which cover the plain turns and then the probed ones."""
+    server_plain = _logprobs(plain)
+    server_probed = _logprobs(probed)
+    split = len(server_plain)
     return Agreement(
-        noise=distance(served_plain, scores.without_probe[:split]),
-        error=distance(served_probed, scores.with_probe[split:]),
-        effect=distance(scores.with_probe[split:], scores.without_probe[split:]),
+        noise=_mean_distance(server_plain, scores.without_probe[:split]),
+        error=_mean_distance(server_probed, scores.with_probe[split:]),
+        effect=_mean_distance(scores.with_probe[split:], scores.without_probe[split:]),
     )
+
+
+async def _load_and_sample(router: Router, weights: Weights, prompt_ids: list[int]) -> list[Turn]:
+    router.load_weights(weights)
+    with router.pin(weights):
+        turns = []
+        for seed in range(SAMPLES):
+            request = SampleRequest(prompt_ids, SAMPLING, seed, ignore_eos=True)
+            turns.append(router.sample(f"weight-sync check/{seed}", weights, request))
+        return await asyncio.gather(*turns)
+
+
+def _logprobs(turns: Sequence[Turn]) -> list[float]:
+    return [logprob for turn in turns for logprob in turn.logprobs]
+
+
+def _mean_distance(first: Sequence[float], second: Sequence[float]) -> float:
+    return fmean(abs(a - b) for a, b in zip(first, second, strict=True))

@@ -1,1 +1,1 @@
-"""Measures and records a run's course, and tells the user when it is not learning."""
+"""This package measures and records a run's progress, and tells the user when it is not learning."""

@@ -1,18 +1,28 @@
-"""From scored groups to a report: the figures, whether RL can learn from them, and if not, why."""
+"""This module turns scored groups into a report: their figures, whether RL can learn from them, and if not, why."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from statistics import fmean, variance
+from statistics import fmean
 
+from orchestrator.metrics.batch_metrics import mean_reward_parts, rollouts_of
+from orchestrator.metrics.estimators import pass_at_k, wilson_interval
 from orchestrator.worker.protocol import Failure
-from rl_core.messages import Group, Rollout
+from rl_core.messages import ChatMessage, Group, Rollout
 
-MIN_SIGNAL = 0.1
-MANY_ERRORS, MOST_UNANSWERED = 0.1, 0.5
-WORKS, BEST = (0.05, 0.8), (0.3, 0.7)  # mean rewards, as shares of the reward's range
-Z = 1.96
+MIN_SIGNAL = 0.1  # the share of groups whose rewards must vary
+MANY_ERRORS = 0.1  # from this share of failed rollouts on, they are named as the cause
+BROKEN_UNANSWERED = 0.5  # from this share of rollouts without a turn on, an eval is broken
+
+# These are mean rewards, as shares of the reward's range.
+TOO_HARD_BELOW = 0.05
+TOO_EASY_ABOVE = 0.8
+IDEAL_LOW = 0.3
+IDEAL_HIGH = 0.7
+
+REWARD_TOLERANCE = 1e-9
+QUOTED_CHARACTERS = 200
+
 ADVICE = {
     "reward_failing": "A reward function often fails, and then takes its worst value. If it fails on good replies too, "
     "mend it.",
@@ -33,16 +43,18 @@ ADVICE = {
 
 @dataclass
 class EvalReport:
+    """Holds an eval's results, and words them for the terminal. Its fields are stored in `evals.jsonl`."""
+
     env: str
     examples: int
     rollouts: int  # all that it set out to make
-    errors: float  # shares of the rollouts
+    errors: float  # the share of the rollouts that failed
     missing: int = 0  # rollouts that an outage has taken. They count with the lowest reward
     reward_range: tuple[float, float] = (0.0, 1.0)  # the widest of its examples'
-    truncated: float = 0.0
+    truncated: float = 0.0  # a share of the rollouts
     reward: float | None = None  # the mean of the examples' means
     interval: tuple[float, float] | None = None  # 95%
-    placing: str = ""  # the reward against the usual advice
+    placing: str = ""  # a sentence on how the reward compares with the range that suits RL
     pass_at: dict[str, float] = field(default_factory=dict)
     signal: float | None = None  # the share of groups whose rewards vary
     reward_parts: dict[str, float] = field(default_factory=dict)
@@ -51,10 +63,22 @@ class EvalReport:
     example: str = ""  # of that cause
     error: str = ""  # the commonest
 
+    @property
+    def is_flawed(self) -> bool:
+        """Tells whether so many rollouts are missing or have failed that the reward supports no claim."""
+        return self.missing > 0 or self.verdict == "broken"
+
+    @property
+    def predicts_trouble(self) -> bool:
+        """Tells whether the verdict is that training would learn little here."""
+        return self.verdict not in ("learnable", None)
+
     def figures(self) -> str:
+        """Returns the numbers, in one line."""
         parts = [f"{self.examples} examples, {self.rollouts} rollouts"]
         if self.reward is not None and self.interval:
-            parts.insert(0, f"reward {self.reward:.3f} (95%: {self.interval[0]:.2f} to {self.interval[1]:.2f})")
+            lower, upper = self.interval
+            parts.insert(0, f"reward {self.reward:.3f} (95%: {lower:.2f} to {upper:.2f})")
             parts += [f"pass@{k} {share:.0%}" for k, share in self.pass_at.items()]
         if self.signal is not None:
             parts.append(f"signal in {self.signal:.0%} of groups")
@@ -64,6 +88,7 @@ class EvalReport:
         return ", ".join(parts)
 
     def diagnosis(self) -> str:
+        """Returns the verdict, its likely cause and what to do, in indented lines."""
         verdict = self.verdict or "none, since it takes two or more rollouts of each example"
         lines = [f"verdict: {verdict}. {self.placing}".strip()]
         if self.cause:
@@ -76,119 +101,156 @@ class EvalReport:
 
 
 def assess(env: str, groups: Sequence[Group], failures: Sequence[Failure], range_is_certain: bool = True) -> EvalReport:
-    """Every rollout that the groups set out to make counts. pass@k is given only if the range is certain."""
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    """Returns a report in which every rollout that the groups set out to make counts.
+
+    It has pass@k only if `range_is_certain`, which says that the top of the reward's range is the full reward.
+    """
+    rollouts = rollouts_of(groups)
     missing = sum(group.missing for group in groups)
     total = len(rollouts) + missing
     lows, highs = zip(*(group.reward_range for group in groups), strict=True)
-    report = EvalReport(env, len(groups), total, min(len(failures) / total, 1), missing, (min(lows), max(highs)))
+    report = EvalReport(
+        env,
+        examples=len(groups),
+        rollouts=total,
+        errors=min(len(failures) / total, 1),
+        missing=missing,
+        reward_range=(min(lows), max(highs)),
+    )
     if rollouts:
-        _measure(report, groups, rollouts, range_is_certain)
-        _diagnose(report, groups, rollouts)
+        _add_figures(report, groups, rollouts, range_is_certain)
+        _add_verdict(report, groups, rollouts)
     if failures:
-        report.error = Counter(failure.error for failure in failures).most_common(1)[0][0]
+        counts = Counter(failure.error for failure in failures)
+        report.error = max(counts, key=counts.__getitem__)
+
     unanswered = missing + sum(not rollout.turns for rollout in rollouts)
-    if unanswered >= MOST_UNANSWERED * total or all(rollout.error for rollout in rollouts):
-        report.verdict, report.placing = "broken", ""
+    if unanswered >= BROKEN_UNANSWERED * total or all(rollout.error for rollout in rollouts):
+        report.verdict = "broken"
+        report.placing = ""
     if report.errors >= MANY_ERRORS:
-        report.cause, report.example = _cause_of(failures), report.error
+        report.cause = _cause_of_failures(failures)
+        report.example = report.error
     return report
 
 
-def _cause_of(failures: Sequence[Failure]) -> str:
-    if fmean(failure.blame == "outage" for failure in failures) >= 0.5:
-        return "outage"
-    return "reward_failing" if fmean(failure.in_reward for failure in failures) >= 0.5 else "rollouts_failing"
-
-
-def _all_rewards(group: Group) -> list[float]:
-    return group.rewards + [group.reward_range[0]] * group.missing
-
-
-def level_of(groups: Sequence[Group]) -> float:
-    """The mean reward, with each example's as a share of its own range."""
+def normalised_reward(groups: Sequence[Group]) -> float:
+    """Returns the mean reward, with each example's as a share of its own range."""
     shares = []
     for group in groups:
         low, high = group.reward_range
-        shares.append((fmean(_all_rewards(group)) - low) / (high - low))
+        shares.append((fmean(_rewards_with_missing(group)) - low) / (high - low))
     return fmean(shares)
 
 
-def _measure(report: EvalReport, groups: Sequence[Group], rollouts: list[Rollout], range_is_certain: bool) -> None:
+def _rewards_with_missing(group: Group) -> list[float]:
+    """Returns the group's rewards, and the lowest reward for each rollout that an outage has taken."""
+    lowest, _ = group.reward_range
+    return group.rewards + [lowest] * group.missing
+
+
+def _add_figures(report: EvalReport, groups: Sequence[Group], rollouts: list[Rollout], range_is_certain: bool) -> None:
     low, high = report.reward_range
-    means = [fmean(_all_rewards(group)) for group in groups]
-    report.reward, report.placing = fmean(means), _placing(level_of(groups))
-    lower, upper = _interval([(mean - low) / (high - low) for mean in means])
-    report.interval = low + lower * (high - low), low + upper * (high - low)
+    width = high - low
+    means = [fmean(_rewards_with_missing(group)) for group in groups]
+    lower, upper = wilson_interval([(mean - low) / width for mean in means])
+    report.reward = fmean(means)
+    report.interval = (low + lower * width, low + upper * width)
+    report.placing = _describe_difficulty(normalised_reward(groups))
     report.truncated = fmean(rollout.truncated for rollout in rollouts)
-    report.reward_parts = part_means(rollouts)
+    report.reward_parts = mean_reward_parts(rollouts)
     if range_is_certain:
-        size = max(len(_all_rewards(group)) for group in groups)
-        report.pass_at = {str(k): _pass_at(k, groups) for k in sorted({1, size})}
+        group_size = max(len(_rewards_with_missing(group)) for group in groups)
+        report.pass_at = {str(k): _mean_pass_at(k, groups) for k in sorted({1, group_size})}
     else:
         report.placing += (
             f" That takes {low:g} to {high:g} for the range. For pass@k, state the true one in the env's reward_range."
         )
 
 
-def _diagnose(report: EvalReport, groups: Sequence[Group], rollouts: list[Rollout]) -> None:
-    level, rewards = level_of(groups), [rollout.reward for rollout in rollouts]
-    if compared := [group for group in groups if len(group.rollouts) > 1]:
-        report.signal = fmean(not group.flat for group in compared)
-        otherwise = "too_hard" if level < WORKS[0] else "too_easy" if level > WORKS[1] else "no_signal"
-        report.verdict = "learnable" if report.signal >= MIN_SIGNAL else otherwise
-    shown = rollouts[0]
-    if level > WORKS[1]:
-        report.cause, shown = "solved", max(rollouts, key=lambda rollout: rollout.reward)
-    elif level < BEST[0] or report.verdict == "no_signal":
-        weak = [rollout for rollout in rollouts if rollout.reward <= fmean(rewards) + 1e-9]
-        if len(cut := [rollout for rollout in weak if rollout.truncated]) >= len(weak) / 2:
-            report.cause, shown = "cut_off", cut[0]
-        elif len(unparsed := [rollout for rollout in weak if not rollout.parsed]) >= len(weak) / 2:
-            report.cause, shown = "never_parsed", unparsed[0]
-        elif report.verdict == "no_signal":
-            report.cause = "constant" if len(set(rewards)) == 1 else "alike"
-        else:
-            report.cause, shown = "wrong", next(each for each in weak if each.parsed and not each.truncated)
-    if report.cause:
-        report.example = f"{_ending(shown.prompt)} -> {_ending(shown.completion)} (reward {shown.reward:g})"
-
-
-def part_means(rollouts: Sequence[Rollout]) -> dict[str, float]:
-    names = dict.fromkeys(name for rollout in rollouts for name in rollout.reward_parts)
-    return {name: fmean(each.reward_parts[name] for each in rollouts if name in each.reward_parts) for name in names}
-
-
-def _interval(means: list[float]) -> tuple[float, float]:
-    """Wilson's, with the sample size at which coin flips would vary as much as these means in [0, 1] do."""
-    level, spread = fmean(means), variance(means) / len(means) if len(means) > 1 else 0
-    n = max(len(means), level * (1 - level) / spread) if spread > 1e-12 else len(means)
-    centre = (level + Z**2 / (2 * n)) / (1 + Z**2 / n)
-    half = Z * math.sqrt(max(level * (1 - level), 0) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
-    return max(centre - half, 0), min(centre + half, 1)
-
-
-def _pass_at(k: int, groups: Sequence[Group]) -> float:
-    """The chance that k of an example's rollouts, drawn without replacement, hold one with full reward."""
+def _mean_pass_at(k: int, groups: Sequence[Group]) -> float:
+    """Returns pass@k, for which only a rollout with the full reward passes."""
     chances = []
     for group in groups:
-        rewards = _all_rewards(group)
-        size, missed = len(rewards), sum(reward < group.reward_range[1] - 1e-9 for reward in rewards)
-        chances.append(1 - math.comb(missed, min(k, size)) / math.comb(size, min(k, size)))
+        _, full_reward = group.reward_range
+        rewards = _rewards_with_missing(group)
+        misses = sum(reward < full_reward - REWARD_TOLERANCE for reward in rewards)
+        chances.append(pass_at_k(k, len(rewards), misses))
     return fmean(chances)
 
 
-def _placing(level: float) -> str:
-    if BEST[0] <= level <= BEST[1]:
+def _describe_difficulty(normalised: float) -> str:
+    if IDEAL_LOW <= normalised <= IDEAL_HIGH:
         where = "within the 30-70% that is best for RL"
-    elif WORKS[0] <= level <= WORKS[1]:
+    elif TOO_HARD_BELOW <= normalised <= TOO_EASY_ABOVE:
         where = "within the 5-80% that works for RL; 30-70% is best"
+    elif normalised < TOO_HARD_BELOW:
+        where = "below the 5-80% that works for RL"
     else:
-        where = f"{'below' if level < WORKS[0] else 'above'} the 5-80% that works for RL"
-    return f"The mean is at {level:.0%} of the reward's range, {where}."
+        where = "above the 5-80% that works for RL"
+    return f"The mean is at {normalised:.0%} of the reward's range, {where}."
 
 
-def _ending(messages: list[dict], length: int = 200) -> str:
+def _add_verdict(report: EvalReport, groups: Sequence[Group], rollouts: list[Rollout]) -> None:
+    normalised = normalised_reward(groups)
+    comparable = [group for group in groups if len(group.rollouts) > 1]
+    if comparable:
+        report.signal = fmean(not group.flat for group in comparable)
+        report.verdict = _verdict(report.signal, normalised)
+
+    if normalised > TOO_EASY_ABOVE:
+        report.cause = "solved"
+        report.example = _quote(max(rollouts, key=lambda rollout: rollout.reward))
+    elif normalised < IDEAL_LOW or report.verdict == "no_signal":
+        report.cause, example = _cause_of_weak_rollouts(rollouts, report.verdict)
+        report.example = _quote(example)
+
+
+def _verdict(signal: float, normalised: float) -> str:
+    if signal >= MIN_SIGNAL:
+        return "learnable"
+    if normalised < TOO_HARD_BELOW:
+        return "too_hard"
+    if normalised > TOO_EASY_ABOVE:
+        return "too_easy"
+    return "no_signal"
+
+
+def _cause_of_weak_rollouts(rollouts: list[Rollout], verdict: str | None) -> tuple[str, Rollout]:
+    """Returns why rewards are low or do not vary, and a rollout that shows it. A weak one is not above the mean."""
+    rewards = [rollout.reward for rollout in rollouts]
+    mean = fmean(rewards)
+    weak = [rollout for rollout in rollouts if rollout.reward <= mean + REWARD_TOLERANCE]
+
+    truncated = [rollout for rollout in weak if rollout.truncated]
+    if len(truncated) >= len(weak) / 2:
+        return "cut_off", truncated[0]
+    unparsed = [rollout for rollout in weak if not rollout.parsed]
+    if len(unparsed) >= len(weak) / 2:
+        return "never_parsed", unparsed[0]
+    if verdict == "no_signal":
+        cause = "constant" if len(set(rewards)) == 1 else "alike"
+        return cause, rollouts[0]
+    complete = [rollout for rollout in weak if rollout.parsed and not rollout.truncated]
+    return "wrong", complete[0]
+
+
+def _cause_of_failures(failures: Sequence[Failure]) -> str:
+    if fmean(failure.blame == "outage" for failure in failures) >= 0.5:
+        return "outage"
+    if fmean(failure.in_reward for failure in failures) >= 0.5:
+        return "reward_failing"
+    return "rollouts_failing"
+
+
+def _quote(rollout: Rollout) -> str:
+    return f"{_quote_end(rollout.prompt)} -> {_quote_end(rollout.completion)} (reward {rollout.reward:g})"
+
+
+def _quote_end(messages: list[ChatMessage]) -> str:
+    """Returns the end of the last message, in quotes."""
     last = messages[-1] if messages else {}
     text = str(last.get("content") or last.get("reasoning_content") or last.get("tool_calls") or "")
-    return repr(text if len(text) <= length else "..." + text[-length:])
+    if len(text) > QUOTED_CHARACTERS:
+        text = "..." + text[-QUOTED_CHARACTERS:]
+    return repr(text)

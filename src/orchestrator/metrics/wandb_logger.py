@@ -1,4 +1,4 @@
-"""One Weights & Biases run, with each step's metrics and now and then a table of completions.
+"""This module logs a run to Weights & Biases: each step's metrics, and now and then a table of completions.
 
 Training never waits for it. W&B cannot forget a step, so one that is trained again is not sent again.
 """
@@ -7,8 +7,7 @@ import os
 import queue
 import secrets
 import threading
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -19,111 +18,132 @@ from rl_core import files
 from rl_core.config import Config, Wandb
 from rl_core.errors import InputError
 from rl_core.events import Reporter
-from rl_core.launch import Launch
-from rl_core.messages import Batch, ChatMessage, Metrics
+from rl_core.messages import ChatMessage, Group, Metrics
 from rl_core.run.folder import RunFolder
 from rl_core.secrets import redact
 
 SAMPLE_INTERVAL = 10  # steps
 SAMPLE_GROUPS = 2
-COLUMNS = ["step", "env", "example_id", "prompt", "completion", "reward", "advantage"]
-START_SECONDS, FINISH_SECONDS = 30, 30
-MAX_UNSENT = 1000  # rows
+SAMPLE_COLUMNS = ["step", "env", "example_id", "prompt", "completion", "reward", "advantage"]
+START_SECONDS = 30
+FINISH_SECONDS = 30
+MAX_UNSENT_ROWS = 1000
 
 
-class Sent(msgspec.Struct):
+class WandbState(msgspec.Struct):
+    """The contents of `wandb.json`, with which a resumed run continues the same W&B run."""
+
     id: str
-    last_steps: dict[str, int] = {}  # of "train", and of each eval
+    last_steps: dict[str, int] = {}  # that were sent, by series: "train", and one for each eval
 
 
 class WandbLogger:
+    """Sends rows to one W&B run from a thread of its own. Leaving its `with` block finishes that run."""
+
     def __init__(self, settings: Wandb, config: Config, folder: RunFolder, reporter: Reporter) -> None:
         import wandb
 
-        self._wandb, self._file, self._reporter = wandb, folder.tracking, reporter
-        self._sent = msgspec.convert(next(files.read_rows(self._file), {"id": secrets.token_hex(8)}), Sent)
-        self._remember()
+        self._wandb = wandb
+        self._state_file = folder.tracking
+        self._reporter = reporter
+        stored = next(files.read_rows(self._state_file), {"id": secrets.token_hex(8)})
+        self._state = msgspec.convert(stored, WandbState)
+        self._save_state()
+
+        self._run = self._start_run(settings, config, folder)
+        self._run.define_metric("*", step_metric="step")  # an eval ends some steps after the one it belongs to
+        self.location: str = self._run.dir.removesuffix("/files") if self._run.offline else self._run.url
+        self._jobs: queue.Queue[Callable[[], None]] = queue.Queue()
+        threading.Thread(target=self._run_jobs, daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        finished = threading.Event()
+        self._jobs.put(partial(self._run.finish, exit_code=0 if error_type is None else 1))
+        self._jobs.put(finished.set)
+        self._reporter.status("waiting for W&B")
+        if not finished.wait(FINISH_SECONDS):
+            self._reporter.write("caveat", f"W&B is behind. To send the rest: wandb sync {self._run.dir}/..")
+
+    def log_step(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+        has_samples = step == 1 or step % SAMPLE_INTERVAL == 0
+        samples = _sample_rows(step, groups[:SAMPLE_GROUPS]) if has_samples else []
+        self._enqueue("train", step, metrics, samples)
+
+    def log_eval(self, step: int, report: EvalReport) -> None:
+        figures: Metrics
+        if report.is_flawed:  # a point on the reward's curve would be a claim
+            figures = {"errors": report.errors, "missing": report.missing}
+        else:
+            figures = {"reward": report.reward, "truncated": report.truncated, "errors": report.errors}
+            figures |= {f"pass@{k}": share for k, share in report.pass_at.items()}
+        series = f"eval/{report.env}"
+        self._enqueue(series, step, {f"{series}/{name}": value for name, value in figures.items()}, samples=[])
+
+    def _start_run(self, settings: Wandb, config: Config, folder: RunFolder) -> Any:
+        """Starts or resumes the W&B run. If W&B cannot be reached, the run is an offline one."""
+        wandb = self._wandb
+        timeout = float(os.getenv("WANDB_INIT_TIMEOUT", START_SECONDS))
         start = partial(
             wandb.init,
-            id=self._sent.id,
+            id=self._state.id,
             project=settings.project,
             entity=settings.entity,
             name=settings.name or config.name or folder.path.name,
             dir=folder.logs,
             config=redact(config.model_dump(exclude_none=True)),
-            settings=wandb.Settings(console="off", init_timeout=float(os.getenv("WANDB_INIT_TIMEOUT", START_SECONDS))),
+            settings=wandb.Settings(console="off", init_timeout=timeout),
         )
         try:
-            self._run = start(resume="allow")
+            return start(resume="allow")
         except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
             raise InputError(
                 f"[wandb]: {error}\nSet WANDB_API_KEY (env_file can hold it), or WANDB_MODE=offline, or remove [wandb]."
             ) from error
         except Exception as error:
             wandb.teardown()
-            self._run = start(mode="offline")
-            reporter.write("caveat", f"W&B failed, so it logs offline. Upload that with `wandb sync`. {error}")
-        self._run.define_metric("*", step_metric="step")  # an eval ends some steps after the one it belongs to
-        self.location: str = self._run.dir.removesuffix("/files") if self._run.offline else self._run.url
-        self._jobs: queue.Queue[Callable[[], None]] = queue.Queue()
-        threading.Thread(target=self._work, daemon=True).start()
+            run = start(mode="offline")
+            self._reporter.write("caveat", f"W&B failed, so it logs offline. Upload that with `wandb sync`. {error}")
+            return run
 
-    @classmethod
-    def started(cls, config: Config, launch: Launch, reporter: Reporter, stack: AsyncExitStack) -> Self | None:
-        """None without [wandb]. It finishes with the stack."""
-        if not config.wandb or launch.dry_run:
-            return None
-        tracker = cls(config.wandb, config, launch.folder, reporter)
-        stack.push(lambda kind, *_: tracker.finish(failed=kind is not None))
-        reporter.stage(f"logging to W&B: {tracker.location}")
-        return tracker
+    def _enqueue(self, series: str, step: int, metrics: Metrics, samples: list[list[Any]]) -> None:
+        is_new = step > self._state.last_steps.get(series, -1)
+        if is_new and self._jobs.qsize() < MAX_UNSENT_ROWS:
+            self._jobs.put(partial(self._send, series, step, metrics, samples))
 
-    def log(self, batch: Batch, metrics: Metrics) -> None:
-        samples = [
-            [batch.step, group.env, group.example_id, _text(it.prompt), _text(it.completion), it.reward, it.advantage]
-            for group in batch.groups[:SAMPLE_GROUPS]
-            for it in group.rollouts
-            if batch.step == 1 or batch.step % SAMPLE_INTERVAL == 0
-        ]
-        self._send("train", batch.step, metrics, samples)
+    def _send(self, series: str, step: int, metrics: Metrics, samples: list[list[Any]]) -> None:
+        row: dict[str, object] = {"step": step}
+        row |= {name: value for name, value in metrics.items() if value is not None}
+        if samples:
+            row["samples"] = self._wandb.Table(columns=SAMPLE_COLUMNS, data=samples)
+        self._state.last_steps[series] = step
+        self._save_state()
+        self._run.log(row)
 
-    def log_eval(self, step: int, report: EvalReport) -> None:
-        figures = {"reward": report.reward, "truncated": report.truncated, "errors": report.errors}
-        figures |= {f"pass@{k}": share for k, share in report.pass_at.items()}
-        if report.missing or report.verdict == "broken":  # a point on a curve would be a claim
-            figures = {"errors": report.errors, "missing": report.missing}
-        self._send(f"eval/{report.env}", step, {f"eval/{report.env}/{key}": it for key, it in figures.items()}, [])
-
-    def finish(self, failed: bool) -> None:
-        done = threading.Event()
-        self._jobs.put(partial(self._run.finish, exit_code=int(failed)))
-        self._jobs.put(done.set)
-        self._reporter.status("waiting for W&B")
-        if not done.wait(FINISH_SECONDS):
-            self._reporter.write("caveat", f"W&B is behind. To send the rest: wandb sync {self._run.dir}/..")
-
-    def _send(self, series: str, step: int, figures: Metrics, samples: list[list[Any]]) -> None:
-        def job() -> None:
-            row: dict[str, object] = {"step": step} | {key: it for key, it in figures.items() if it is not None}
-            if samples:
-                row["samples"] = self._wandb.Table(columns=COLUMNS, data=samples)
-            self._sent.last_steps[series] = step
-            self._remember()
-            self._run.log(row)
-
-        if step > self._sent.last_steps.get(series, -1) and self._jobs.qsize() < MAX_UNSENT:
-            self._jobs.put(job)
-
-    def _work(self) -> None:
+    def _run_jobs(self) -> None:
         while True:
+            job = self._jobs.get()
             try:
-                self._jobs.get()()
+                job()
             except Exception as error:
                 self._reporter.warn(f"W&B failed, and training goes on: {error!r}", "W&B")
 
-    def _remember(self) -> None:
-        files.replace_file(self._file, msgspec.json.encode(self._sent))
+    def _save_state(self) -> None:
+        files.replace_file(self._state_file, msgspec.json.encode(self._state))
 
 
-def _text(messages: list[ChatMessage]) -> str:
+def _sample_rows(step: int, groups: Sequence[Group]) -> list[list[Any]]:
+    """Returns a row of SAMPLE_COLUMNS for each rollout."""
+    rows = []
+    for group in groups:
+        for rollout in group.rollouts:
+            prompt = _as_text(rollout.prompt)
+            completion = _as_text(rollout.completion)
+            rows.append([step, group.env, group.example_id, prompt, completion, rollout.reward, rollout.advantage])
+    return rows
+
+
+def _as_text(messages: list[ChatMessage]) -> str:
     return "\n".join(f"{message['role']}: {message.get('content', '')}" for message in messages)

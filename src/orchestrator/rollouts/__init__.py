@@ -1,1 +1,1 @@
-"""Chooses the training examples, and collects a scored group of rollouts for each."""
+"""This package draws the training examples, and collects a scored group of rollouts for each."""

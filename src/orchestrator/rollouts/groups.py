@@ -1,10 +1,10 @@
-"""The supply of training groups: it picks examples, runs them, and decides which groups go to the trainer."""
+"""This module collects the training groups: it draws examples, runs them, and decides which go to the trainer."""
 
 import uuid
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from orchestrator.envs.client import EnvClient
 from orchestrator.generation.sampler import Sampler
@@ -17,13 +17,15 @@ from rl_core.messages import Batch, Group
 
 
 class DataPosition(Struct):
-    """All that decides which examples come next."""
+    """All that decides which examples come next. Checkpoints store it."""
 
-    picked: int
-    supplies: dict[str, EnvProgress]  # by environment
+    draw_count: int = field(name="picked")
+    envs: dict[str, EnvProgress] = field(name="supplies")  # by label
 
 
 class GroupCollector:
+    """Runs one group for each example that it draws, and holds back the groups that are not to be trained on."""
+
     def __init__(
         self,
         config: Config,
@@ -31,70 +33,90 @@ class GroupCollector:
         sampler: Sampler,
         clock: Callable[[], float],
         reporter: Reporter,
-        together: bool,
+        use_cohorts: bool,
     ) -> None:
-        """With `together`, groups that start at once reach the embedded engine as one cohort."""
-        self._environments, self._sampler, self._clock = environments, sampler, clock
-        self._reporter, self._together = reporter, together
-        self._size, self._buffer = config.rollouts_per_example, config.buffer or Buffer()
-        self._sizes = {each.label: each.loaded.result().sizes["train"] for each in environments}
-        self._examples = ExampleSampler(
-            [*self._sizes.values()], [env.weight for env in config.env], config.seed, self._buffer
-        )
-        self._failures = FailureCounter(reporter, config.groups_per_batch * (config.max_staleness + 1))
-        self._replaced: list[Group] = []
-        self._running: dict[int, Draw] = {}  # oldest first
+        """With `use_cohorts`, the embedded engine batches the groups that start at once, whatever their timing."""
+        self._environments = environments
+        self._sampler = sampler
+        self._clock = clock
+        self._reporter = reporter
+        self._use_cohorts = use_cohorts
+        self._group_size = config.rollouts_per_example
+        self._buffer = config.buffer or Buffer()
+
+        self._env_sizes = {env.label: env.loaded.result().sizes["train"] for env in environments}
+        weights = [env.weight for env in config.env]
+        self._examples = ExampleSampler(list(self._env_sizes.values()), weights, config.seed, self._buffer)
+        self._failures = FailureCounter(reporter, groups_in_flight=config.groups_per_batch * (config.max_staleness + 1))
+        self._replaced: list[Group] = []  # flat groups, since the last batch
+        self._running: dict[int, Draw] = {}  # by number, oldest first
 
     def start(self, count: int) -> list[Awaitable[Group | None]]:
-        """Picks the examples at once, so that they follow the order of admission. None asks for another group."""
-        picks = [self._examples.take() for _ in range(count)]
-        self._running |= {pick.number: pick for pick in picks}
-        cohort = f"{uuid.uuid4().hex}/{count * self._size}" if self._together else ""
-        return [self._run(pick, cohort) for pick in picks]
+        """Returns an awaitable for each of `count` groups. One that gives None asks for another group in its place.
 
-    def awaited(self) -> str:
-        """Empty if no group is running."""
-        if not (oldest := next(iter(self._running.values()), None)):
-            return ""
-        environment = self._environments[oldest.env]
-        holder = "the inference server" if environment.sampling else "the environment"
-        return f'{len(self._running)} groups; the oldest, row {oldest.row} of "{environment.label}", waits for {holder}'
+        The examples are drawn now, so that they follow the order of admission.
+        """
+        draws = [self._examples.draw() for _ in range(count)]
+        self._running |= {draw.number: draw for draw in draws}
+        cohort = f"{uuid.uuid4().hex}/{count * self._group_size}" if self._use_cohorts else ""
+        return [self._run_group(draw, cohort) for draw in draws]
 
-    def close_batch(self, batch: Batch) -> tuple[list[Group], list[tuple[str, Failure]]]:
-        """Returns the flat groups that were replaced, and the failed rollouts, since the batch before."""
+    def close_batch(self, batch: Batch) -> tuple[list[Group], dict[str, list[Failure]]]:
+        """Returns the flat groups that were replaced, and each environment's failures, since the batch before."""
         for group in batch.groups:
-            self._examples.trained(group.number)
-        replaced, self._replaced = self._replaced, []
-        return replaced, self._failures.take()
+            self._examples.mark_trained(group.number)
+        replaced = self._replaced
+        self._replaced = []
+        return replaced, self._failures.take_recent()
+
+    def describe_running(self) -> str:
+        """Says how many groups are running, and what the oldest waits for. It is empty if none is."""
+        if not self._running:
+            return ""
+        oldest = next(iter(self._running.values()))
+        environment = self._environments[oldest.env]
+        example = f'row {oldest.row} of "{environment.label}"'
+        awaited = "the inference server" if environment.sampling else "the environment"
+        return f"{len(self._running)} groups; the oldest, {example}, waits for {awaited}"
 
     def position(self) -> DataPosition:
-        return DataPosition(self._examples.picked, dict(zip(self._sizes, self._examples.snapshot(), strict=True)))
+        by_label = dict(zip(self._env_sizes, self._examples.snapshot(), strict=True))
+        return DataPosition(self._examples.draw_count, by_label)
 
-    def restore(self, position: DataPosition, changed: Collection[str]) -> None:
-        stored = {
-            label: each
-            for label, each in position.supplies.items()
-            if self._sizes.get(label) == each.size and label not in changed
-        }
-        for label in self._sizes.keys() - stored.keys():
-            self._reporter.warn(f'env "{label}" is new, or has other examples. Its first pass begins.')
-        self._examples.restore(position.picked, [stored.get(label) for label in self._sizes])
+    def restore(self, position: DataPosition, changed_envs: Collection[str]) -> None:
+        """Goes on from a checkpoint's position, in each environment that still has the same examples."""
+        snapshot: list[EnvProgress | None] = []
+        for label, size in self._env_sizes.items():
+            stored = position.envs.get(label)
+            if stored and stored.size == size and label not in changed_envs:
+                snapshot.append(stored)
+            else:
+                self._reporter.warn(f'env "{label}" is new, or has other examples. Its first pass begins.')
+                snapshot.append(None)
+        self._examples.restore(position.draw_count, snapshot)
 
-    async def _run(self, pick: Draw, cohort: str) -> Group | None:
-        environment, started = self._environments[pick.env], self._clock()
-        played = await environment.run_group(
-            "train", pick.row, self._size, partial(self._sampler.answer, pick.number, cohort=cohort)
-        )
-        del self._running[pick.number]
-        (group,) = environment.scale.score([played])
+    async def _run_group(self, draw: Draw, cohort: str) -> Group | None:
+        environment = self._environments[draw.env]
+        started = self._clock()
+        answer_turn = partial(self._sampler.answer, draw.number, cohort=cohort)
+        outcome = await environment.run_group("train", draw.row, self._group_size, answer_turn)
+        del self._running[draw.number]
+
+        (group,) = environment.scale.score([outcome])
         group.rollouts = [rollout for rollout in group.rollouts if rollout.turns]  # the others have nothing to train
-        group.number, group.started, group.finished = pick.number, started, self._clock()
-        group.skipped, group.skipped_reward = pick.skipped, pick.skipped_reward
-        self._failures.note(group, played.failures)
-        self._examples.note(pick, group)
-        if len(group.rollouts) > 1:  # a lone survivor has nothing to be compared with
-            if not (group.flat and len(self._replaced) < self._buffer.max_refills):
-                return group
+        group.number = draw.number
+        group.started = started
+        group.finished = self._clock()
+        group.skipped = draw.skipped
+        group.skipped_reward = draw.skipped_reward
+        self._failures.note(group, outcome.failures)
+        self._examples.note_rewards(draw, group)
+
+        if len(group.rollouts) < 2:  # a lone survivor has nothing to be compared with
+            self._examples.discard(draw)
+            return None
+        if group.flat and len(self._replaced) < self._buffer.max_refills:  # DAPO's dynamic sampling
             self._replaced.append(group)
-        self._examples.replace(pick)
-        return None
+            self._examples.discard(draw)
+            return None
+        return group

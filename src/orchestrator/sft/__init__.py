@@ -1,1 +1,1 @@
-"""The orchestrator of `rl sft`: examples to batches, with no sampling."""
+"""This package is the orchestrator of `rl sft`, which turns examples into batches with no sampling."""

@@ -48,7 +48,7 @@ async def test_training_rows_are_never_called_held_out(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "thinks", "earlier", "expected"),
+    ("settings", "has_reasoning", "earlier", "expected"),
     [
         ({}, False, [], (0, 1)),
         ({}, True, [], (0.6, 0.95)),
@@ -59,7 +59,9 @@ async def test_training_rows_are_never_called_held_out(tiny, tmp_path):
     ],
     ids=["usual", "reasoning", "reasoning off", "stated", "several rollouts", "resumed from sampled evals"],
 )
-def test_evals_are_greedy_unless_there_is_a_reason(settings, thinks, earlier, expected, tmp_path):
+def test_evals_are_greedy_unless_there_is_a_reason(settings, has_reasoning, earlier, expected, tmp_path):
     (tmp_path / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 0.6, "top_p": 0.95}))
-    found = choose_eval_sampling(Config(model="m", env=[{"id": "e"}], **settings), str(tmp_path), thinks, earlier)
-    assert (found.temperature, found.top_p) == expected
+    sampling = choose_eval_sampling(
+        Config(model="m", env=[{"id": "e"}], **settings), str(tmp_path), has_reasoning, earlier
+    )
+    assert (sampling.temperature, sampling.top_p) == expected

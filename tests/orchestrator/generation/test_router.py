@@ -1,4 +1,4 @@
-"""Against fake servers that die, freeze and restart to order."""
+"""The router and its replicas, against fake servers that die, freeze and restart to order."""
 
 import asyncio
 import random
@@ -8,16 +8,26 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.generation import replica, router
+from orchestrator.generation.replica import SampleRequest
+from orchestrator.generation.router import Router
+from orchestrator.generation.serving import AdapterServing, FullWeightServing
 from orchestrator.generation.versions import Versions
+from rl_core.config import Sampling
 from rl_core.messages import Turn, Weights
 from rl_core.network.client import InferenceError, ServerLost
 
 
-class Server:
+class FakeServer:
+    """Takes the place of an InferenceClient. A request's prompt is the name of its group."""
+
     def __init__(self, address):
-        self.address, self.held, self.state, self.groups, self.loads = address, set(), "up", [], 0
-        self.load_seconds, self.early = 0, 0
+        self.address = address
+        self.state = "up"
+        self.load_seconds = 0
+        self.held = set()
+        self.groups = []  # of the turns that it has sampled
+        self.loads = 0
+        self.early = 0  # requests for weights that it did not hold
 
     async def __aenter__(self):
         return self
@@ -47,7 +57,8 @@ class Server:
         await self._answer(self.load_seconds)
         if name == "bad" or not path.exists():
             raise InferenceError("cannot load it")
-        self.held, self.loads = self.held | {name}, self.loads + 1
+        self.held.add(name)
+        self.loads += 1
 
     async def unload_adapter(self, name):
         self.held.discard(name)
@@ -65,99 +76,154 @@ class Server:
         return Turn([], [], [], "stop", weights.version)
 
 
-@asynccontextmanager
-async def pool(folder, monkeypatch, count, whole=False):
-    servers, said = {str(number): Server(str(number)) for number in range(count)}, []
-    monkeypatch.setattr(router, "InferenceClient", servers.get)
-    for name, seconds in {"PAUSE_SECONDS": 0, "LOOK_SECONDS": 0.02, "SILENT_SECONDS": 2}.items():
-        monkeypatch.setattr(replica, name, seconds)
+class FakePool:
+    """A router over fake servers, and the events that it has written."""
 
-    def write(kind, text, address):
-        said.append((kind, address))
+    def __init__(self, folder, count, serving):
+        self.folder = folder
+        self.servers = [FakeServer(str(number)) for number in range(count)]
+        self.events = []
+        reporter = SimpleNamespace(warn=lambda *_: None, status=print, write=self._write)
+        self.versions = Versions(folder, serving)
+        self.router = Router(self.versions, reporter)
 
-    reporter = SimpleNamespace(warn=lambda *_: None, status=print, write=write)
-    found = router.Router(Versions(folder, whole), reporter)
+    def _write(self, kind, text, address):
+        self.events.append((kind, address))
 
-    def publish(version, name=None):
-        (folder / (name := name or f"v{version}")).mkdir()
-        found.versions.add(weights := Weights(name, version))
+    def publish(self, version, name=None):
+        weights = Weights(name or f"v{version}", version)
+        (self.folder / weights.name).mkdir()
+        self.router.load_weights(weights)
         return weights
 
-    async def turn(group):
-        with found.versions.use(found.versions.newest) as weights:
-            return (await found.sample(group, weights, group)).version
+    async def turn(self, group, weights=None):
+        """Samples a turn, by default from the newest version, and returns the version that answered."""
+        weights = weights or self.versions.newest
+        with self.versions.use(weights):
+            turn = await self.router.sample(group, weights, SampleRequest(group, Sampling(), seed=0))
+        return turn.version
 
-    async with found.connected(lambda: list(servers)):
-        await found.wait_until_up()
-        yield SimpleNamespace(**locals(), versions=found.versions, all=list(servers.values()))
+
+@pytest.fixture
+def connect(tmp_path, monkeypatch):
+    for name, seconds in {
+        "router.RETRY_SECONDS": 0,
+        "replica.RETRY_SECONDS": 0,
+        "replica.POLL_INTERVAL_SECONDS": 0.02,
+        "replica.POLL_TIMEOUT_SECONDS": 0.6,
+        "failover_timer.NO_ANSWER_SECONDS": 2,
+    }.items():
+        monkeypatch.setattr(f"orchestrator.generation.{name}", seconds)
+
+    @asynccontextmanager
+    async def connect(count, serving=AdapterServing):
+        pool = FakePool(tmp_path, count, serving())
+        by_address = {server.address: server for server in pool.servers}
+        monkeypatch.setattr("orchestrator.generation.router.InferenceClient", by_address.get)
+        async with pool.router.connected(lambda: list(by_address)):
+            await pool.router.wait_until_up()
+            yield pool
+
+    return connect
 
 
-@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("serving", [AdapterServing, FullWeightServing])
 @pytest.mark.parametrize("seed", range(3))
-async def test_groups_keep_a_replica_that_has_their_version_and_load_is_even(seed, whole, tmp_path, monkeypatch):
+async def test_groups_keep_a_replica_that_has_their_version_and_load_is_even(seed, serving, connect):
     rng = random.Random(seed)
-    async with pool(tmp_path, monkeypatch, 3, whole) as it:
-        it.all[0].load_seconds = 0.02
+    async with connect(3, serving) as pool:
+        pool.servers[0].load_seconds = 0.02
 
         async def rollout(group):
             for _ in range(3):
-                asked = it.versions.newest.version
-                assert await it.turn(group) >= asked
+                asked = pool.versions.newest.version
+                assert await pool.turn(group) >= asked
                 await asyncio.sleep(rng.random() / 100)
 
-        it.publish(0)
-        playing = asyncio.gather(*(rollout(group) for group in range(30) for _ in range(4)))
+        pool.publish(0)
+        rollouts = asyncio.gather(*(rollout(group) for group in range(30) for _ in range(4)))
         for version in range(1, 6):
             await asyncio.sleep(0.01)
-            it.publish(version)
-            await it.versions.drop_unused()
-        await playing
-        await it.versions.drop_unused()
-    homes = defaultdict(set)
-    for server in it.all:
+            pool.publish(version)
+            await pool.router.drop_unused_weights()
+        await rollouts
+        await pool.router.drop_unused_weights()
+    addresses_by_group = defaultdict(set)
+    for server in pool.servers:
         assert (len(set(server.groups)), server.early) == (10, 0)
         for group in server.groups:
-            homes[group].add(server.address)
-    assert {len(each) for each in homes.values()} == {1}
+            addresses_by_group[group].add(server.address)
+    assert {len(addresses) for addresses in addresses_by_group.values()} == {1}
 
 
-@pytest.mark.parametrize("fault", ["dead", "frozen"])
-async def test_losing_a_replica_loses_no_turn_and_it_may_return(fault, tmp_path, monkeypatch):
-    async with pool(tmp_path, monkeypatch, 2) as it:
-        it.publish(0)
-        await asyncio.gather(*map(it.turn, range(8)))
-        it.all[0].state, it.all[0].held = fault, set()
-        it.publish(1)
-        assert await asyncio.gather(*map(it.turn, range(8))) == [1] * 8
-        assert it.said == [("suspect", "0")] * (fault == "frozen")
-        it.all[0].state = "up"
-        await it.found.wait_until_up()
-        await asyncio.gather(*map(it.turn, range(8, 16)))
-        assert len([group for group in it.all[0].groups if group in range(8, 16)]) == 4
+async def test_an_old_adapter_is_unloaded_and_deleted_only_when_nothing_uses_it(connect):
+    async with connect(1) as pool:
+        (server,) = pool.servers
+        with pool.versions.use(pool.publish(0)):
+            pool.publish(1)
+            await pool.router.drop_unused_weights()
+            assert await pool.turn(0, Weights("v0", 0)) == 0
+        await pool.router.drop_unused_weights()
+        await pool.turn(0)
+        assert server.held == {path.name for path in pool.folder.iterdir()} == {"v1"}
+    assert server.held == set()
 
 
-async def test_a_restarted_server_gets_each_version_back_once(tmp_path, monkeypatch):
-    async with pool(tmp_path, monkeypatch, 1) as it:
-        both = [it.publish(1), it.publish(2)]
-        await asyncio.gather(*(it.found.sample(0, each, 0) for each in both))
-        it.all[0].held = set()
-        turns = await asyncio.gather(*(it.found.sample(0, each, 0) for each in both * 2))
-        assert ([turn.version for turn in turns], it.all[0].loads) == ([1, 2, 1, 2], 4)
+@pytest.mark.parametrize(("fault", "events"), [("dead", []), ("frozen", [("suspect", "0")])])
+async def test_losing_a_replica_loses_no_turn_and_it_may_return(fault, events, connect):
+    async with connect(2) as pool:
+        faulty = pool.servers[0]
+        pool.publish(0)
+        await asyncio.gather(*map(pool.turn, range(8)))
+        faulty.state = fault
+        faulty.held = set()
+        pool.publish(1)
+        assert await asyncio.gather(*map(pool.turn, range(8))) == [1] * 8
+        assert pool.events == events
+
+        faulty.state = "up"
+        await pool.router.wait_until_up()
+        await asyncio.gather(*map(pool.turn, range(8, 16)))
+        assert len([group for group in faulty.groups if group in range(8, 16)]) == 4
 
 
-async def test_weights_that_the_only_server_keeps_refusing_end_the_run(tmp_path, monkeypatch):
+async def test_the_only_replica_is_waited_for_however_long_it_is_silent(connect, monkeypatch):
+    monkeypatch.setattr("orchestrator.generation.replica.POLL_TIMEOUT_SECONDS", 0.01)
+    monkeypatch.setattr("orchestrator.generation.failover_timer.NO_ANSWER_SECONDS", 0)
+    async with connect(1) as pool:
+        (server,) = pool.servers
+        pool.publish(0)
+        server.state = "frozen"
+        turn = asyncio.create_task(pool.turn(0))
+        await asyncio.sleep(0.3)
+        server.state = "up"
+        assert (await turn, pool.events) == (0, [])
+
+
+async def test_a_restarted_server_gets_each_version_back_once(connect):
+    async with connect(1) as pool:
+        (server,) = pool.servers
+        both = [pool.publish(1), pool.publish(2)]
+        await asyncio.gather(*(pool.turn(0, weights) for weights in both))
+        server.held = set()
+        versions = await asyncio.gather(*(pool.turn(0, weights) for weights in both * 2))
+        assert (versions, server.loads) == ([1, 2, 1, 2], 4)
+
+
+async def test_weights_that_the_only_server_keeps_refusing_end_the_run(connect):
     with pytest.RaisesGroup(InferenceError, flatten_subgroups=True):
-        async with pool(tmp_path, monkeypatch, 1) as it:
-            it.publish(0, "bad")
-            await it.turn(0)
+        async with connect(1) as pool:
+            pool.publish(0, "bad")
+            await pool.turn(0)
 
 
-async def test_whole_weights_stay_at_a_pinned_version_and_training_waits(tmp_path, monkeypatch):
-    async with pool(tmp_path, monkeypatch, 2, whole=True) as it:
-        with it.versions.pin(evaluated := it.publish(5)):
-            it.publish(6)
-            training = asyncio.create_task(it.turn("training"))
+async def test_full_weights_stay_at_a_pinned_version_and_training_waits(connect):
+    async with connect(2, FullWeightServing) as pool:
+        evaluated = pool.publish(5)
+        with pool.router.pin(evaluated):
+            pool.publish(6)
+            training = asyncio.create_task(pool.turn("training"))
             for row in range(10):
-                assert (await it.found.sample(row, evaluated, row)).version == 5
+                assert await pool.turn(row, evaluated) == 5
             assert not training.done()
         assert await training == 6

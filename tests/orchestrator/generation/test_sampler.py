@@ -9,7 +9,8 @@ import pytest
 from orchestrator.generation.chat_template import ChatTemplate
 from orchestrator.generation.router import Router
 from orchestrator.generation.sampler import Sampler
-from orchestrator.generation.versions import BASE, Versions
+from orchestrator.generation.serving import BASE, AdapterServing
+from orchestrator.generation.versions import Versions
 from orchestrator.worker.protocol import TurnRequest
 from rl_core.config import Sampling
 
@@ -21,18 +22,18 @@ async def ask(server, tiny):
     """ask(letters) samples an answer to a prompt of so many letters, within 64 tokens."""
     warnings = []
     reporter = SimpleNamespace(warn=warnings.append, write=print)
-    replicas = Router(Versions(None), reporter)
+    router = Router(Versions(None, AdapterServing()), reporter)
     with suppress(asyncio.CancelledError):
-        finding = asyncio.create_task(replicas._find(lambda: [server]))
-        sampler = Sampler(replicas, ChatTemplate(str(tiny())), reporter, Sampling(max_tokens=8), 64, 0, BASE)
+        discovery = asyncio.create_task(router._discover(lambda: [server]))
+        sampler = Sampler(router, ChatTemplate(str(tiny())), reporter, Sampling(max_tokens=8), 64, 0, BASE)
 
         async def ask(letters, rollout=0):
             return await sampler.answer(0, TurnRequest(0, 0, rollout, [{"role": "user", "content": "a" * letters}]), [])
 
         ask.warnings = warnings
         yield ask
-        finding.cancel()
-        await finding
+        discovery.cancel()
+        await discovery
 
 
 async def test_a_turn_gets_only_the_room_that_is_left(ask):

@@ -1,5 +1,6 @@
 import pytest
 
+from orchestrator.generation.serving import AdapterServing, FullWeightServing
 from orchestrator.generation.weight_sync_check import compare
 from rl_core.errors import RunError
 from rl_core.messages import ProbeScores, Turn
@@ -12,9 +13,9 @@ def agreement(plain, probed):
 
 
 def test_rounding_passes():
-    found = agreement(-1.03, -2.45)
-    found.check()
-    assert (found.noise, found.error, found.effect) == pytest.approx((0.03, 0.05, 0.5))
+    rounded = agreement(-1.03, -2.45)
+    rounded.check(AdapterServing())
+    assert (rounded.noise, rounded.error, rounded.effect) == pytest.approx((0.03, 0.05, 0.5))
 
 
 @pytest.mark.parametrize(
@@ -28,4 +29,9 @@ def test_rounding_passes():
 )
 def test_a_server_that_samples_other_weights_is_caught(plain, probed, message):
     with pytest.raises(RunError, match=message):
-        agreement(plain, probed).check()
+        agreement(plain, probed).check(AdapterServing())
+
+
+def test_the_advice_suits_a_full_fine_tune():
+    with pytest.raises(RunError, match=r"does not apply weights .* may not reload all layers of this model: use LoRA"):
+        agreement(-1.0, -2.0).check(FullWeightServing())

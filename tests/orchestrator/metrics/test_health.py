@@ -6,7 +6,7 @@ RISING, STEADY = [step / 100 for step in range(50)], [0.1] * 50
 
 
 @pytest.mark.parametrize(
-    ("levels", "entropies", "truncated", "found"),
+    ("rewards", "entropies", "truncated", "topics"),
     [
         (RISING, STEADY, STEADY, set()),
         (STEADY, STEADY, STEADY, {"plateau"}),
@@ -16,8 +16,8 @@ RISING, STEADY = [step / 100 for step in range(50)], [0.1] * 50
         ([0.97] * 50, [2] * 5 + STEADY, STEADY, set()),  # solved
     ],
 )
-def test_symptoms(levels, entropies, truncated, found):
-    assert symptoms(levels, entropies, truncated).keys() == found
+def test_symptoms(rewards, entropies, truncated, topics):
+    assert symptoms(rewards, entropies, truncated).keys() == topics
 
 
 def test_only_a_lasting_rise_of_the_mismatch_is_reported_with_its_likely_cause():

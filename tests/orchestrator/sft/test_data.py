@@ -52,8 +52,8 @@ def test_the_usual_layouts_give_one_chat(row, tmp_path):
 
 def test_alpacas_input_and_a_system_column_reach_the_prompt(tmp_path):
     row = {"system": "Be brief.", "instruction": "Translate", "input": "chat", "output": "cat"}
-    found = first(write(tmp_path / "a.jsonl", row)).messages
-    assert [each["content"] for each in found] == ["Be brief.", "Translate\n\nchat", "cat"]
+    messages = first(write(tmp_path / "a.jsonl", row)).messages
+    assert [each["content"] for each in messages] == ["Be brief.", "Translate\n\nchat", "cat"]
 
 
 def test_csv_as_a_spreadsheet_saves_it_and_parquet_give_the_same(tmp_path):
@@ -78,10 +78,10 @@ def test_a_bad_row_is_named(row, message, tmp_path):
         first(write(tmp_path / "a.jsonl", {"messages": [USER, REPLY]}, row))
 
 
-def supply(tmp_path, rows, template=models.CHATML, max_seq_len=128):
+def sft_batches(tmp_path, rows, template=models.CHATML, max_seq_len=128):
     models.tokenizer(template).save_pretrained(tmp_path)
     config = Config(model="m", max_seq_len=max_seq_len, sft={"data": write(tmp_path / "a.jsonl", *rows)})
-    examples, reporter = read_data(config.sft, "m", Listener()), Reporter(tmp_path / "said", "sft")
+    examples, reporter = read_data(config.sft, "m", Listener()), Reporter(tmp_path / "events", "sft")
     return SftBatches(config, examples, ChatTemplate(str(tmp_path)), reporter, 0, "by-row")
 
 
@@ -103,24 +103,24 @@ def supply(tmp_path, rows, template=models.CHATML, max_seq_len=128):
     ],
 )
 def test_only_the_replies_train_each_as_it_would_be_sampled(template, row, expected, tmp_path):
-    source = supply(tmp_path, [row], template)
-    turns = source.take(1)[0].rollouts[0].turns
+    batches = sft_batches(tmp_path, [row], template)
+    turns = batches.take(1)[0].rollouts[0].turns
     assert [models.tokenizer().decode(turn.sampled_ids) for turn in turns] == expected
 
 
 def test_long_examples_are_left_out_and_counted_before_training(tmp_path):
     rows = [{"prompt": "a" * (200 if n % 10 else 1) + str(n), "completion": "b"} for n in range(300)]
-    source = supply(tmp_path, rows)
-    assert len(source.training) + source.held_out == 30
-    assert {group.example_id % 10 for group in source.take(50)} == {0}
-    assert "270 of the 300 examples are left out" in (tmp_path / "said").read_text()
+    batches = sft_batches(tmp_path, rows)
+    assert len(batches.training_rows) + batches.held_out_count == 30
+    assert {group.example_id % 10 for group in batches.take(50)} == {0}
+    assert "270 of the 300 examples are left out" in (tmp_path / "events").read_text()
     with pytest.raises(InputError, match="Raise max_seq_len"):
-        supply(tmp_path, rows[1:2])
+        sft_batches(tmp_path, rows[1:2])
 
 
 def test_the_rows_that_rl_holds_out_are_never_trained_on_however_often_they_repeat(tmp_path):
-    source = supply(tmp_path, [{"question": f"q{n % 50}", "answer": n} for n in range(200)])
-    validated = {group.example_id % 50 for group in source.validation()}
+    batches = sft_batches(tmp_path, [{"question": f"q{n % 50}", "answer": n} for n in range(200)])
+    validated = {group.example_id % 50 for group in batches.validation()}
     held_out = load_environment(str(tmp_path / "a.jsonl")).eval_dataset
     assert validated == {int(row["prompt"][0]["content"][1:]) for row in held_out} != set()
-    assert not validated & {row % 50 for row in source.training}
+    assert not validated & {row % 50 for row in batches.training_rows}

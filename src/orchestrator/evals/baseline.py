@@ -1,0 +1,42 @@
+"""The baseline asks, before step 1, whether training can learn anything in each environment.
+
+So it uses training's examples, sampling settings and group size, and not those of the evals.
+"""
+
+import msgspec
+
+from orchestrator.envs.pool import EnvPool
+from orchestrator.evals.plan import EvalPlan, training_plans
+from orchestrator.evals.runner import Evaluator
+from orchestrator.generation.sampler import Sampler
+from orchestrator.metrics.verdict import EvalReport
+from rl_core.config import Config
+from rl_core.config.schema import Eval
+from rl_core.errors import RunError
+
+# The baseline takes a batch's worth of groups, within these bounds.
+MIN_GROUPS = 8
+MAX_GROUPS = 16
+
+
+async def run_baseline(config: Config, environments: EnvPool, sampler: Sampler, evaluator: Evaluator) -> None:
+    """Reports a verdict on each training environment, and raises if every rollout of one has failed."""
+    settings = config.eval or Eval()
+    if not (settings.eval_base_model and settings.num_examples):
+        return
+    examples = min(max(config.groups_per_batch, MIN_GROUPS), MAX_GROUPS)
+    evaluated_labels = {env.label for env in config.eval_envs}
+    for plan in training_plans(environments, examples, config.rollouts_per_example):
+        report = await diagnose(plan, sampler, evaluator, in_history=plan.label not in evaluated_labels)
+        text = f'baseline of "{report.env}": {report.figures()}\n{report.diagnosis()}'
+        if report.errors == 1:
+            raise RunError(text)
+        evaluator.reporter.write("warning" if report.predicts_trouble else "stage", text, subject="baseline")
+
+
+async def diagnose(plan: EvalPlan, sampler: Sampler, evaluator: Evaluator, in_history: bool) -> EvalReport:
+    """Runs an eval before training, and adds its report to the baselines, which the web page shows."""
+    report = await evaluator.run(plan, sampler.answer, sampler.sampling, step=0, in_history=in_history)
+    with evaluator.folder.baselines.open("ab") as file:
+        file.write(msgspec.json.encode(report) + b"\n")
+    return report
