@@ -22,7 +22,7 @@ import rl_envs
 from orchestrator.worker import fingerprints
 from orchestrator.worker.limits import Limits
 from orchestrator.worker.protocol import Load, Loaded
-from orchestrator.worker.runner import Runner, Warn
+from orchestrator.worker.runner import EnvRunner, Warn
 from orchestrator.worker.threads import Caller, ThreadedCaller, find_unsafe_code
 from rl_core.errors import InputError, suggest
 from rl_envs import _notes
@@ -36,7 +36,7 @@ KEY_VARIABLE = re.compile(r"\b[A-Z][A-Z0-9_]*_(KEY|TOKEN)\b")
 class LoadedEnvironment:
     """Holds an environment that is ready to run, and what its source tells us."""
 
-    runner: Runner
+    runner: EnvRunner
     source_fingerprint: str
     looks_for_thinking: bool  # in a reply's content, to judge by its parser, its source or its args
 
@@ -51,7 +51,7 @@ def load_environment(load: Load, warn: Warn, report_stage: Callable[[str], None]
 
     # Each runner is imported late, since verifiers 0.4 has only tasksets.
     # The sources are read after the environment is built, since building it may import more of them.
-    runner: Runner
+    runner: EnvRunner
     if _exports_taskset(module):
         from orchestrator.worker.taskset.runner import TasksetRunner
 
@@ -156,7 +156,7 @@ def load_examples(environment: LoadedEnvironment, load: Load, warn: Warn) -> tup
     return examples, loaded
 
 
-def _optional_eval_examples(runner: Runner, warn: Warn) -> Any:
+def _optional_eval_examples(runner: EnvRunner, warn: Warn) -> Any:
     try:
         return runner.examples("eval")
     except Exception as error:
@@ -165,7 +165,7 @@ def _optional_eval_examples(runner: Runner, warn: Warn) -> Any:
         return None
 
 
-def _reward_range(runner: Runner) -> list[float]:
+def _reward_range(runner: EnvRunner) -> list[float]:
     low, high = map(float, runner.stated_range or runner.weights_range)
     if low < high:
         return [low, high]

@@ -10,7 +10,7 @@ from orchestrator.worker.protocol import CallModel, Outcome, Split
 Warn = Callable[[str], None]
 
 
-class Runner(Protocol):
+class EnvRunner(Protocol):
     """Lists an environment's examples, and rolls out and scores a group for one of them."""
 
     stated_range: Sequence[float] | None  # the environment's own `reward_range`, if it has one

@@ -34,7 +34,7 @@ class _ClassicRollout:
 
 
 class ClassicRunner:
-    """Rolls out and scores the groups of a classic environment. `Runner` describes its interface."""
+    """Rolls out and scores the groups of a classic environment. `EnvRunner` describes its interface."""
 
     def __init__(
         self, environment: Any, model: str, caller: Caller | None = None, limits: Limits | None = None

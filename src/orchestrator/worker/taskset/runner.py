@@ -45,7 +45,7 @@ class _EpisodeAttempt:
 
 
 class TasksetRunner:
-    """Rolls out and scores the groups of a v1 taskset. `Runner` describes its interface."""
+    """Rolls out and scores the groups of a v1 taskset. `EnvRunner` describes its interface."""
 
     eval_note = ""
     parses_thinking = False
