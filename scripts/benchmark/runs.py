@@ -1,4 +1,7 @@
-"""Runs a workload through either framework's real command, and watches its time and memory. Linux only."""
+"""This module runs a workload through either framework's real command, and watches its time and memory.
+
+It reads /proc, so it works only on Linux.
+"""
 
 import json
 import os
@@ -10,6 +13,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import tomli_w
@@ -21,46 +25,60 @@ HERE = Path(__file__).parent
 RL = [sys.executable, "-m", "rl"]
 
 
+class ProcessPeak(NamedTuple):
+    service: str  # empty if the process is none of Tercet's services
+    resident_bytes: int
+
+
 @dataclass
-class Run:
+class MeasuredRun:
     rows: list[dict] = field(default_factory=list)  # of metrics, each with "since_command"
-    peaks: dict[int, tuple[str, int]] = field(default_factory=dict)  # each process's module and peak resident bytes
-    plan: dict = field(default_factory=dict)
+    peaks: dict[int, ProcessPeak] = field(default_factory=dict)  # by process id
+    plan: dict = field(default_factory=dict)  # from `rl plan`
 
-    def peak(self, module=None):
-        return sum(size for name, size in self.peaks.values() if module in (None, name))
+    def peak_bytes(self, service=None):
+        """Returns the sum of the peak memory of one service's processes, or of all processes."""
+        return sum(peak.resident_bytes for peak in self.peaks.values() if service in (None, peak.service))
 
 
-def tercet(workload, until=lambda rows: False, **changes):
-    with tempfile.TemporaryDirectory() as name:
-        examples, file, output = _write_examples(workload, name), Path(name, "config.toml"), Path(name, "run")
-        noise = {"env": [{"id": str(HERE / "task.py"), "args": {"examples": examples}}], "device": "cpu"}
-        file.write_text(tomli_w.dumps(noise | workload.config | changes | {"output_dir": str(output)}))
-        run = _watch([*RL, "@", file], output / "metrics.jsonl", until)
-        run.plan = json.loads(subprocess.check_output([*RL, "plan", "@", file, "--json"]))
+def run_tercet(workload, until=lambda rows: False, **changes):
+    """Trains until the run ends, or `until` is true of its metrics so far. `changes` override the workload's config."""
+    with tempfile.TemporaryDirectory() as folder:
+        noise_env = {"id": str(HERE / "task.py"), "args": {"examples": _write_examples(workload, folder)}}
+        defaults = {"env": [noise_env], "device": "cpu"}
+        output_dir = Path(folder, "run")
+        config = Path(folder, "config.toml")
+        config.write_text(tomli_w.dumps(defaults | workload.config | changes | {"output_dir": str(output_dir)}))
+        run = _watch([*RL, "@", config], output_dir / "metrics.jsonl", until)
+        run.plan = json.loads(subprocess.check_output([*RL, "plan", "@", config, "--json"]))
         return run
 
 
-def trl(workload, until=lambda rows: False, **changes):
-    with tempfile.TemporaryDirectory() as name:
+def run_trl(workload, until=lambda rows: False, **changes):
+    """Does the same as `run_tercet` with TRL's GRPOTrainer."""
+    with tempfile.TemporaryDirectory() as folder:
         job = {
             "config": workload.config | changes | {"model": str(fetch_folder(workload.config["model"]))},
-            "examples": _write_examples(workload, name),
+            "examples": _write_examples(workload, folder),
             "reward": "right_word" if "env" in workload.config else "noise",
             "micro_batch": workload.trl_micro_batch,
         }
-        (file := Path(name, "job.json")).write_text(json.dumps(job))
-        command = [sys.executable, HERE / "trl_run.py", file]  # our allocator settings help TRL too
-        return _watch(command, Path(name, "metrics.jsonl"), until, GLIBC_TUNABLES=KEEP_MEMORY)
+        job_file = Path(folder, "job.json")
+        job_file.write_text(json.dumps(job))
+        command = [sys.executable, HERE / "trl_run.py", job_file]
+        # Our allocator settings help TRL too, so it gets them.
+        return _watch(command, Path(folder, "metrics.jsonl"), until, GLIBC_TUNABLES=KEEP_MEMORY)
 
 
 def _write_examples(workload, folder):
-    (file := Path(folder, "examples.json")).write_text(json.dumps(workload.examples))
+    file = Path(folder, "examples.json")
+    file.write_text(json.dumps(workload.examples))
     return str(file)
 
 
-def _watch(command, metrics, until, **variables):
-    run, began = Run(), time.monotonic()
+def _watch(command, metrics_file, until, **variables):
+    run = MeasuredRun()
+    began = time.monotonic()
     with (
         tempfile.TemporaryFile("w+") as log,
         psutil.Popen(command, stdout=log, stderr=log, env=os.environ | variables) as process,
@@ -69,16 +87,32 @@ def _watch(command, metrics, until, **variables):
         while status is None and not until(run.rows):
             with suppress(psutil.TimeoutExpired):
                 status = process.wait(0.25)
-            lines = metrics.read_text().split("\n")[len(run.rows) : -1] if metrics.exists() else []
-            run.rows += [json.loads(line) | {"since_command": time.monotonic() - began} for line in lines]
-            with suppress(psutil.Error, OSError, TypeError):  # one has just ended
-                for each in (process, *process.children(recursive=True)):
-                    words = each.cmdline()
-                    kib = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{each.pid}/status").read_text())[1]
-                    run.peaks[each.pid] = words[-2] if "rl_core.start" in words else "", int(kib) * 1024
+            for line in _complete_lines(metrics_file)[len(run.rows) :]:
+                run.rows.append(json.loads(line) | {"since_command": time.monotonic() - began})
+            with suppress(psutil.Error, OSError, TypeError):  # a process has just ended
+                for member in (process, *process.children(recursive=True)):
+                    run.peaks[member.pid] = _peak_of(member)
         if status is None:
             process.terminate()
-        elif status:
+        elif status != 0:
             log.seek(0)
             sys.exit(log.read()[-4000:])
     return run
+
+
+def _complete_lines(file):
+    if not file.exists():
+        return []
+    *complete, _unfinished = file.read_text().split("\n")
+    return complete
+
+
+def _peak_of(process):
+    command = process.cmdline()
+    service = ""
+    if "rl_core.start" in command:
+        module = command[-2]  # python -m rl_core.start MODULE LAUNCH_FILE
+        service, _, _ = module.partition(".")
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    kibibytes = int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+    return ProcessPeak(service, kibibytes * 1024)

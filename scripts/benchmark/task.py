@@ -1,4 +1,4 @@
-"""The benchmarks' rewards, which both frameworks use, and the environment that gives them to Tercet."""
+"""Both frameworks use these rewards in the benchmarks. Tercet also loads this file as an environment."""
 
 import json
 import zlib
@@ -6,12 +6,13 @@ from pathlib import Path
 
 
 def noise(completion, answer):
-    """It always varies, so no group is skipped, and it teaches nothing, so lengths stay as they are."""
+    """Returns a hash of the reply. It varies, so no group is skipped, and teaches nothing, so lengths stay the same."""
     return zlib.crc32(completion[-1]["content"].encode()) / 2**32
 
 
 def right_word(completion, answer):
-    return float(completion[-1]["content"].strip().removesuffix(".").lower() == answer.lower())
+    word = completion[-1]["content"].strip().removesuffix(".")
+    return float(word.lower() == answer.lower())
 
 
 def read_examples(path):

@@ -15,7 +15,9 @@ JOB = json.loads(JOB_FILE.read_text())
 CONFIG = JOB["config"]
 
 
-class Record(TrainerCallback):
+class MetricsCallback(TrainerCallback):
+    """This writes TRL's metrics under Tercet's names."""
+
     def on_train_begin(self, *_, **__):
         self.began = time.monotonic()
 
@@ -27,7 +29,8 @@ class Record(TrainerCallback):
 
 
 def reward(completions, answer, **_):
-    return list(map(getattr(task, JOB["reward"]), completions, answer))
+    score = getattr(task, JOB["reward"])
+    return [score(completion, right_answer) for completion, right_answer in zip(completions, answer, strict=True)]
 
 
 settings = GRPOConfig(
@@ -55,5 +58,5 @@ GRPOTrainer(
     settings,
     task.read_examples(JOB["examples"]),
     peft_config=LoraConfig(task_type="CAUSAL_LM", r=CONFIG["lora"]["r"], lora_alpha=32, target_modules="all-linear"),
-    callbacks=[Record()],
+    callbacks=[MetricsCallback()],
 ).train()

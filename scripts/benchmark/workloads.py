@@ -1,4 +1,4 @@
-"""What is trained in each benchmark."""
+"""A workload says what is trained in a benchmark."""
 
 import random
 import tomllib
@@ -18,19 +18,35 @@ class Workload:
 
 
 def _config(max_tokens, max_seq_len, max_steps):
-    shared = {"model": QUICKSTART["model"], "seed": 0, "batch_size": 32, "rollouts_per_example": 8, "lora": {"r": 16}}
-    lengths = {"sampling": {"max_tokens": max_tokens}, "max_seq_len": max_seq_len}
-    return shared | lengths | {"learning_rate": 1e-5, "max_steps": max_steps}
+    return {
+        "model": QUICKSTART["model"],
+        "seed": 0,
+        "batch_size": 32,
+        "rollouts_per_example": 8,
+        "lora": {"r": 16},
+        "sampling": {"max_tokens": max_tokens},
+        "max_seq_len": max_seq_len,
+        "learning_rate": 1e-5,
+        "max_steps": max_steps,
+    }
 
 
 def _stories(sentences):
-    """No two begin alike, so groups share only what the chat template puts first."""
-    rng, words = random.Random(0), (one_word.NAMES, one_word.ANIMALS, one_word.CITIES, one_word.DAYS)
-    texts = (
-        " ".join("{} saw a {} in {} on {}.".format(*map(rng.choice, words)) for _ in range(sentences))
-        for _ in range(1000)
-    )
-    return [{"prompt": [{"role": "user", "content": f"{text} Go on with it."}], "answer": ""} for text in texts]
+    """Returns prompts of which no two begin alike, so that groups share only what the chat template puts first."""
+    rng = random.Random(0)
+    examples = []
+    for _ in range(1000):
+        story = " ".join(_sentence(rng) for _ in range(sentences))
+        examples.append({"prompt": [{"role": "user", "content": f"{story} Go on with it."}], "answer": ""})
+    return examples
+
+
+def _sentence(rng):
+    name = rng.choice(one_word.NAMES)
+    animal = rng.choice(one_word.ANIMALS)
+    city = rng.choice(one_word.CITIES)
+    day = rng.choice(one_word.DAYS)
+    return f"{name} saw a {animal} in {city} on {day}."
 
 
 def _examples_of(environment):
@@ -38,16 +54,19 @@ def _examples_of(environment):
 
 
 def short():
-    return Workload(_config(16, 128, 16), _stories(5), 8)
+    config = _config(max_tokens=16, max_seq_len=128, max_steps=16)
+    return Workload(config, _stories(sentences=5), trl_micro_batch=8)
 
 
 def long():
-    return Workload(_config(32, 704, 8), _stories(63), 2)
+    config = _config(max_tokens=32, max_seq_len=704, max_steps=8)
+    return Workload(config, _stories(sentences=63), trl_micro_batch=2)
 
 
 def grade_school(data_dir):
-    return Workload(_config(128, 512, 8), _examples_of(gsm8k.load_environment(data_dir)), 4)
+    config = _config(max_tokens=128, max_seq_len=512, max_steps=8)
+    return Workload(config, _examples_of(gsm8k.load_environment(data_dir)), trl_micro_batch=4)
 
 
 def quickstart():
-    return Workload(QUICKSTART, _examples_of(one_word.load_environment()), 16)
+    return Workload(QUICKSTART, _examples_of(one_word.load_environment()), trl_micro_batch=16)
