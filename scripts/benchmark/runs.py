@@ -111,7 +111,7 @@ def _peak_of(process):
     command = process.cmdline()
     service = ""
     if "rl_core.start" in command:
-        module = command[-2]  # python -m rl_core.start MODULE LAUNCH_FILE
+        module = command[command.index("rl_core.start") + 1]  # such as "trainer" or "inference.embedded"
         service, _, _ = module.partition(".")
     status = Path(f"/proc/{process.pid}/status").read_text()
     kibibytes = int(re.search(r"VmHWM:\s*(\d+)", status)[1])
