@@ -9,7 +9,7 @@ from rl_core.config.section import Count, Section, Text, Texts, conflict
 SLURM_TIME = r"^(\d+-)?\d+(:\d+){0,2}$"  # MINUTES, HOURS:MM:SS or DAYS-HH:MM:SS
 
 
-class Trainer(Section):
+class TrainerSettings(Section):
     ranks: Count | None = None
     """The number of FSDP2 processes on each machine, one for each GPU. Unset: as `rl plan` shows."""
     machines: int = Field(0, ge=0, le=1024)

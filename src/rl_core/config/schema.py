@@ -9,7 +9,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 
 from rl_core import secrets
 from rl_core.config.evals import Eval, EvalEnv
-from rl_core.config.hardware import Inference, K8s, Slurm, Trainer
+from rl_core.config.hardware import Inference, K8s, Slurm, TrainerSettings
 from rl_core.config.rollouts import Buffer, Env, Sampling
 from rl_core.config.section import Count, Text, Texts, conflict
 from rl_core.config.sft import Sft
@@ -87,7 +87,7 @@ class Config(BaseSettings):
     loss: Loss = Loss()
     advantage: Advantage = Advantage()
     optimizer: Optimizer = Optimizer()
-    trainer: Trainer = Trainer()
+    trainer: TrainerSettings = TrainerSettings()
     inference: Inference = Inference()
     wandb: Wandb | None = None
     buffer: Buffer | None = None
