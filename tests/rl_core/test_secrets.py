@@ -10,7 +10,8 @@ from rl_core.run.folder import claim
 
 
 def test_a_secret_is_hidden_also_as_repr_and_json_write_it(monkeypatch):
-    monkeypatch.setenv("DB_PASSWORD", value := 'hunter2\\x"é')
+    value = 'hunter2\\x"é'
+    monkeypatch.setenv("DB_PASSWORD", value)
     monkeypatch.setenv(secrets.NAMES, "DB_PASSWORD")
     assert secrets.redact([value, repr(value), json.dumps(value)]) == [
         "[DB_PASSWORD]",
@@ -69,7 +70,8 @@ def test_a_stored_config_names_a_secret_and_looks_it_up_again(monkeypatch, tmp_p
 
 def test_a_key_that_was_typed_into_the_config_is_private_and_is_in_no_checkpoint(tmp_path):
     args = {"api_key": "typed-key-123", "url": "https://me:typed123@host/v1"}
-    with claim(config := Config(model="m", env=[{"id": "e", "args": args}], output_dir=str(tmp_path))) as run:
+    config = Config(model="m", env=[{"id": "e", "args": args}], output_dir=str(tmp_path))
+    with claim(config) as run:
         assert (run.read_config().env[0].args, run.config.stat().st_mode & 0o77) == (args, 0)
     assert "123" not in config.model_copy(update={"output_dir": None}).to_toml(to_pass_on=True)
 

@@ -64,8 +64,8 @@ async def test_a_reply_that_the_prompt_begins_is_read_with_its_beginning(load):
 async def test_a_judge_grades_and_one_that_evades_is_an_error(load):
     async def judge(request):
         text = (await request.json())["messages"][0]["content"]
-        said = json.loads(text[text.index("{") : text.rindex("}") + 1])["reply"]
-        return web.json_response({"choices": [{"message": {"role": "assistant", "content": said}}]})
+        reply = json.loads(text[text.index("{") : text.rindex("}") + 1])["reply"]
+        return web.json_response({"choices": [{"message": {"role": "assistant", "content": reply}}]})
 
     app = web.Application()
     app.router.add_post("/v1/chat/completions", judge)

@@ -47,8 +47,9 @@ def test_wordle_marks_a_repeated_letter_only_as_often_as_it_occurs(guess, secret
 @pytest.mark.parametrize("row", range(3))
 async def test_wordle(row):
     def deduce(messages):
-        told = [each["content"].replace(" ", "").split("\n")[:2] for each in messages[1:] if each["role"] == "user"]
-        return f"<guess>{next(w for w in WORDS if all(wordle.marks(g, w) == m for g, m in told))}</guess>"
+        feedback = [each["content"].replace(" ", "").split("\n")[:2] for each in messages[1:] if each["role"] == "user"]
+        possible = (word for word in WORDS if all(wordle.marks(guess, word) == marks for guess, marks in feedback))
+        return f"<guess>{next(possible)}</guess>"
 
     won, wrong, silent = await play(
         wordle.load_environment(), [deduce] * 6, ["<guess>aeiot</guess>"] * 6, ["hm"] * 6, row=row

@@ -33,7 +33,8 @@ async def test_a_player_who_programs_earns_full_reward_on_every_kind_of_problem(
 
     def program(messages):
         question = messages[-1]["content"]
-        kinds.add(kind := next(word for word in PROGRAMS if word in question))
+        kind = next(word for word in PROGRAMS if word in question)
+        kinds.add(kind)
         return call("python", code=f"n = {list(map(int, re.findall('[0-9]+', question)))}\n{PROGRAMS[kind]}")
 
     environment = math_python.load_environment(difficulty="all")

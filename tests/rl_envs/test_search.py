@@ -15,8 +15,10 @@ def encoder(tmp_path_factory):
     """With no layers and no positions, a text's embedding is the mean of its bytes'."""
     torch.manual_seed(0)
     model = AutoModel.from_config(AutoConfig.for_model("llama", **models.TINY | {"num_hidden_layers": 0}))
-    model.save_pretrained(folder := tmp_path_factory.mktemp("encoder"))
-    (tokenizer := models.tokenizer()).pad_token = "<|im_end|>"
+    folder = tmp_path_factory.mktemp("encoder")
+    model.save_pretrained(folder)
+    tokenizer = models.tokenizer()
+    tokenizer.pad_token = "<|im_end|>"
     tokenizer.save_pretrained(folder)
     return str(folder)
 

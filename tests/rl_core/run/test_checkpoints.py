@@ -16,7 +16,8 @@ def run(tmp_path):
     config = Config(model="m", env=[{"id": "a"}, {"id": "b"}], eval={}, output_dir=str(tmp_path))
     with claim(config) as folder:
         for step in (2, 4, 10):
-            (made := files.partial(folder.checkpoint(step))).mkdir()
+            made = files.partial(folder.checkpoint(step))
+            made.mkdir()
             (made / "adapter_model.safetensors").write_bytes(random.Random(step).randbytes(500))
             checkpoints.commit(folder.checkpoint(step), step, checkpoints.BaseIdentity("m", "0"), config)
         files.partial(folder.checkpoint(12)).mkdir()

@@ -18,7 +18,7 @@ USER, REPLY = {"role": "user", "content": "Hi"}, {"role": "assistant", "content"
 
 @pytest.fixture
 def load(tmp_path):
-    """Writes text, bytes, or rows as JSONL. `load.told` has what the user was told."""
+    """Writes text, bytes, or rows as JSONL. `load.notices` has what the user was told."""
 
     def load(data, name="data.csv", rule=splits.BY_ROW, **args):
         if isinstance(data, list):
@@ -26,11 +26,11 @@ def load(tmp_path):
         if data is not None:
             (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
         context = contextvars.copy_context()
-        context.run(_notes.LISTENER.set, _notes.Listener(load.told.append, load.told.append))
+        context.run(_notes.LISTENER.set, _notes.Listener(load.notices.append, load.notices.append))
         context.run(splits.RULE.set, rule)
         return context.run(load_environment, str(tmp_path / name), **{"eval_fraction": 0.0} | args)
 
-    load.told = []
+    load.notices = []
     return load
 
 
@@ -157,7 +157,7 @@ def test_the_common_layouts_need_no_settings(data, args, expected, load):
 )
 def test_any_other_column_stays_out_of_the_prompt_and_is_named(data, column, load):
     assert "\n" not in pairs(load(data).dataset)[0][0]
-    assert f'does not see these columns: "{column}"' in load.told[0]
+    assert f'does not see these columns: "{column}"' in load.notices[0]
 
 
 def test_stray_quotes_in_a_tsv_swallow_no_row(load):
