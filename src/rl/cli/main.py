@@ -24,7 +24,7 @@ ROOT_OPTIONS = [*HELP_OPTIONS, "--version"]
 
 
 class LazyCommand(NamedTuple):
-    address: str  # "module:name" under rl.cli
+    address: str  # "module:name" under rl.cli.commands
     summary: str  # its line in `rl --help`
 
 
@@ -55,7 +55,7 @@ COMMANDS = {
 
 
 def _load(command: LazyCommand) -> click.Command:
-    return pkgutil.resolve_name(f"rl.cli.{command.address}")
+    return pkgutil.resolve_name(f"rl.cli.commands.{command.address}")
 
 
 class CommandTree(click.Group):

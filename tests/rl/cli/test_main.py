@@ -31,8 +31,8 @@ def test_help_names_every_exit_status(capsys):
 def test_help_imports_no_launcher_no_torch_and_no_other_command():
     code = "import sys; from rl.cli.main import run; run(['--help']); print(*sys.modules, file=sys.stderr)"
     imported = rl(command=[sys.executable, "-c", code]).stderr.split()
-    assert "rl.cli.train" in imported
-    assert not {"torch", "rl.launch.launcher", "rl.cli.eval", "aiohttp", "huggingface_hub"} & set(imported)
+    assert "rl.cli.commands.train" in imported
+    assert not {"torch", "rl.launch.launcher", "rl.cli.commands.eval", "aiohttp", "huggingface_hub"} & set(imported)
 
 
 @pytest.mark.parametrize("words", [*main.COMMANDS, "env init", "env install", "loss check", "loss replay"])

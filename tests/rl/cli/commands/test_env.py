@@ -11,7 +11,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from rl.cli.env import install
+from rl.cli.commands.env import install
 from rl_core.errors import InputError, RunError
 
 pytestmark = pytest.mark.skipif(not shutil.which("uv"), reason="it installs with uv")
