@@ -1,4 +1,4 @@
-"""The real orchestrator and workers, between a server and a trainer that take no time and hold no model."""
+"""Runs the real orchestrator and workers, between a server and a trainer that take no time and hold no model."""
 
 import asyncio
 import random
@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,11 +25,16 @@ from rl_core.sizes import Sizes
 from support.runs import rows
 
 END = 257  # of rl_checks.models' tokenizer, whose first 94 ids are the printable characters from "!"
+DEFAULT_SETTINGS = {"max_steps": 4, "batch_size": 16, "rollouts_per_example": 4, "eval": {"num_examples": 0}}
+# Server and trainer give every token these logprobs, so the weight-sync check passes.
+LOGPROB = -1.0
+PROBE_LOGPROB = -2.0
 
 
 def digits(body):
-    """Eight random digits."""
-    return [ord(each) - ord("!") for each in random.Random(body["seed"]).choices("0123456789", k=8)] + [END]
+    """Returns the ids of eight random digits, and the end of the turn."""
+    characters = random.Random(body["seed"]).choices("0123456789", k=8)
+    return [ord(character) - ord("!") for character in characters] + [END]
 
 
 @dataclass
@@ -46,49 +51,47 @@ class Result:
 async def orchestrate(
     folder, model, reply=digits, on_step=lambda step, process: None, dry_run=False, resume=0, **settings
 ):
-    """`reply` gives the sampled ids for a request's body. `resume` is the step of a checkpoint."""
-    defaults = {"max_steps": 4, "batch_size": 16, "rollouts_per_example": 4, "eval": {"num_examples": 0}}
-    settings = {key: value for key, value in (defaults | settings).items() if value is not None}
+    """Runs the orchestrator to its end. A setting of None removes a default one.
+
+    `reply` gives the sampled ids for a request's body. `resume` is the step of a checkpoint.
+    """
+    settings = {key: value for key, value in (DEFAULT_SETTINGS | settings).items() if value is not None}
     config = Config(model=str(model), output_dir=str(folder / "run"), **settings)
-    loaded, requests = set(), 0
-
-    async def complete(request):
-        nonlocal requests
-        requests, body = requests + 1, msgspec.json.decode(await request.read())
-        assert body["model"] in loaded
-        ids = (digits if body["ignore_eos"] else reply)(body)[: body["max_tokens"]]
-        logprobs = {"token_logprobs": [-2.0 if "probe" in body["model"] else -1.0] * len(ids)}
-        choice = {"token_ids": ids, "logprobs": logprobs, "finish_reason": "stop" if ids[-1] == END else "length"}
-        return web.Response(body=msgspec.json.encode({"choices": [choice]}))
-
-    async def manage(request):
-        if request.method == "POST":
-            (loaded.discard if "unload" in request.path else loaded.add)((await request.json())["lora_name"])
-        return web.json_response({"data": [{"id": name} for name in ["base", *loaded]]})
-
+    server = InstantServer(reply)
     with tempfile.TemporaryDirectory() as sockets, _reopen(config, resume) if resume else claim(config) as run:
-        where = str(run.path), str(model), sockets, {"inference": f"{sockets}/inference"}
-        launch = Launch(*where, "cpu", "cpu", "float32", Sizes(), dry_run, step=resume)
+        address = f"{sockets}/inference"
+        launch = Launch(
+            run_dir=str(run.path),
+            model_dir=str(model),
+            socket_dir=sockets,
+            servers={"inference": address},
+            inference_device="cpu",
+            trainer_device="cpu",
+            dtype="float32",
+            sizes=Sizes(),
+            dry_run=dry_run,
+            step=resume,
+        )
         launch.save()
-        app = web.Application()
-        app.add_routes([web.post("/v1/completions", complete), web.route("*", "/{other:.*}", manage)])
-        runner = web.AppRunner(app, access_log=None)
-        await runner.setup()
-        await web.UnixSite(runner, launch.servers["inference"], backlog=2048).start()
-        with run.log("orchestrator").open("wb") as log:
-            process = await asyncio.create_subprocess_exec(
-                sys.executable, "-m", "orchestrator", launch.file, stdout=log, stderr=subprocess.STDOUT
-            )
-        trainer = asyncio.create_task(_train(launch, lambda step: on_step(step, process)))
-        try:
-            status = await process.wait()
-        finally:
-            if process.returncode is None:
-                process.terminate()
-            trainer.cancel()
-            await runner.cleanup()
+        async with server.listening(address):
+            status = await _run_with_trainer(launch, on_step)
     said = "\n".join(event["text"] for event in rows(run.events) if event["kind"] != "status")
-    return Result(status, run.path, said, requests)
+    return Result(status, run.path, said, server.requests)
+
+
+async def _run_with_trainer(launch, on_step):
+    """Returns the orchestrator's exit status."""
+    with launch.folder.log("orchestrator").open("wb") as log:
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, "-m", "orchestrator", launch.file, stdout=log, stderr=subprocess.STDOUT
+        )
+    trainer = asyncio.create_task(InstantTrainer(launch, lambda step: on_step(step, process)).run())
+    try:
+        return await process.wait()
+    finally:
+        if process.returncode is None:
+            process.terminate()
+        trainer.cancel()
 
 
 @contextmanager
@@ -100,37 +103,102 @@ def _reopen(config, step):
     yield run
 
 
-async def _train(launch, on_step):
-    def publish(version, label="policy"):
+class InstantServer:
+    """Answers vLLM's routes, and samples whatever `reply` says."""
+
+    def __init__(self, reply):
+        self.requests = 0
+        self._reply = reply
+        self._adapters = set()
+
+    @asynccontextmanager
+    async def listening(self, address):
+        app = web.Application()
+        app.add_routes([web.post("/v1/completions", self._complete), web.route("*", "/{other:.*}", self._manage)])
+        runner = web.AppRunner(app, access_log=None)
+        await runner.setup()
+        await web.UnixSite(runner, address, backlog=2048).start()
+        try:
+            yield
+        finally:
+            await runner.cleanup()
+
+    async def _complete(self, request):
+        self.requests += 1
+        body = msgspec.json.decode(await request.read())
+        assert body["model"] in self._adapters
+        is_weight_sync_check = body["ignore_eos"]
+        ids = digits(body) if is_weight_sync_check else self._reply(body)
+        ids = ids[: body["max_tokens"]]
+        logprob = PROBE_LOGPROB if "probe" in body["model"] else LOGPROB
+        choice = {
+            "token_ids": ids,
+            "logprobs": {"token_logprobs": [logprob] * len(ids)},
+            "finish_reason": "stop" if ids[-1] == END else "length",
+        }
+        return web.Response(body=msgspec.json.encode({"choices": [choice]}))
+
+    async def _manage(self, request):
+        """Loads and unloads adapters, and answers every route with the list of models."""
+        if request.method == "POST":
+            name = (await request.json())["lora_name"]
+            if "unload" in request.path:
+                self._adapters.discard(name)
+            else:
+                self._adapters.add(name)
+        return web.json_response({"data": [{"id": name} for name in ["base", *self._adapters]]})
+
+
+class InstantTrainer:
+    """Follows the trainer's side of the protocol, and writes empty adapters."""
+
+    def __init__(self, launch, on_step):
+        self._launch = launch
+        self._on_step = on_step
+
+    async def run(self):
+        context = zmq.asyncio.Context.instance()
+        with context.socket(zmq.DEALER) as requests, context.socket(zmq.DEALER) as steps:
+            requests.linger = steps.linger = 1000
+            steps.connect(self._launch.address("steps"))
+            requests.connect(self._launch.address("trainer"))
+            await self._pass_weight_sync_check(requests)
+            await self._train(requests, steps)
+
+    async def _pass_weight_sync_check(self, requests):
+        step = self._launch.step
+        await requests.send(encode(Ready(self._publish(step), self._publish(step, "probe"))))
+        samples = decode(await requests.recv(), ProbeSamples)
+        tokens = sum(len(turn.sampled_ids) for turn in samples.turns)
+        await requests.send(encode(ProbeScores([LOGPROB] * tokens, [PROBE_LOGPROB] * tokens)))
+
+    async def _train(self, requests, steps):
+        step = saved_step = self._launch.step
+        while True:
+            batch = decode(await requests.recv(), TrainBatch | Finish)
+            if isinstance(batch, Finish):
+                break
+            step = batch.step
+            await steps.send(encode(StepDone(self._publish(step), {"entropy": 1.0})))
+            if batch.checkpoint:
+                await self._save(step, steps)
+                saved_step = step
+            self._on_step(step)
+        if saved_step < step:
+            await self._save(step, steps)
+        await steps.send(encode(Finish()))
+
+    def _publish(self, version, label="policy"):
         name = f"{label}-{version}-{uuid.uuid4().hex}"
-        write_adapter(launch.folder.weights / name)
+        _write_empty_adapter(self._launch.folder.weights / name)
         return Weights(name, version)
 
-    def write_adapter(folder):
-        folder.mkdir()
-        for name in ("adapter_config.json", "adapter_model.safetensors"):
-            (folder / name).touch()
-
-    async def save():
-        write_adapter(files.partial(launch.folder.checkpoint(step)))
+    async def _save(self, step, steps):
+        _write_empty_adapter(files.partial(self._launch.folder.checkpoint(step)))
         await steps.send(encode(Saved(step)))
-        return step
 
-    step = saved = launch.step
 
-    context = zmq.asyncio.Context.instance()
-    with context.socket(zmq.DEALER) as socket, context.socket(zmq.DEALER) as steps:
-        socket.linger = steps.linger = 1000
-        steps.connect(launch.address("steps"))
-        socket.connect(launch.address("trainer"))
-        await socket.send(encode(Ready(publish(step), publish(step, "probe"))))
-        tokens = sum(len(turn.sampled_ids) for turn in decode(await socket.recv(), ProbeSamples).turns)
-        await socket.send(encode(ProbeScores([-1.0] * tokens, [-2.0] * tokens)))
-        while isinstance(batch := decode(await socket.recv(), TrainBatch | Finish), TrainBatch):
-            await steps.send(encode(StepDone(publish(batch.step), {"entropy": 1.0})))
-            step = batch.step
-            saved = await save() if batch.checkpoint else saved
-            on_step(step)
-        if saved < step:
-            await save()
-        await steps.send(encode(Finish()))
+def _write_empty_adapter(folder):
+    folder.mkdir()
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (folder / name).touch()

@@ -229,7 +229,7 @@ class Replica:
         """Returns how many tokens the server has sampled so far, or None if it does not answer."""
         try:
             async with asyncio.timeout(POLL_TIMEOUT_SECONDS):
-                tokens, _requests = await self._client.activity()
+                activity = await self._client.activity()
         except (InferenceError, TimeoutError):
             return None
-        return tokens
+        return activity.sampled_tokens

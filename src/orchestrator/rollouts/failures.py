@@ -50,6 +50,8 @@ class FailureCounter:
     def _report(self, group: Group, failure: Failure) -> None:
         where = f'env "{group.env}", example {group.example_id}'
         logger.error("%s: %s\n%s", where, failure.error, failure.details)
-        topic = group.env + re.sub(r"\d+", "", failure.error.partition(": ")[0])
+        # Errors that differ only in their numbers, or in the detail after the colon, are one warning that repeats.
+        headline, _, _ = failure.error.partition(": ")
+        topic = group.env + re.sub(r"\d+", "", headline)
         fate = "failed, which counts against it" if failure.blame == "model" else "met an outage, and is left out"
         self._reporter.warn(f"{where}: a rollout {fate}: {failure.error}", topic)

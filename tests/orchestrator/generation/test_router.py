@@ -14,7 +14,7 @@ from orchestrator.generation.serving import AdapterServing, FullWeightServing
 from orchestrator.generation.versions import Versions
 from rl_core.config import Sampling
 from rl_core.messages import Turn, Weights
-from rl_core.network.client import InferenceError, ServerLost
+from rl_core.network.client import InferenceError, ServerActivity, ServerLost
 
 
 class FakeServer:
@@ -51,7 +51,7 @@ class FakeServer:
 
     async def activity(self):
         await self._answer()
-        return len(self.groups), 0
+        return ServerActivity(len(self.groups), 0)
 
     async def load_adapter(self, name, path):
         await self._answer(self.load_seconds)
