@@ -15,7 +15,7 @@ from orchestrator.evals.sampling import choose_eval_sampling
 from orchestrator.generation.chat_template import ChatTemplate
 from orchestrator.generation.router import Router
 from orchestrator.generation.sampler import Sampler
-from orchestrator.generation.serving import AdapterServing, FullWeightServing
+from orchestrator.generation.serving import FullModelServing, LoraServing
 from orchestrator.generation.weight_sync_check import check_weight_sync
 from orchestrator.loop import RlLoop
 from orchestrator.metrics.health import HealthMonitor
@@ -84,7 +84,7 @@ async def start_rollouts(startup: Startup, trainer: TrainerClient, chat: ChatTem
     """Starts the environments, and gets the trainer's first weights onto the inference servers."""
     config = startup.config
     launch = startup.launch
-    router = await startup.connect_router(AdapterServing() if config.lora.enabled else FullWeightServing())
+    router = await startup.connect_router(LoraServing() if config.lora.enabled else FullModelServing())
     environments = await startup.start_environments(config.env)
     ready = await load_first_version(router, trainer, chat, startup.reporter)
 

@@ -1,4 +1,4 @@
-"""Tiny mixtures of experts, through the real command. Each run passes the start-up proof, or it would fail."""
+"""Tiny mixtures of experts, through the real command. Each run passes the weight-sync check, or it would fail."""
 
 import os
 from pathlib import Path

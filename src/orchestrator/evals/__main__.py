@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from orchestrator.evals.plan import eval_plans
 from orchestrator.evals.runner import Evaluator, GenerateTurn
 from orchestrator.generation.chat_template import import_transformers_without_torch
-from orchestrator.generation.serving import BASE, AdapterServing
+from orchestrator.generation.serving import BASE, LoraServing
 from orchestrator.generation.weight_sync_check import adapter_has_effect
 from orchestrator.startup import Startup
 from rl_core.config import Config
@@ -46,7 +46,7 @@ async def connect_inference_server(startup: Startup) -> GenerateTurn:
     """Waits for the server, and has it load the adapter that is to be evaluated, if there is one."""
     import_transformers_without_torch()
     chat = startup.load_chat_template()
-    router = await startup.connect_router(AdapterServing())
+    router = await startup.connect_router(LoraServing())
     await router.wait_until_up()
 
     weights = BASE

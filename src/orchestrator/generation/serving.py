@@ -59,7 +59,7 @@ class WeightServing(ABC):
         """Keeps a server that was silent from rejoining on /health alone, which stays green while vLLM hangs."""
 
 
-class AdapterServing(WeightServing):
+class LoraServing(WeightServing):
     """Serves LoRA. A server holds every live version as an adapter, so a request gets the version that it asks for."""
 
     noun = "adapters"
@@ -90,7 +90,7 @@ class AdapterServing(WeightServing):
         await client.sample(BASE, [1], Sampling(max_tokens=1), 0, served_as=base_name)
 
 
-class FullWeightServing(WeightServing):
+class FullModelServing(WeightServing):
     """Serves a full fine-tune. A server holds one version: the first that is pinned, or else the newest."""
 
     noun = "weights"

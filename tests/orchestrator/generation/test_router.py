@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator.generation.replica import SampleRequest
 from orchestrator.generation.router import Router
-from orchestrator.generation.serving import AdapterServing, FullWeightServing
+from orchestrator.generation.serving import FullModelServing, LoraServing
 from orchestrator.generation.versions import Versions
 from rl_core.config import Sampling
 from rl_core.messages import Turn, Weights
@@ -116,7 +116,7 @@ def connect(tmp_path, monkeypatch):
         monkeypatch.setattr(f"orchestrator.generation.{name}", seconds)
 
     @asynccontextmanager
-    async def connect(count, serving=AdapterServing):
+    async def connect(count, serving=LoraServing):
         pool = FakePool(tmp_path, count, serving())
         by_address = {server.address: server for server in pool.servers}
         monkeypatch.setattr("orchestrator.generation.router.InferenceClient", by_address.get)
@@ -127,7 +127,7 @@ def connect(tmp_path, monkeypatch):
     return connect
 
 
-@pytest.mark.parametrize("serving", [AdapterServing, FullWeightServing])
+@pytest.mark.parametrize("serving", [LoraServing, FullModelServing])
 @pytest.mark.parametrize("seed", range(3))
 async def test_groups_keep_a_replica_that_has_their_version_and_load_is_even(seed, serving, connect):
     rng = random.Random(seed)
@@ -218,7 +218,7 @@ async def test_weights_that_the_only_server_keeps_refusing_end_the_run(connect):
 
 
 async def test_full_weights_stay_at_a_pinned_version_and_training_waits(connect):
-    async with connect(2, FullWeightServing) as pool:
+    async with connect(2, FullModelServing) as pool:
         evaluated = pool.publish(5)
         with pool.router.pin(evaluated):
             pool.publish(6)

@@ -9,7 +9,7 @@ import pytest
 from orchestrator.generation.chat_template import ChatTemplate
 from orchestrator.generation.router import Router
 from orchestrator.generation.sampler import Sampler
-from orchestrator.generation.serving import BASE, AdapterServing
+from orchestrator.generation.serving import BASE, LoraServing
 from orchestrator.generation.versions import Versions
 from orchestrator.worker.protocol import TurnRequest
 from rl_core.config import Sampling
@@ -22,7 +22,7 @@ async def ask(server, tiny):
     """ask(letters) samples an answer to a prompt of so many letters, within 64 tokens."""
     warnings = []
     reporter = SimpleNamespace(warn=warnings.append, write=print)
-    router = Router(Versions(None, AdapterServing()), reporter)
+    router = Router(Versions(None, LoraServing()), reporter)
     with suppress(asyncio.CancelledError):
         discovery = asyncio.create_task(router._discover(lambda: [server]))
         sampler = Sampler(router, ChatTemplate(str(tiny())), reporter, Sampling(max_tokens=8), 64, 0, BASE)

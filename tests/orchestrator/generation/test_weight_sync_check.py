@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.generation.serving import AdapterServing, FullWeightServing
+from orchestrator.generation.serving import FullModelServing, LoraServing
 from orchestrator.generation.weight_sync_check import compare
 from rl_core.errors import RunError
 from rl_core.messages import ProbeScores, Turn
@@ -14,7 +14,7 @@ def agreement(plain, probed):
 
 def test_rounding_passes():
     rounded = agreement(-1.03, -2.45)
-    rounded.check(AdapterServing())
+    rounded.check(LoraServing())
     assert (rounded.noise, rounded.error, rounded.effect) == pytest.approx((0.03, 0.05, 0.5))
 
 
@@ -29,9 +29,9 @@ def test_rounding_passes():
 )
 def test_a_server_that_samples_other_weights_is_caught(plain, probed, message):
     with pytest.raises(RunError, match=message):
-        agreement(plain, probed).check(AdapterServing())
+        agreement(plain, probed).check(LoraServing())
 
 
 def test_the_advice_suits_a_full_fine_tune():
     with pytest.raises(RunError, match=r"does not apply weights .* may not reload all layers of this model: use LoRA"):
-        agreement(-1.0, -2.0).check(FullWeightServing())
+        agreement(-1.0, -2.0).check(FullModelServing())
