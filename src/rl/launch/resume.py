@@ -1,9 +1,7 @@
 """Finds the run that `--resume` means, and decides whether it can go on with the settings given."""
 
 import glob
-import re
 import tomllib
-from itertools import pairwise
 from pathlib import Path
 
 from rl_core import files
@@ -15,43 +13,18 @@ from rl_core.run.checkpoints import Checkpoint
 from rl_core.run.folder import RunFolder, run_name
 
 ADAPTER_SHAPE = ("lora.enabled", "lora.r", "lora.alpha", "lora.target_modules")
-SAME_RUN = {"max_steps", "trainer.distributed"}  # differences that do not suggest another experiment
-WHERE_IT_RUNS = (
-    "device",
-    "env_file",
-    "trainer",
-    "inference",
-    "wandb",
-    "slurm",
-    "k8s",
-)  # a config file decides these anew
-
-
-def with_run_config(arguments: list[str]) -> list[str]:
-    """`--resume RUN` and `@ RUN/config.toml --resume` both mean that run, with the settings that it has stored."""
-    at = arguments.index("--resume")
-    named = [word for word in arguments[at + 1 : at + 2] if not word.startswith(("@", "--"))]
-    rest = [word for word in arguments[:at] + arguments[at + 1 + len(named) :] if word != "--resume"]
-    words = [part for word in rest for part in re.split(r"(?<=^@)(?=.)|(?<=^--output[-_]dir)=", word)]
-    given = {flag.replace("_", "-"): value for flag, value in pairwise(words)}
-    beside = Path(given.get("@", "")).expanduser()
-    stored = [beside.parent] if beside.name == "config.toml" and RunFolder(beside.parent).is_run else []
-    if named and Path(given.get("--output-dir", named[0])).resolve() != Path(named[0]).resolve():
-        raise InputError(f"a run resumes in its own folder. For a new one with its weights: --start-from {named[0]}")
-    if not (run := next(iter([*named, *filter(None, [given.get("--output-dir")]), *stored]), None)):
-        if "@" not in given:
-            raise InputError("name the run to continue, as in: rl --resume outputs/RUN, or: rl @ FILE --resume")
-        return rest
-    folder = _existing(Path(run).expanduser())
-    return [*["@", str(folder.config)] * ("@" not in given), *rest, f"--output-dir={folder.path}"]
+SAME_RUN = {"max_steps", "trainer.ranks"}  # differences that do not suggest another experiment
+# A config file decides these anew, since they say where a run goes and not what it learns.
+WHERE_IT_RUNS = ("device", "env_file", "trainer", "inference", "wandb", "slurm", "k8s")
+DATE = "[0-9]" * 8  # as a glob
 
 
 def find_run(config: Config) -> RunFolder:
     """Without output_dir, it is the newest run under outputs/ that has these settings."""
     if config.output_dir:
         return _existing(Path(config.output_dir).expanduser())
-    stamps = Path("outputs").glob(f"{glob.escape(run_name(config))}-{'[0-9]' * 8}-*/config.toml")
-    runs = [RunFolder(path.parent) for path in sorted(stamps, reverse=True)]
+    stored_configs = Path("outputs").glob(f"{glob.escape(run_name(config))}-{DATE}-*/config.toml")
+    runs = [RunFolder(path.parent) for path in sorted(stored_configs, reverse=True)]
     runs = [run for run in runs if files.by_step(run.checkpoints) or run.final.exists()]
     if not runs:
         raise InputError(f'nothing to resume: no run named "{run_name(config)}" under outputs/ has a checkpoint.')
@@ -63,12 +36,13 @@ def find_run(config: Config) -> RunFolder:
 
 
 def stored_settings(folder: RunFolder, config: Config) -> ConfigSource:
-    """The run's settings, to lie beneath those of `config`, so that one which nobody names stays as it was."""
+    """Returns the run's settings, to lie beneath those of `config`, so that one which nobody names stays as it was."""
     stored = read_file(folder.config)
     for key in WHERE_IT_RUNS:
         stored.table.pop(key, None)
     for key in ("loss", "advantage"):  # another function has other arguments
-        given, before = getattr(config, key), stored.table.get(key, {})
+        given = getattr(config, key)
+        before = stored.table.get(key, {})
         if "name" in given.model_fields_set and given.name != before.get("name"):
             stored.table[key] = {name: value for name, value in before.items() if name not in ("args", "average")}
     return stored
@@ -108,14 +82,15 @@ def check_settings(checkpoint: Checkpoint, config: Config) -> list[str]:
 
 
 def changes(stored: Config, config: Config, without_credentials: bool = False) -> dict[str, tuple[object, object]]:
-    def settings(config: Config) -> dict[str, object]:
-        flat = flatten(
-            tomllib.loads(config.model_copy(update={"output_dir": None}).to_toml(to_pass_on=without_credentials))
-        )
-        targets = sorted(set(config.lora.target_modules or ["all-linear"]))
-        return flat | {"lora.target_modules": targets}
+    """Returns the old and the new value of each setting that differs, by its dotted key."""
 
-    old, new = settings(stored), settings(config)
+    def settings(config: Config) -> dict[str, object]:
+        text = config.model_copy(update={"output_dir": None}).to_toml(to_pass_on=without_credentials)
+        targets = sorted(set(config.lora.target_modules or ["all-linear"]))
+        return flatten(tomllib.loads(text)) | {"lora.target_modules": targets}
+
+    old = settings(stored)
+    new = settings(config)
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
