@@ -30,7 +30,7 @@ def test_every_file_that_the_pages_name_exists():
 
 def test_no_folder_is_a_heap_and_every_module_says_what_it_is_for():
     files_in_folder = Counter(path.parent for path in MODULES if path.name != "__init__.py")
-    assert [folder for folder, count in files_in_folder.items() if count > 16] == []
+    assert [folder for folder, count in files_in_folder.items() if count > 15] == []
     assert [path for path, module in MODULES.items() if not ast.get_docstring(module)] == []
 
 

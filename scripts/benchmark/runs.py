@@ -18,7 +18,7 @@ from typing import NamedTuple
 import psutil
 import tomli_w
 
-from rl.models.model_info import fetch_folder
+from rl.models.hub import fetch_folder
 from rl.services.commands import KEEP_MEMORY
 
 HERE = Path(__file__).parent

@@ -27,7 +27,7 @@ from orchestrator.schedule import Schedule
 from orchestrator.startup import Startup, run_with_trainer
 from orchestrator.trainer_client import TrainerClient
 from rl_core.config import Config, Sampling
-from rl_core.config.schema import Eval
+from rl_core.config.evals import Eval
 from rl_core.errors import NothingToLearn
 from rl_core.events import Reporter
 from rl_core.launch import Launch

@@ -17,7 +17,7 @@ from rl.jobs.dry_run import dry_run as run_dry
 from rl.jobs.run import Run
 from rl.jobs.submit import check_names, submit
 from rl_core.config import Config
-from rl_core.config.schema import Eval
+from rl_core.config.evals import Eval
 from rl_core.config.sources import ConfigSource, read_file, read_sources
 from rl_core.errors import InputError
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rl_core.config import Lora, Sampling
-from rl_core.config.schema import Loss
+from rl_core.config.training import Loss
 from rl_core.messages import Batch, TrainBatch
 from trainer.gradient import accumulate_gradient
 from trainer.losses.builtin import grpo

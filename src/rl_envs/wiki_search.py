@@ -70,7 +70,7 @@ def _from_files(folder: Path, questions: str) -> _SearchData:
     for example in read_examples(reader, Exact().check):
         question = example.prompt[-1]["content"]
         answers_by_question.setdefault(question, []).extend(example.answers)
-    reader.tell_left_out(LISTENER.get())
+    reader.report_unused_columns(LISTENER.get())
     examples = _shuffled_examples(answers_by_question)
 
     if splits.RULE.get() == splits.DRAWN:

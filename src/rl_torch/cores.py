@@ -26,11 +26,11 @@ class Cores:
         self._this_service = SERVICES.index(service)
         self._other_service = 1 - self._this_service
         self._threads_when_sharing = torch.get_num_threads()
-        self.most = threads_alone or self._threads_when_sharing  # the threads while the other service is idle
+        self.max_threads = threads_alone or self._threads_when_sharing  # the threads while the other service is idle
 
     def follow(self, blocks: Iterable[nn.Module]) -> None:
         """Adjusts the threads after each of these blocks from now on, in forward and in backward passes."""
-        if self.most != self._threads_when_sharing:
+        if self.max_threads != self._threads_when_sharing:
             for block in blocks:
                 block.register_forward_hook(self._after_block)
 
@@ -51,6 +51,6 @@ class Cores:
             hidden.register_hook(lambda gradient: self._adjust_threads())
 
     def _adjust_threads(self) -> None:
-        threads = self._threads_when_sharing if self._busy[self._other_service] else self.most
+        threads = self._threads_when_sharing if self._busy[self._other_service] else self.max_threads
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)

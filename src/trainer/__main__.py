@@ -53,7 +53,7 @@ def set_up(config: Config, launch: Launch, device: torch.device, reporter: Repor
         cores.follow(policy.blocks)
         peak_flops = matmul_rate(device, policy.dtype)
         if device.type == "cpu":
-            peak_flops *= cores.most
+            peak_flops *= cores.max_threads
         publisher = Publisher(policy, config, launch, mode.has_inference)
         mode.handshake(policy, publisher, orchestrator)
         policy.set_dropout(True)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rl_core.config import Config, Sampling
-from rl_core.config.schema import Loss
+from rl_core.config.training import Loss
 from rl_core.events import Reporter
 from rl_core.launch import Launch
 from rl_core.messages import Metrics, ProbeSamples, Ready, TrainRollout, Validation

@@ -109,8 +109,8 @@ async def test_new_weights_apply_to_a_cached_prompt_and_a_request_in_flight_goes
             return asyncio.create_task(client.sample(*asked, ignore_eos=True, served_as=str(tiny())))
 
         await client.replace_weights(first)
-        sampled, spanning = (await client.activity())[0], sample("old", 200)
-        while (await client.activity())[0] == sampled:
+        sampled, spanning = (await client.activity()).sampled_tokens, sample("old", 200)
+        while (await client.activity()).sampled_tokens == sampled:
             await asyncio.sleep(0.005)
         await client.replace_weights(other)
         assert reference.mismatch(reference.load(other), [await sample("new", 8)])[0] < 1e-8

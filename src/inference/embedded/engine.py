@@ -13,7 +13,7 @@ from inference.embedded.lora import AdapterLayers
 from inference.embedded.request import Request
 from inference.embedded.sampler import sample
 from rl_torch.matmul import set_weight
-from rl_torch.stored import Stored
+from rl_torch.model_files import ModelFiles
 
 
 class Runner(Protocol):
@@ -85,7 +85,7 @@ class Engine:
     def replace_weights(self, folder: Path) -> None:
         """Copies new weights in place, so that no second model exists and CUDA graphs stay valid. It is thread-safe."""
         model = self.runner.model
-        with self._weights_lock, Stored(folder) as stored:
+        with self._weights_lock, ModelFiles(folder) as stored:
             for name in model.state_dict():
                 module_name, _, attribute = name.rpartition(".")
                 set_weight(model.get_submodule(module_name), attribute, stored.read(name, model))

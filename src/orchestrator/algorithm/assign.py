@@ -21,9 +21,9 @@ def load_advantage(name: str, args: dict[str, Any], launch: Launch, reporter: Re
     source = PluginSource.find("advantage", name)
     text = launch.saved_source("advantage") or source.read()
     function = bind("advantage", source.load(text), args)
-    was_edited = launch.folder.save_source("advantage", launch.step + 1, text)
-    if was_edited and launch.step:
-        reporter.stage(f"the edited advantage trains from step {launch.step + 1} on")
+    is_new_text = launch.folder.save_source("advantage", launch.step + 1, text)
+    if is_new_text and launch.step:
+        reporter.stage(f"advantage {name} has new source code from step {launch.step + 1} on")
     return partial(_assign, name, function)
 
 

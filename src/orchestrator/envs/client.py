@@ -90,7 +90,7 @@ class EnvClient:
         return RewardScale(loaded.reward_range, loaded.range_is_stated)
 
     @property
-    def sampling(self) -> bool:
+    def waits_for_model(self) -> bool:
         """Returns whether the oldest group is waiting for the model, rather than for the environment."""
         oldest = next(iter(self._attempts.values()), None)
         return oldest is not None and bool(oldest.model_calls)

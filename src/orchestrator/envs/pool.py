@@ -10,7 +10,7 @@ import numpy as np
 from orchestrator.envs.client import EnvClient
 from orchestrator.worker.protocol import Load, Split
 from rl_core.config import Config, Env
-from rl_core.config.schema import EvalEnv
+from rl_core.config.evals import EvalEnv
 from rl_core.events import Reporter
 from rl_core.launch import Launch
 from rl_core.run import history
@@ -23,7 +23,7 @@ MAX_DEFAULT_EVAL_EXAMPLES = 2000
 
 
 @dataclass
-class Evaluated:
+class EnvEval:
     """Describes one environment's eval."""
 
     settings: EvalEnv
@@ -38,7 +38,7 @@ class EnvPool:
     """Holds a run's environments, once they have loaded. One client may be in both lists."""
 
     training: list[EnvClient]
-    evaluated: list[Evaluated]
+    evaluated: list[EnvEval]
 
 
 @dataclass
@@ -116,16 +116,16 @@ def _load_request(plan: _WorkerPlan, config: Config, launch: Launch) -> Load:
 
 def _choose_evals(
     config: Config, training: list[EnvClient], eval_clients: list[EnvClient], launch: Launch, reporter: Reporter
-) -> list[Evaluated]:
+) -> list[EnvEval]:
     configured = zip(config.eval_envs, eval_clients, strict=True)
     if launch.eval_task.split == "train":
-        return [Evaluated(env, client, held_out=False, split="train") for env, client in configured]
+        return [EnvEval(env, client, held_out=False, split="train") for env, client in configured]
     if config.eval:
         return [_configured_eval(env, client, training, reporter) for env, client in configured]
     return _default_evals(config, training, launch, reporter)
 
 
-def _configured_eval(env: EvalEnv, client: EnvClient, training: list[EnvClient], reporter: Reporter) -> Evaluated:
+def _configured_eval(env: EvalEnv, client: EnvClient, training: list[EnvClient], reporter: Reporter) -> EnvEval:
     overlap = _overlap(client, training)
     if overlap.share > MAX_OVERLAP:
         reporter.write(
@@ -133,11 +133,11 @@ def _configured_eval(env: EvalEnv, client: EnvClient, training: list[EnvClient],
             f'env "{env.label}": {overlap.share:.0%} of the eval set is the training set, so evals will flatter a '
             "model trained on it. Give it an eval_dataset, or name a held-out [[eval.env]].",
         )
-        return Evaluated(env, client, held_out=False)
-    return Evaluated(env, client, held_out=True, skipped_rows=overlap.rows)
+        return EnvEval(env, client, held_out=False)
+    return EnvEval(env, client, held_out=True, skipped_rows=overlap.rows)
 
 
-def _default_evals(config: Config, training: list[EnvClient], launch: Launch, reporter: Reporter) -> list[Evaluated]:
+def _default_evals(config: Config, training: list[EnvClient], launch: Launch, reporter: Reporter) -> list[EnvEval]:
     """Returns an eval before and after training for each environment that has held-out examples."""
     affordable = int(config.max_steps * config.batch_size * DEFAULT_EVAL_SHARE / len(training))
     default_count = min(max(affordable, MIN_DEFAULT_EVAL_EXAMPLES), MAX_DEFAULT_EVAL_EXAMPLES)
@@ -155,7 +155,7 @@ def _default_evals(config: Config, training: list[EnvClient], launch: Launch, re
             continue
         count = earlier_counts.get(env.label, default_count)
         settings = EvalEnv(**env.model_dump(), interval=config.max_steps, num_examples=count)
-        evals.append(Evaluated(settings, client, held_out=True, skipped_rows=overlap.rows))
+        evals.append(EnvEval(settings, client, held_out=True, skipped_rows=overlap.rows))
     return evals
 
 

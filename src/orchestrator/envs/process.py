@@ -13,7 +13,7 @@ from typing import Any
 from orchestrator.worker import protocol
 from rl_core.logs import start_logged
 
-WORKER_PACKAGES = ("orchestrator", "rl_core", "rl_envs")
+WORKER_PACKAGES = ("orchestrator", "rl", "rl_core", "rl_envs")  # a bundle may import `rl.SearchEnv`
 POLL_SECONDS = 0.2
 
 

@@ -11,7 +11,7 @@ from orchestrator.evals.runner import Evaluator
 from orchestrator.generation.sampler import Sampler
 from orchestrator.metrics.verdict import EvalReport
 from rl_core.config import Config
-from rl_core.config.schema import Eval
+from rl_core.config.evals import Eval
 from rl_core.errors import RunError
 
 # The baseline takes a batch's worth of groups, within these bounds.

@@ -10,7 +10,7 @@ from orchestrator.evals.runner import Evaluator
 from orchestrator.generation.sampler import Sampler
 from orchestrator.metrics.verdict import EvalReport
 from rl_core.config import Config, Sampling
-from rl_core.config.schema import Eval
+from rl_core.config.evals import Eval
 from rl_core.messages import Weights
 from rl_core.run import history
 

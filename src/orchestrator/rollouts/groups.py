@@ -76,7 +76,7 @@ class GroupCollector:
         oldest = next(iter(self._running.values()))
         environment = self._environments[oldest.env]
         example = f'row {oldest.row} of "{environment.label}"'
-        awaited = "the inference server" if environment.sampling else "the environment"
+        awaited = "the inference server" if environment.waits_for_model else "the environment"
         return f"{len(self._running)} groups; the oldest, {example}, waits for {awaited}"
 
     def position(self) -> DataPosition:

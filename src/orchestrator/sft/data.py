@@ -14,7 +14,8 @@ from rl_core.messages import ChatMessage, Turn
 from rl_core.run import history
 from rl_core.run.folder import RunFolder
 from rl_envs._data.cells import messages_of, text_of
-from rl_envs._data.layouts import COMPLETIONS, Columns, Reader, Row
+from rl_envs._data.columns import COMPLETIONS, Columns
+from rl_envs._data.layouts import Reader, Row
 from rl_envs._data.splits import row_hash
 from rl_envs._data.tables import Table
 from rl_envs._notes import Listener
@@ -71,7 +72,7 @@ def _read_table(settings: Sft, listener: Listener) -> Iterator[SftExample]:
             yield _example_from_row(row, names_completion_column=bool(settings.completion_column))
         except ValueError as error:
             raise ValueError(f"{row.where}: {error}.") from None
-    reader.tell_left_out(listener)
+    reader.report_unused_columns(listener)
 
 
 def _example_from_row(row: Row, names_completion_column: bool) -> SftExample:

@@ -16,7 +16,7 @@ from click.shell_completion import CompletionItem, shell_complete
 from rl.cli.help import DESCRIPTION, describe_settings
 from rl.exit_status import exit_on_error
 from rl_core.errors import InputError, suggest
-from rl_core.network.heartbeat import beating
+from rl_core.network.heartbeat import heartbeat_thread
 
 COMPLETION_VARIABLE = "_RL_COMPLETE"  # the shell sets it when it asks for completions
 HELP_OPTIONS = ["-h", "--help"]
@@ -140,6 +140,6 @@ def run_from_shell() -> None:
     if instruction := os.environ.get(COMPLETION_VARIABLE):
         sys.exit(shell_complete(tree, {}, "rl", COMPLETION_VARIABLE, instruction))
     pulse_file = os.environ.pop("TERCET_PULSE", None)  # Kubernetes' probes look at its age
-    heartbeat = beating(Path(pulse_file).touch) if pulse_file else nullcontext()
+    heartbeat = heartbeat_thread(Path(pulse_file).touch) if pulse_file else nullcontext()
     with exit_on_error(), heartbeat:
         run(sys.argv[1:])

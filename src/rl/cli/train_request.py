@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rl.cli.config_arguments import ConfigArguments
 from rl.config_loading import load_or_refuse
-from rl.launch.resume import find_run, stored_settings
+from rl.launch.resume import find_run, run_to_resume, stored_settings
 from rl_core.config import Config
 from rl_core.config.load import merge_sources
 from rl_core.errors import InputError
@@ -36,7 +36,7 @@ def _config_to_resume(arguments: ConfigArguments, named_run: str) -> Config:
     """Returns the settings that the command line gives, on top of those that the run has stored."""
     path = _run_to_resume(arguments, named_run)
     if path:
-        folder = find_run(Config.model_construct(output_dir=path))
+        folder = run_to_resume(Path(path).expanduser())
         files = arguments.files or [str(folder.config)]
         arguments = ConfigArguments(files, arguments.flags).overridden("output-dir", folder.path)
     elif not arguments.files:

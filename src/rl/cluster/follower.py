@@ -17,7 +17,7 @@ from rl.cluster.network import export_run_key
 from rl.console import RunConsole
 from rl.doctor.findings import enforce
 from rl.doctor.machine import check_machine
-from rl.doctor.preflight import announce, check_inference
+from rl.doctor.preflight import check_inference, check_placement
 from rl.models.model_info import ModelInfo, describe_model, fetch_model, fingerprint
 from rl.planning.devices import find_machine
 from rl.planning.layouts import Role
@@ -35,7 +35,7 @@ from rl_core.network.heartbeat import (
     Heartbeat,
     HeartbeatReader,
     MachineStatus,
-    beating,
+    heartbeat_thread,
     write_heartbeat,
 )
 from rl_core.run.folder import RunFolder
@@ -90,7 +90,7 @@ class Follower:
             self._config = self._folder.read_config()
             self._status = MachineStatus()
             try:
-                with FileLock(self._folder.cluster / f".{self._name}.lock", timeout=0), beating(self._beat):
+                with FileLock(self._folder.cluster / f".{self._name}.lock", timeout=0), heartbeat_thread(self._beat):
                     outcome = self._take_part(desired, make_reconciler)
             except Timeout:
                 raise InputError(f"{self._name} of this run is already running. Give each its own --machine.") from None
@@ -169,7 +169,7 @@ class Follower:
         self._console.say(f"getting {config.model}")
         name = launch.model_dir if Path(launch.model_dir).is_dir() else config.model
         placement = place(config, machine, describe_model(name, config.max_seq_len), self._role)
-        announce(placement, self._console)
+        check_placement(placement, self._console)
         model = fetch_model(name, config.max_seq_len, with_code=config.trust_remote_code)
         if fingerprint(model.folder) != launch.base.fingerprint:
             raise InputError(f"the model in {model.folder} has other weights than on the orchestrator's machine.")

@@ -23,7 +23,7 @@ from rl_core.network.heartbeat import (
     HeartbeatReader,
     IoBytes,
     MachineStatus,
-    beating,
+    heartbeat_thread,
     write_heartbeat,
 )
 from rl_core.run.folder import RunFolder
@@ -37,7 +37,7 @@ def arriving(folder: RunFolder) -> AbstractContextManager[None]:
     if not folder.is_run:
         folder.mark()
     folder.cluster.mkdir(exist_ok=True)
-    return beating(partial(write_heartbeat, folder.cluster / f"{ARRIVAL}.json", Heartbeat()))
+    return heartbeat_thread(partial(write_heartbeat, folder.cluster / f"{ARRIVAL}.json", Heartbeat()))
 
 
 class Leader:
@@ -62,7 +62,7 @@ class Leader:
     @contextmanager
     def leading(self) -> Iterator[Self]:
         """Keeps up the heartbeat, and at the end tells the other machines how the run has ended."""
-        with beating(self._beat):
+        with heartbeat_thread(self._beat):
             outcome, stop_seconds = 1, STOP_SECONDS
             try:
                 yield self

@@ -17,9 +17,9 @@ from rl.compare.runs import Arms, FinishedRun, all_runs_of, stored_settings
 from rl.printing import print_warning
 from rl_core import files
 from rl_core.config import Config
+from rl_core.config.evals import Eval
 from rl_core.config.keys import flatten
 from rl_core.config.load import apply_env_files
-from rl_core.config.schema import Eval
 from rl_core.errors import InputError, NothingToLearn
 from rl_core.plugins import PluginKind, PluginSource, bind, declared_by
 from rl_core.run.folder import RunFolder

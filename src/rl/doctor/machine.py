@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from rl.doctor.cuda import check_compiler, check_driver
 from rl.doctor.findings import Finding
+from rl.doctor.free_space import check_disks, check_shared_memory
 from rl.doctor.nccl import check_all_reduce
-from rl.doctor.room import check_disks, check_shared_memory
 from rl.planning.backend import choose_backend, choose_dtype
 from rl.planning.devices import Gpu, Machine
 from rl.planning.layouts import Role

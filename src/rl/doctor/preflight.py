@@ -84,7 +84,7 @@ def _is_gpu_build(distributions: list[str]) -> bool:
     return set(distributions) == {"vllm"} and "cpu" not in version("vllm")
 
 
-def announce(placement: Placement, view: RunConsole) -> None:
+def check_placement(placement: Placement, view: RunConsole) -> None:
     """Shows the placement, and refuses one that does not fit on its GPUs or whose GPUs cannot talk to each other.
 
     Without a GPU a shortage is a warning: the estimates assume the longest rollouts, and memory may be swapped.

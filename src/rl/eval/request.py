@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from rl_core.config import Config
-from rl_core.config.schema import Eval, EvalEnv
+from rl_core.config.evals import Eval, EvalEnv
 from rl_core.errors import InputError
 
 MAX_ROLLOUTS_PER_EXAMPLE = 4096

@@ -6,14 +6,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from rl.console import RunConsole
-from rl.doctor.preflight import announce, check_inference
+from rl.doctor.preflight import check_inference, check_placement
 from rl.launch.start_services import Assignment, run_services
 from rl.launch.summary import shown
 from rl.models.bases import check_base
 from rl.models.find_weights import StoredAdapter
 from rl.models.model_info import ModelInfo, fetch_model
 from rl.planning.devices import find_machine
-from rl.planning.placement import NOWHERE, place
+from rl.planning.placement import NO_SERVICES, place
 from rl_core.config import Config
 from rl_core.launch import EvalTask
 from rl_core.run import history
@@ -28,12 +28,12 @@ def evaluate_model(
     """Returns a report for each environment of the config's [eval]."""
     console.say(f"evaluating {adapter.folder if adapter else config.model}")
     if task.endpoint:
-        model, placement = NO_MODEL, NOWHERE
+        model, placement = NO_MODEL, NO_SERVICES
     else:
         model = fetch_model(config.model, config.max_seq_len, to_train=False, with_code=config.trust_remote_code)
         placement = place(config, find_machine(), model, "inference")
         check_inference(config, placement, model)
-        announce(placement, console)
+        check_placement(placement, console)
     if adapter:
         check_base(adapter, config.model, model.folder)
         config = config.model_copy(update={"lora": config.lora.model_copy(update={"r": adapter.rank})})

@@ -10,7 +10,7 @@ from rl.cluster.network import Address
 from rl.console import RunConsole
 from rl.doctor.findings import enforce
 from rl.doctor.machine import check_machine
-from rl.doctor.preflight import announce, check_inference, check_interpreters, freezes_experts
+from rl.doctor.preflight import check_inference, check_interpreters, check_placement, freezes_experts
 from rl.launch.resume import check_settings, find_run, nothing_to_resume
 from rl.launch.start_services import Assignment, run_services
 from rl.launch.summary import shown, summarised
@@ -18,7 +18,7 @@ from rl.models.bases import check_base
 from rl.models.find_weights import as_adapter, inherited_split_rule, starting_weights
 from rl.models.model_info import ModelInfo, billions_in_name, describe_model, fetch_model, fingerprint
 from rl.planning.devices import find_machine
-from rl.planning.placement import NOWHERE, Placement, place, usable_gpus
+from rl.planning.placement import NO_SERVICES, Placement, place, usable_gpus
 from rl.supervision.rewind import release_weights, rewind, undone_on_early_failure
 from rl.supervision.stop_signals import interrupt_on_signals
 from rl_core import files
@@ -176,7 +176,7 @@ def _split_rule(config: Config, start_from: str, model: ModelInfo) -> SplitRule:
 
 def _prepare(config: Config, console: RunConsole) -> _Prepared:
     if config.machines:
-        model, placement = _prepare_leader(config, console), NOWHERE  # each other machine places its own service
+        model, placement = _prepare_leader(config, console), NO_SERVICES  # each other machine places its own service
     else:
         model, placement = _prepare_single_machine(config, console)
     base = BaseIdentity(str(model.folder), fingerprint(model.folder), model.multimodal)
@@ -191,7 +191,7 @@ def _prepare_single_machine(config: Config, console: RunConsole) -> tuple[ModelI
     usable_gpus(config, machine, billions_in_name(config.model))
     console.say(f"getting {config.model}")
     placement = place(config, machine, describe_model(config.model, config.max_seq_len))
-    announce(placement, console)
+    check_placement(placement, console)
 
     model = fetch_model(config.model, config.max_seq_len, with_code=config.trust_remote_code)
     check_inference(config, placement, model)
@@ -205,7 +205,7 @@ def _prepare_leader(config: Config, console: RunConsole) -> ModelInfo:
     with arriving(_output_folder(config)):
         console.say(f"getting {config.model}")
         model = fetch_model(config.model, config.max_seq_len, with_code=config.trust_remote_code)
-    check_inference(config, NOWHERE, model)
+    check_inference(config, NO_SERVICES, model)
     return model
 
 

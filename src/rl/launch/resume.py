@@ -22,7 +22,7 @@ DATE = "[0-9]" * 8  # as a glob
 def find_run(config: Config) -> RunFolder:
     """Without output_dir, it is the newest run under outputs/ that has these settings."""
     if config.output_dir:
-        return _existing(Path(config.output_dir).expanduser())
+        return run_to_resume(Path(config.output_dir).expanduser())
     stored_configs = Path("outputs").glob(f"{glob.escape(run_name(config))}-{DATE}-*/config.toml")
     runs = [RunFolder(path.parent) for path in sorted(stored_configs, reverse=True)]
     runs = [run for run in runs if files.by_step(run.checkpoints) or run.final.exists()]
@@ -32,7 +32,7 @@ def find_run(config: Config) -> RunFolder:
     if not same:
         names = ", ".join(str(run.path) for run in runs[:5])
         raise InputError(f"no run has these settings. Say which to continue, as --resume RUN: {names}")
-    return _existing(same[0].path)
+    return run_to_resume(same[0].path)
 
 
 def stored_settings(folder: RunFolder, config: Config) -> ConfigSource:
@@ -94,7 +94,8 @@ def changes(stored: Config, config: Config, without_credentials: bool = False) -
     return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
-def _existing(path: Path) -> RunFolder:
+def run_to_resume(path: Path) -> RunFolder:
+    """Returns the run in this folder, or says what the folder is instead."""
     folder = RunFolder(path.absolute())
     if (path / "checkpoint.json").exists():
         raise InputError(f"{path} is a checkpoint. Resume its run, or start a new one with --start-from {path}")

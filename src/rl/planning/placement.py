@@ -97,7 +97,7 @@ class Placement:
 
 
 # This is the placement of a machine that runs neither service.
-NOWHERE = Placement(
+NO_SERVICES = Placement(
     backend="attached",
     dtype="float32",
     ranks=0,

@@ -11,8 +11,8 @@ from rl.services.processes import Processes, io_bytes_of
 from rl.services.stacks import dump_stacks
 from rl.supervision import server_checks
 from rl.supervision.remote import OtherMachines
-from rl.supervision.server_checks import ServerActivity
 from rl.supervision.watchdog import Progress
+from rl_core.network.client import ServerActivity
 from rl_core.network.heartbeat import IoBytes
 from rl_core.run.folder import RunFolder
 
@@ -32,7 +32,7 @@ class Inspector:
     def progress(self, servers: Mapping[str, str], with_environments: bool) -> Progress:
         self._activity = server_checks.activity_of(servers)
         for name, activity in self._activity.items():
-            self._tokens[name] = activity.tokens
+            self._tokens[name] = activity.sampled_tokens
 
         io_bytes = self._other_machines.io_bytes()
         # A server that is up writes its answers to us, so it is judged by its tokens alone.

@@ -6,19 +6,13 @@ The orchestrator's router and the watchdog can only suspect a server. The machin
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import NamedTuple
 
 from rl_core.config import Sampling
 from rl_core.messages import Weights
-from rl_core.network.client import InferenceClient, InferenceError, ServerLost
+from rl_core.network.client import InferenceClient, InferenceError, ServerActivity, ServerLost
 
 TOKEN_SECONDS = 10
 ACTIVITY_SECONDS = 2
-
-
-class ServerActivity(NamedTuple):
-    tokens: int  # that it has sampled since it started
-    requests: int  # that it has now
 
 
 def is_stuck(address: str) -> bool:
@@ -53,7 +47,7 @@ def activity_of(servers: Mapping[str, str]) -> dict[str, ServerActivity]:
     async def ask(name: str) -> None:
         with suppress(InferenceError, TimeoutError):
             async with asyncio.timeout(ACTIVITY_SECONDS), InferenceClient(servers[name]) as client:
-                activity[name] = ServerActivity(*await client.activity())
+                activity[name] = await client.activity()
 
     async def ask_all() -> None:
         await asyncio.gather(*map(ask, servers))

@@ -19,7 +19,7 @@ from rl.ui.setups import Setup
 from rl_core import files
 from rl_core.errors import InputError
 from rl_core.run.folder import RunFolder
-from rl_envs._data.layouts import Columns
+from rl_envs._data.columns import Columns
 
 
 def folder_of(id: str) -> RunFolder:

@@ -20,7 +20,8 @@ from rl_core.config import Config
 from rl_core.config.sources import ConfigSource
 from rl_core.errors import InputError
 from rl_core.run.folder import run_name
-from rl_envs._data.layouts import Columns, Reader
+from rl_envs._data.columns import Columns
+from rl_envs._data.layouts import Reader
 from rl_envs._data.tables import Table
 
 # The uploads lie here, within a run's bundle or an exported zip.

@@ -13,7 +13,8 @@ from rl.jobs import home
 from rl_core.errors import InputError
 from rl_envs._data import splits, tables
 from rl_envs._data.answers import accepted_answers
-from rl_envs._data.layouts import Columns, Reader
+from rl_envs._data.columns import Columns
+from rl_envs._data.layouts import Reader
 
 MAX_BYTES = 200 * 2**20
 SUFFIXES = {"dataset": tables.SUFFIXES, "document": (".txt", ".md")}

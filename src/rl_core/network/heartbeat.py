@@ -100,7 +100,7 @@ class HeartbeatReader(Generic[Beat]):
 
 
 @contextmanager
-def beating(beat: Callable[[], None]) -> Iterator[None]:
+def heartbeat_thread(beat: Callable[[], None]) -> Iterator[None]:
     """Calls `beat` twice a second from a thread while the block runs, and once more as it ends."""
     ended = threading.Event()
 

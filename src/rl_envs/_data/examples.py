@@ -90,9 +90,9 @@ def load_splits(
             else:
                 train.add(example)
 
-    reader.tell_left_out(LISTENER.get())
+    reader.report_unused_columns(LISTENER.get())
     if eval_reader:
-        eval_reader.tell_left_out(LISTENER.get())
+        eval_reader.report_unused_columns(LISTENER.get())
 
     if not train.size:  # a file of a few rows may fall wholly on one side
         return held_out.dataset(), None

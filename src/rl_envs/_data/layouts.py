@@ -85,7 +85,7 @@ class Reader:
         if self.left_out and not self._user_chose_the_prompt:
             self._check_prompts_differ(first_rows)
 
-    def tell_left_out(self, listener: Listener) -> None:
+    def report_unused_columns(self, listener: Listener) -> None:
         """Names the unused columns. That is a warning only if the prompt may lack something by accident."""
         if not self.left_out:
             return

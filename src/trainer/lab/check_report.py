@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from rl_core.config.schema import Loss
+from rl_core.config.training import Loss
 from rl_core.errors import InputError
 from rl_core.plugins import PluginSource
 from trainer.lab.loss_names import parse_loss

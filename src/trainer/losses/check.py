@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rl_core.config.schema import Loss
+from rl_core.config.training import Loss
 from rl_core.errors import InputError
 from rl_core.plugins import PluginSource, explain
 from trainer.losses import LossBatch

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl_core.config.schema import Loss
+from rl_core.config.training import Loss
 from rl_core.errors import InputError
 from rl_core.plugins import Need, bind, declared_by
 from trainer.losses import LossBatch

@@ -75,7 +75,7 @@ class LossReloader:
         is_new_text = self._folder.save_source("loss", step, self._text)
         title = f"loss {self._config.loss.name}"
         if is_new_text and step > 1:
-            title = f"the edited loss trains from step {step} on"
+            title += f" has new source code from step {step} on"
         self._reporter.stage(f"{title}: {self.objective.describe(self._config.advantage.name)}")
 
 

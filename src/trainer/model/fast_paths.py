@@ -46,7 +46,7 @@ class _Pass:
 
 
 @dataclass
-class _Difference:
+class _Deviation:
     """Says how far a pass is from the plain one."""
 
     logprobs: float  # the mean absolute difference
@@ -98,7 +98,7 @@ class _Comparison:
         if policy.dtype == torch.float16 and on_any_rank(not self._plain.logprobs.isfinite().all().item()):
             raise InputError('this model overflows in float16. Set dtype = "float32", or "bfloat16" on a newer GPU.')
         with other_rounding(policy.model):
-            self._noise = _difference(_run(policy, self._sequences), self._plain)
+            self._noise = _deviation(_run(policy, self._sequences), self._plain)
         logging.info("rounding alone: %s", self._noise)
 
     def agrees(self, paths: list[FastPath]) -> bool:
@@ -106,7 +106,7 @@ class _Comparison:
         try:
             fast = _run(self._policy, self._sequences)
             logprobs = fast.logprobs
-            difference = _difference(fast, self._plain)
+            deviation = _deviation(fast, self._plain)
             del fast  # with all weights, its gradient is as large as the model
             leak = self._leak(logprobs)
         except Exception:
@@ -114,16 +114,16 @@ class _Comparison:
                 raise
             logging.exception("%s failed", " with ".join(paths))
             return False
-        logging.info("%s: %s, leak %.2g", ", ".join(paths), difference, leak)
-        agrees_here = self._is_rounding(difference) and leak <= MAX_LEAK
+        logging.info("%s: %s, leak %.2g", ", ".join(paths), deviation, leak)
+        agrees_here = self._is_rounding(deviation) and leak <= MAX_LEAK
         return not on_any_rank(not agrees_here)
 
-    def _is_rounding(self, difference: _Difference) -> bool:
+    def _is_rounding(self, deviation: _Deviation) -> bool:
         dtype, noise = self._policy.dtype, self._noise
         return (
-            difference.logprobs <= LOGPROB_FLOOR[dtype] + NOISE_FACTOR * noise.logprobs
-            and bool((difference.gradients <= GRADIENT_FLOOR[dtype] + NOISE_FACTOR * noise.gradients).all())
-            and abs(difference.length - 1) <= MAX_LENGTH_ERROR
+            deviation.logprobs <= LOGPROB_FLOOR[dtype] + NOISE_FACTOR * noise.logprobs
+            and bool((deviation.gradients <= GRADIENT_FLOOR[dtype] + NOISE_FACTOR * noise.gradients).all())
+            and abs(deviation.length - 1) <= MAX_LENGTH_ERROR
         )
 
     def _leak(self, logprobs: Tensor) -> float:
@@ -136,7 +136,7 @@ class _Comparison:
         return moved.cpu()[torch.tensor(has_same_past)].abs().max().item()
 
 
-def _difference(fast: _Pass, plain: _Pass) -> _Difference:
+def _deviation(fast: _Pass, plain: _Pass) -> _Deviation:
     sums = []
     for kind, expected in plain.gradients.items():
         gradient = fast.gradients[kind]
@@ -145,7 +145,7 @@ def _difference(fast: _Pass, plain: _Pass) -> _Difference:
     totals = torch.stack(sums).cpu()
     dist.all_reduce(totals)
     squared_errors, dot_products, squared_norms = totals.unbind(1)
-    return _Difference(
+    return _Deviation(
         logprobs=(fast.logprobs - plain.logprobs).abs().mean().item(),
         gradients=(squared_errors / squared_norms.clamp(min=1e-30)).sqrt(),
         length=(dot_products.sum() / squared_norms.sum()).item(),

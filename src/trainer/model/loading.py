@@ -13,7 +13,7 @@ from rl_core.errors import InputError
 from rl_core.model_families import needs_eager_attention
 from rl_core.run.checkpoints import ADAPTER_WEIGHTS
 from rl_core.weight_names import name_without_adapter, without_text_prefix
-from rl_torch.stored import Stored
+from rl_torch.model_files import ModelFiles
 from trainer.distributed import local_rows, local_shard
 
 
@@ -40,7 +40,7 @@ def base_tensors(model: Any) -> dict[str, Tensor]:
 @torch.no_grad()
 def fill_model(model: Any, folder: str | Path) -> None:
     """Reads this rank's rows of a sharded model, and the whole of its buffers."""
-    with Stored(folder) as stored:
+    with ModelFiles(folder) as stored:
         for name, tensor in base_tensors(model).items():
             if not isinstance(tensor, torch.nn.Parameter):
                 tensor.copy_(stored.read(name, model))

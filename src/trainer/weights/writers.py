@@ -17,8 +17,8 @@ from rl_core import files
 from rl_core.config import Config
 from rl_core.run import checkpoints
 from rl_core.weight_names import with_text_prefix
+from rl_torch.model_files import ModelFiles
 from rl_torch.saving import save_tensors
-from rl_torch.stored import Stored
 from trainer.distributed import gather, holds_a_copy, local_rows, local_shard, shard_count
 from trainer.model.loading import base_tensors
 from trainer.model.policy import Policy
@@ -115,7 +115,7 @@ class ModelWriter:
     def __init__(self, policy: Policy, model_dir: str) -> None:
         self._policy = policy
         self._base_dir = Path(model_dir)
-        self._base = Stored(model_dir)
+        self._base = ModelFiles(model_dir)
 
     @torch.no_grad()
     def stage(self, folder: Path, served: bool) -> Write:

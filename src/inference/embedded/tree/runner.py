@@ -18,7 +18,7 @@ from rl_core.sizes import PREFILL_TOKENS
 CHUNK_TOKENS = 256  # of a prompt, that attend in one call
 
 
-class _Span(NamedTuple):
+class _NewPositions(NamedTuple):
     """The positions of a request that go through the model."""
 
     request: Request
@@ -80,7 +80,7 @@ class TreeRunner:
         self.next_token_logits([request])
         self.release(request)
 
-    def _claim_uncomputed(self, request: Request) -> list[_Span]:
+    def _claim_uncomputed(self, request: Request) -> list[_NewPositions]:
         """Returns, in chunks, the tokens before the last that no pass has computed.
 
         They count as computed from now on, so that no other request of this step runs them too.
@@ -92,16 +92,18 @@ class TreeRunner:
         while start > 0 and not computed[path[start - 1]]:
             start -= 1
             computed[path[start]] = True
-        return [_Span(request, first, min(first + CHUNK_TOKENS, end)) for first in range(start, end, CHUNK_TOKENS)]
+        return [
+            _NewPositions(request, first, min(first + CHUNK_TOKENS, end)) for first in range(start, end, CHUNK_TOKENS)
+        ]
 
-    def _run_pass(self, chunks: list[_Span], rows: list[Request]) -> Tensor:
+    def _run_pass(self, chunks: list[_NewPositions], rows: list[Request]) -> Tensor:
         """Runs chunks of prompts, and then the last token of each row, in one pass. Returns the rows' logits."""
         graphs = None if chunks else self._graphs  # prefill has too many shapes for graphs
         if graphs:  # repeating the last row leaves few shapes to capture
             padding = next_power_of_two(len(rows)) - len(rows)
             rows = rows + [rows[-1]] * padding
         tiles = self._tiles(chunks, rows, round_up=graphs is not None)
-        spans = chunks + [_Span(row, row.length - 1, row.length) for row in rows]
+        spans = chunks + [_NewPositions(row, row.length - 1, row.length) for row in rows]
         adapters = tuple(sorted({span.request.adapter for span in spans}, key=id))
 
         # A graph is given nothing but a flat list of tensors.
@@ -114,7 +116,7 @@ class TreeRunner:
             return graphs.run(adapters, forward, inputs)
         return forward(*inputs)
 
-    def _tiles(self, chunks: list[_Span], rows: list[Request], round_up: bool) -> list[Tiles]:
+    def _tiles(self, chunks: list[_NewPositions], rows: list[Request], round_up: bool) -> list[Tiles]:
         device = self.model.device
         tiles = []
         first_query = 0
@@ -126,7 +128,7 @@ class TreeRunner:
             tiles.append(decode_tiles(first_query, paths, device, round_up))
         return tiles
 
-    def _token_table(self, spans: list[_Span], adapters: tuple[Adapter | None, ...]) -> Tensor:
+    def _token_table(self, spans: list[_NewPositions], adapters: tuple[Adapter | None, ...]) -> Tensor:
         """Returns each token's id, position, slot and adapter, as [tokens, 4], so that one copy takes them all."""
         table = []
         for request, start, end in spans:
@@ -153,9 +155,9 @@ class TreeRunner:
         return output.logits[0]
 
 
-def _split_into_passes(chunks: list[_Span]) -> list[list[_Span]]:
+def _split_into_passes(chunks: list[_NewPositions]) -> list[list[_NewPositions]]:
     """Returns the chunks in order, in passes of at most PREFILL_TOKENS. There is always at least one pass."""
-    passes: list[list[_Span]] = [[]]
+    passes: list[list[_NewPositions]] = [[]]
     tokens_in_pass = 0
     for chunk in chunks:
         tokens = chunk.end - chunk.start

@@ -41,11 +41,11 @@ def doctor_command(arguments: ConfigArguments, full: str | None, as_json: bool) 
 
 def _examine(config: Config, full: str | None, as_json: bool) -> None:
     # These are late, since the Hub's client must see env_file.
+    from rl.doctor.free_space import check_gpu_memory
     from rl.doctor.machine import check_machine
     from rl.doctor.nccl import check_all_reduce
     from rl.doctor.preflight import check_interpreters
     from rl.doctor.report import write_report
-    from rl.doctor.room import check_gpu_memory
     from rl.planning.devices import find_machine
     from rl.planning.placement import usable_gpus
 

@@ -17,7 +17,7 @@ from rl_core.run.checkpoints import tensor_files
 from rl_core.weight_names import expert_weight_name, names_in_checkpoint
 
 
-class Stored(ExitStack):
+class ModelFiles(ExitStack):
     """Keeps a model's safetensors files open. A `name` is a tensor's in the loaded model, and a `key` its in a file."""
 
     def __init__(self, folder: str | Path) -> None:
