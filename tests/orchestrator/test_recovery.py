@@ -90,6 +90,14 @@ async def test_a_worker_that_keeps_dying_ends_the_run_with_its_last_words(tiny, 
     assert result.said.endswith("the environment's last words")
 
 
+async def test_a_group_that_kills_its_worker_only_as_a_whole_ends_the_run(tiny, tmp_path):
+    envs = [env("unruly", orders=str(tmp_path), fatal_together=True)]
+    result = await orchestrate(tmp_path, tiny(), env=envs, batch_size=4, max_staleness=0, max_restarts=2)
+    assert result.status == 1
+    assert result.said.count("It is restarted") == 2
+    assert result.said.endswith("the group was too much")
+
+
 async def test_a_rollout_has_a_time_limit(tiny, tmp_path):
     result = await orchestrate(
         tmp_path, tiny(), env=[env("digits", size=20, stuck=0) | {"time_limit": 3.0}], max_steps=6

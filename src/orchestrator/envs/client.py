@@ -80,9 +80,8 @@ class EnvClient:
         self._ping_returned = asyncio.Event()
         self._worker_hung = False
         self._last_death = ""  # how the last worker ended
-        # These count the workers that have died since a group last finished.
-        self._deaths_outside_replays = 0
-        self._deaths_in_replays = 0
+        self._unexplained_deaths = 0  # since a group last finished, or a replay found a rollout to blame
+        self._deaths_in_replays = 0  # in a row
 
     @cached_property
     def scale(self) -> RewardScale:
@@ -102,7 +101,7 @@ class EnvClient:
             text = f'the worker of env "{self.label}" {self._last_death}'
             # Unless a signal has killed it, a worker that fails while it first loads would fail again.
             failed_to_load = status >= 0 and not self.loaded.done()
-            too_many_restarts = self._deaths_outside_replays > self._max_restarts
+            too_many_restarts = self._unexplained_deaths > self._max_restarts
             if failed_to_load or too_many_restarts or self._deaths_in_replays > MAX_FATAL_REPLIES:
                 raise RunError(text)
             self._reporter.write("warning", f"{text}\nIt is restarted, and its groups run again.")
@@ -212,8 +211,9 @@ class EnvClient:
         self._worker_is_ready.clear()
         if self._is_replaying:
             self._deaths_in_replays += 1
+            self._unexplained_deaths = 0
         else:
-            self._deaths_outside_replays += 1
+            self._unexplained_deaths += 1
         if self._worker_hung:
             self._last_death = f"hung for {self._env.timeout:g} s. Its stacks are in {self._log}"
         else:
@@ -234,8 +234,9 @@ class EnvClient:
                     model_call.add_done_callback(attempt.model_calls.discard)
                 case GroupDone() if message.group in self._attempts:
                     self._attempts.pop(message.group).result.set_result(message)
-                    self._deaths_outside_replays = 0
                     self._deaths_in_replays = 0
+                    if not self._is_replaying:  # a rollout that survives alone says nothing about its group
+                        self._unexplained_deaths = 0
                 case Ping():
                     self._ping_returned.set()
                 case Loaded():
@@ -273,7 +274,7 @@ class EnvClient:
         self._worker.send(attempt.codecs[request.rollout].pack_reply(reply))
 
     async def _kill_if_hung(self) -> None:
-        """Kills a worker in which some call has stopped the whole event loop. Any other wait it times by itself."""
+        """Kills a worker in which some call has stopped the whole event loop. The worker times other waits."""
         await self._worker_is_ready.wait()
         while await self._answers_ping():
             await asyncio.sleep(min(PING_SECONDS, self._env.timeout / 4))

@@ -13,7 +13,7 @@ from datasets import Dataset
 SLEEPER = ["/bin/sh", "-c", "sleep 3600; :"]
 
 
-def load_environment(orders, size=500, children=False, fatal_row=None, fatal_start=()):
+def load_environment(orders, size=500, children=False, fatal_row=None, fatal_start=(), fatal_together=False):
     if children and "LIVE_TAG" in os.environ:  # one leaves our process group, and one our variables
         subprocess.Popen(SLEEPER, start_new_session=True)
         subprocess.Popen([*SLEEPER, os.environ["LIVE_TAG"]], env={})
@@ -39,9 +39,14 @@ def load_environment(orders, size=500, children=False, fatal_row=None, fatal_sta
         rewarded = [each for each in reply if each.isascii() and each.isalnum() and each > "4"]
         return len(rewarded) / 12
 
+    def compare(completions):
+        if len(completions) > 1:
+            print("the group was too much", flush=True)
+            os._exit(3)
+        return [0.0] * len(completions)
+
     def examples(name, size):
         return Dataset.from_list([{"question": f"{name} {row}", "info": {"row": row}} for row in range(size)])
 
-    return vf.SingleTurnEnv(
-        dataset=examples("Example", size), eval_dataset=examples("Held out", 8), rubric=vf.Rubric(funcs=[letters])
-    )
+    rubric = vf.Rubric(funcs=[letters, compare] if fatal_together else [letters])
+    return vf.SingleTurnEnv(dataset=examples("Example", size), eval_dataset=examples("Held out", 8), rubric=rubric)
