@@ -30,7 +30,7 @@ class Checkpointer:
         self._folder = launch.folder
         self._newest_step = launch.step
 
-    def note_batch(self, batch: Batch) -> None:
+    def plan_checkpoint(self, batch: Batch) -> None:
         """Sets `batch.checkpoint`, which tells the trainer to save after this step."""
         is_on_interval = batch.step % self._config.checkpoints.interval == 0
         batch.checkpoint = is_on_interval or batch.validate  # a validated step may turn out the best
@@ -92,12 +92,15 @@ class RlCheckpointer(Checkpointer):
             await asyncio.to_thread(checkpoints.copy_weights, source, self._folder.weights / source.name)
             await self._evals.run_interrupted(Weights(source.name, version))
 
-    def note_batch(self, batch: Batch) -> None:
-        super().note_batch(batch)
+    def plan_checkpoint(self, batch: Batch) -> None:
+        super().plan_checkpoint(batch)
         if self._evals.due_plans(batch.step):  # an evaluated step may turn out the best
             batch.checkpoint = True
         self._positions[batch.step] = self._groups.position()
-        self._positions.pop(batch.step - BATCHES_AHEAD - 2, None)
+        # When this batch leaves, the trainer has finished the step BATCHES_AHEAD before it, and may be saving that.
+        # One more step is kept as a margin.
+        oldest_needed = batch.step - BATCHES_AHEAD - 1
+        self._positions.pop(oldest_needed - 1, None)
 
     async def commit(self, step: int, also_keep: Collection[int] = ()) -> None:
         partial = files.partial(self._folder.checkpoint(step))

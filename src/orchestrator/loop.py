@@ -6,8 +6,8 @@ The loop waits on one queue, the inbox, for one of two things:
   the trainer.
 - A new version, from `_follow_trainer` once the trainer has written a step's weights. That lets more groups start.
 
-It has one other long wait: when an eval is due, the round before it must end first. Meanwhile `_follow_trainer`
-goes on recording steps and committing checkpoints, which is why it is a task of its own.
+It has one other long wait: when an eval is due, the round before it must end first, and no batch or group starts.
+Meanwhile `_follow_trainer` goes on recording steps and committing checkpoints, which is why it is a task of its own.
 """
 
 import asyncio
@@ -57,7 +57,7 @@ class RlLoop:
         await self.evals.start_if_due(weights, tasks)
 
         while weights.version < self.schedule.last_step:
-            # Send every full batch to the trainer.
+            # Send full batches, while the trainer has fewer than two.
             while batch := self.schedule.take_batch(weights.version):
                 self.assign_advantages(batch.groups)
                 await self._send_to_trainer(batch)
@@ -111,7 +111,7 @@ class RlLoop:
     async def _send_to_trainer(self, batch: Batch) -> None:
         replaced, failures = self.groups.close_batch(batch)
         self.recorder.note_batch(batch, replaced, failures)
-        self.checkpoints.note_batch(batch)
+        self.checkpoints.plan_checkpoint(batch)
         await self.trainer.send_batch(batch)
 
     def _should_stop_early(self) -> bool:

@@ -3,7 +3,8 @@ group is discarded.
 
 Step N trains version N - 1. So a group admitted at version V must be trained by step V + 1 + max_staleness.
 We admit only as many groups as the steps up to that one can hold, and close a batch only when
-every group left behind still has a place in time. A slow group is thus overtaken until its last step, which waits.
+every group left behind still has a place in time.
+A slow group is thus overtaken until its deadline, and that step waits for it.
 """
 
 from collections.abc import Iterable
@@ -18,7 +19,7 @@ class Ticket(NamedTuple):
     """The permission to run one group."""
 
     number: int
-    last_step: int  # by which the group must be trained
+    deadline: int  # the step by which the group must be trained
 
 
 class Schedule:
@@ -40,10 +41,10 @@ class Schedule:
 
     def admit(self, version: int) -> list[Ticket]:
         """Returns a ticket for each group that may start now that inference has `version`."""
-        last_step = min(version + 1 + self._max_staleness, self.last_step)
-        steps_to_fill = last_step - self.next_step + 1
+        deadline = min(version + 1 + self._max_staleness, self.last_step)
+        steps_to_fill = deadline - self.next_step + 1
         room = steps_to_fill * self._groups_per_batch - len(self._open)
-        tickets = [Ticket(self._tickets_issued + offset, last_step) for offset in range(room)]
+        tickets = [Ticket(self._tickets_issued + offset, deadline) for offset in range(room)]
         self._tickets_issued += len(tickets)
         self._open |= dict.fromkeys(tickets)
         return tickets
@@ -63,8 +64,8 @@ class Schedule:
         if self.next_step > min(version + BATCHES_AHEAD, self.last_step):
             return None
         oldest_ticket, oldest_group = next(iter(self._open.items()))
-        if oldest_group is None and oldest_ticket.last_step <= self.next_step:  # the usual wait, known without a search
-            return None
+        if oldest_group is None and oldest_ticket.deadline <= self.next_step:
+            return None  # this step must wait for it. That is the common case, so it is found before any search
 
         finished = [(ticket, group) for ticket, group in self._open.items() if group is not None]
         chosen = dict(finished[: self._groups_per_batch])
@@ -82,6 +83,6 @@ class Schedule:
         """Tells whether these groups would all be in time if they filled the steps after the next, in this order."""
         for position, ticket in enumerate(tickets):
             step = self.next_step + 1 + position // self._groups_per_batch
-            if step > ticket.last_step:
+            if step > ticket.deadline:
                 return False
         return True

@@ -23,17 +23,17 @@ Metrics = dict[str, int | float | None]
 
 
 class Turn(Struct):
-    """One request to the inference server, and its reply."""
+    """Holds one request to the inference server, and its reply."""
 
     prompt_ids: list[int]
     sampled_ids: list[int]
     logprobs: list[float]  # the sampler's, one for each sampled id
     finish_reason: Literal["stop", "length"]
-    version: int  # of the weights that sampled it
+    version: int  # that it began with. In a full fine-tune, newer weights may take over in the middle of a turn
 
 
 class Rollout(Struct):
-    """One attempt of the model at an example, with its reward."""
+    """Holds what the model did with one example, over one or more turns, and its reward."""
 
     turns: list[Turn]
     reward: float
@@ -85,7 +85,7 @@ class Group(Struct):
 
     @property
     def flat(self) -> bool:
-        """Tells whether all rewards are equal, so that the group has nothing to teach."""
+        """Tells whether all rewards are equal. An advantage that only compares rewards is then 0."""
         rewards = self.rewards
         return not rewards or math.isclose(min(rewards), max(rewards), abs_tol=1e-12)  # 0.1 + 0.2 is not 0.3
 

@@ -84,10 +84,10 @@ class Trainer:
     def _accumulate_gradient(self, batch: TrainBatch, tokens: TokenBatch, objective: Objective) -> None:
         """Leaves the batch's gradient in `.grad`. If memory runs out, it starts again with smaller micro-batches."""
 
-        def attempt(budget: int) -> None:
+        def with_budget(budget: int) -> None:
             accumulate_gradient(self.policy, batch, tokens, objective, self.mode.sampling, budget, self.reporter.status)
 
-        self.backoff.run(attempt)
+        self.backoff.run(with_budget)
 
     def _save_checkpoint(self) -> None:
         self.reporter.status(f"saving step {self.step}")

@@ -23,7 +23,7 @@ class _OutOfMemory(Exception):
 
 
 class OomBackoff:
-    """Retries work that runs out of memory, and asks less of it each time. What it gives up stays so."""
+    """Retries work that runs out of memory, and asks less of it each time. Later steps keep the smaller sizes."""
 
     def __init__(self, policy: Policy, budget: int, max_seq_len: int, warn: Callable[[str], None]) -> None:
         self.budget = budget  # the most tokens that a micro-batch may have
@@ -70,9 +70,9 @@ def failing_together(policy: Policy) -> Iterator[None]:
     except RuntimeError as error:
         if not _is_out_of_memory(error):
             raise
-        if policy.sharding.in_lockstep:  # the others are waiting for this rank in the middle of a pass
+        if policy.sharding.in_lockstep:  # FSDP is in the middle of a pass, and any other ranks are waiting for it
             raise RunError(
-                "the trainer ran out of memory, and ranks that shard the model cannot try again. "
+                "the trainer ran out of memory, and a full fine-tune or a sharded base cannot try again. "
                 "Lower trainer.micro_batch_tokens or max_seq_len, or give it more trainer.ranks."
             ) from error
         failed = True

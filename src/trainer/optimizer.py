@@ -72,5 +72,6 @@ class AdamW:
         gradients = [shard.grad for shard in self._shards if shard.grad is not None]
         squared_norm = nn.utils.get_total_norm(gradients, foreach=True).cpu().double() ** 2
         dist.all_reduce(squared_norm)
-        copies = dist.get_world_size() // shard_count(self._parameters[0])  # with HSDP, the sum has each shard so often
+        # With HSDP, several ranks hold each shard, and all of them have added it to the sum.
+        copies = dist.get_world_size() // shard_count(self._parameters[0])
         return (squared_norm / copies).sqrt()

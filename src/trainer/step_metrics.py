@@ -57,7 +57,7 @@ class StepMeter:
         self._non_finite_steps += 1
         if self._non_finite_steps >= MAX_NON_FINITE_STEPS:
             raise RunError(f"the gradient was not finite {MAX_NON_FINITE_STEPS} steps in a row. Lower learning_rate.")
-        self._reporter.warn(f"step {step}: the gradient is not finite, so the weights stay as they were.")
+        self._reporter.warn(f"step {step}: a gradient is not finite, so its update is skipped.")
 
     def metrics(self, tokens: TokenBatch, grad_norms: list[float], learning_rate: float) -> Metrics:
         """Every rank must call it."""

@@ -36,7 +36,7 @@ class TokenBatch:
     loss: float = 0.0  # in the first update
     metric_sums: dict[str, np.ndarray] = field(default_factory=dict)  # the sum and count of each metric of the loss
     computed: int = 0  # positions that went through the model, on all ranks
-    trained: int = 0  # what they would have been, had nothing been shared or padded
+    trained: int = 0  # what those would have been without sharing or padding. Both count prompts, in every update
     flops: float = 0.0
 
     @classmethod

@@ -2,6 +2,7 @@
 
 A reward function that failed takes its worst value, and the others still count. A rollout that failed outside its
 reward functions takes the lowest reward. Only a rollout that an outage has taken is left out.
+In training, `algorithm/assign.py` also makes sure that a failed rollout never ranks above one that did not fail.
 """
 
 import math

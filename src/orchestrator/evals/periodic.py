@@ -1,4 +1,7 @@
-"""This module runs the evals during training. A round holds one version fixed, while training goes on beside it."""
+"""This module runs the evals during training. A round holds one version fixed.
+
+With LoRA, training goes on beside it. In a full fine-tune a server holds only one version, so newer ones must wait.
+"""
 
 import asyncio
 from collections.abc import Iterator

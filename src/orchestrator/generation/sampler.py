@@ -36,7 +36,7 @@ class Sampler:
     async def answer(self, group: int | str, request: TurnRequest, history: Exchanges, cohort: str = "") -> Reply:
         """Returns the rollout's next turn, or why there is none.
 
-        `group` seeds the turn. In training it is the group's number, from which its step and example follow.
+        `group` seeds the turn, and keeps a group on one replica. In training it is the number of the group's draw.
         """
         try:
             prompt_ids = self.chat.prompt_ids(request, history, self.sampling.enable_thinking)
@@ -62,7 +62,7 @@ class Sampler:
             return Reply(request.call, error=str(error), blame="credentials")
         except ServerLost as error:
             return Reply(request.call, error=str(error), blame="outage")
-        except InferenceError as error:
+        except InferenceError as error:  # the server is up, so the rollout's own tokens may be the cause
             return Reply(request.call, error=str(error))
 
         if turn.finish_reason == "length" and room < self.sampling.max_tokens:

@@ -33,7 +33,7 @@ class FilteredExample(NamedTuple):
 
 
 class EnvProgress(Struct):
-    """How far one environment has come. Checkpoints store it."""
+    """Says how far one environment has come. Checkpoints store it, with some fields under another `name`."""
 
     size: int
     weight: float

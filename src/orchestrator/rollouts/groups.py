@@ -17,7 +17,7 @@ from rl_core.messages import Batch, Group
 
 
 class DataPosition(Struct):
-    """All that decides which examples come next. Checkpoints store it."""
+    """Holds all that decides which examples come next. Checkpoints store it, with the fields under their `name`."""
 
     draw_count: int = field(name="picked")
     envs: dict[str, EnvProgress] = field(name="supplies")  # by label

@@ -40,7 +40,7 @@ class SftLoop:
             await self._wait_for_step(step - BATCHES_AHEAD)
             self._batch_metrics[step] = self._measure(groups)
             batch = Batch(step, groups, validate=self._is_validated(step))
-            self.checkpoints.note_batch(batch)
+            self.checkpoints.plan_checkpoint(batch)
             await self.trainer.send_batch(batch)
         await self._wait_for_step(self.last_step)
 

@@ -1,4 +1,7 @@
-"""Decides what follows a failure. It is a pure function, which one machine and a cluster's machines all use."""
+"""Decides what follows a failure. It is a pure function, which one machine and a cluster's machines all use.
+
+`monitor.py` describes the failure, and marks it as final if Tercet can explain it, or if it precedes the first step.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,7 +16,7 @@ from rl_core.errors import ExplainedError, RunError
 class ServiceFailure:
     """Says that a service has crashed, exited or stalled."""
 
-    service: str
+    service: str  # "trainer" also stands for a failure of the run as a whole, which a rollback would meet
     text: str
     error_type: type[ExplainedError] = RunError  # that is raised if the run ends with it
     final: bool = False  # it is explained, and a restart would change nothing

@@ -70,7 +70,8 @@ class Monitor:
             return ServiceFailure("trainer", f"the disk that holds {self._folder.path} is full. Make room.", final=True)
         if self._fatal_events:
             return self._reported_failure(next(iter(self._fatal_events.values())))
-        name = max(exits)  # the trainer before the orchestrator, and that before inference
+        # If several have exited, the trainer is the likeliest cause, and then the orchestrator.
+        name = next(name for name in ["trainer", "orchestrator", *sorted(exits)] if name in exits)
         return self._silent_exit(name, exits[name])
 
     def catch_up(self) -> None:
@@ -151,7 +152,8 @@ class Monitor:
         # vLLM answers for a crashed engine with "see stack trace (above)".
         if self._saw_server_error and self._is_started("inference"):
             text += "\n" + quote_log(self._folder.log("inference"))
-        final = event.kind == "failure" or not self.has_trained
+        is_explained = event.kind == "failure"  # unlike a "crash", for which Tercet has only a traceback
+        final = is_explained or not self.has_trained
         return ServiceFailure(name, text, final=final, cause=event.text, follow_up=where_logs_are)
 
     def _silent_exit(self, name: str, status: int) -> ServiceFailure:

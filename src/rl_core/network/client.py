@@ -20,7 +20,7 @@ from rl_core.network.auth import RUN_KEY, SERVER_KEY
 
 MAX_CONNECTIONS = 1024
 COHORT = "X-Tercet-Cohort"  # "NAME/SIZE": the embedded engine starts these requests together. vLLM ignores it
-BOOT_ID = "X-Tercet-Life"  # differs with each start of a server that Tercet has started
+BOOT_ID = "X-Tercet-Life"  # this header differs with each start of a server that Tercet has started
 ADMIN_TIMEOUT = aiohttp.ClientTimeout(total=600)
 HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=10)
 DEFAULT_TIMEOUT = aiohttp.ClientTimeout(sock_connect=30)  # a long turn is bounded by the launcher's stall_timeout

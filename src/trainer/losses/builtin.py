@@ -1,4 +1,7 @@
-"""These are the built-in losses. To change one, copy this file, and name yours as "file.py:function"."""
+"""These are the built-in losses. To change one, copy this file, and name yours as "file.py:function".
+
+PPO's ratio is 1 in a step's first update. So the clips act only if `optimizer.updates_per_step` is above 1.
+"""
 
 from typing import Literal
 

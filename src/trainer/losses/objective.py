@@ -76,7 +76,11 @@ def _checked(result: Any, mask: Tensor) -> tuple[Tensor, dict[str, Any]]:
 
 
 def _kl(batch: LossBatch) -> Tensor:
-    """Returns Schulman's k3. Weighted from the sampler to the policy, its mean and its gradient are those of the KL."""
+    """Estimates KL(policy || reference) for each token, by Schulman's k3.
+
+    The tokens come from the sampler and not from the policy. So k3 gets the importance weight policy / sampler,
+    which makes both its mean and its gradient those of the KL.
+    """
     assert batch.ref_logprobs is not None
     log_ratio = (batch.ref_logprobs - batch.logprobs).clamp(-20, 20)
     sampler_to_old = (batch.old_logprobs - batch.sampler_logprobs).exp().clamp(max=KL_WEIGHT_CAP)
