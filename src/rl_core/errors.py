@@ -1,4 +1,4 @@
-"""Failures that Tercet can explain. The user sees the message alone, without a traceback."""
+"""These are the failures that Tercet can explain. The user sees the message alone, without a traceback."""
 
 import difflib
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""What the services tell the user. They append events to one file in the run folder, and the launcher shows them.
+"""The services speak to the user through events. They append them to one file, and the launcher shows them.
 
 An event's text is for people alone. Code that reacts to an event reads its other fields.
 """

@@ -1,4 +1,4 @@
-"""What the launcher has decided beyond the config. Every service reads it from the file that is its first argument."""
+"""A launch holds what the launcher has decided beyond the config. Each service reads it from its first argument."""
 
 from collections.abc import Callable
 from pathlib import Path

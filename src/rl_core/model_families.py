@@ -1,4 +1,4 @@
-"""What Tercet knows about particular model families. To support another family, start here.
+"""This module holds what Tercet knows about particular model families. To support another family, start here.
 
 A family is a `model_type` of transformers. A function's `text_config` is the text model's part of config.json,
 so the launcher can ask without torch, and the services can pass `rl_torch.layers.text_config_of(model)`.

@@ -1,4 +1,4 @@
-"""The names of a model's tensors, which differ between transformers, PEFT, vLLM and a checkpoint's files.
+"""Translates the names of a model's tensors, which differ between transformers, PEFT, vLLM and a checkpoint's files.
 
 A multimodal checkpoint such as Qwen3.5 keeps its text model under `language_model.`. transformers loads that text
 model without the prefix. vLLM keeps the prefix, and silently ignores an adapter whose names lack it.

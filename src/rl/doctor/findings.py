@@ -11,6 +11,8 @@ Level = Literal["ok", "warning", "error"]  # an error is about something that th
 
 @dataclass(frozen=True)
 class Finding:
+    """Holds the result of one check of the machine."""
+
     check: str
     level: Level
     text: str

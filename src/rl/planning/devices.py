@@ -19,6 +19,8 @@ NVIDIA_SMI = [
 
 @dataclass(frozen=True)
 class Gpu:
+    """Describes one GPU, as the driver reports it."""
+
     index: int  # in PCI order, as nvidia-smi counts
     uuid: str
     name: str

@@ -1,4 +1,4 @@
-"""The one reader of what a run has recorded: its steps in `metrics.jsonl`, and its evals in `evals.jsonl`.
+"""Only this module reads what a run has recorded: its steps in `metrics.jsonl`, and its evals in `evals.jsonl`.
 
 Whatever shows, ranks or resumes a run asks here. So the last step, an eval's score and the best step each have one
 meaning, in the terminal, on the page, in a comparison and in a model card.

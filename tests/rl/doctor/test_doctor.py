@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from rl.doctor import nccl, room
+from rl.doctor import free_space, nccl
 from rl.doctor.cuda import check_compiler, torch_cuda_version
 from rl.planning.devices import Gpu
 from rl_core.config import Config
@@ -94,8 +94,11 @@ def test_a_full_disk_and_dockers_shared_memory_are_named(monkeypatch):
     small = shutil.disk_usage("/")._replace(free=64 * 2**20)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: small)
     config = Config(model="Nobody/Model-7B", env=[{"id": "e"}])
-    assert {each.level for each in room.check_disks(config, trains=True)} == {"warning"}
-    assert (room.check_shared_memory(1).level, "--shm-size" in room.check_shared_memory(2).cure) == ("ok", True)
+    assert {each.level for each in free_space.check_disks(config, trains=True)} == {"warning"}
+    assert (free_space.check_shared_memory(1).level, "--shm-size" in free_space.check_shared_memory(2).cure) == (
+        "ok",
+        True,
+    )
 
 
 @pytest.mark.tier(2)
