@@ -10,6 +10,8 @@ from typing import Any
 
 TextConfig = Mapping[str, Any]
 
+# Some families' configs have these as a property or an alias, which neither config.json nor `to_dict` shows.
+COMPUTED_KEYS = ("layer_types", "logit_scale", "logits_scaling", "final_logit_softcapping", "attn_logit_softcapping")
 # These overflow in float16, and vLLM refuses them in it.
 NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 # These have no norm on queries and keys. The plan takes every other family to have one.

@@ -5,14 +5,13 @@ from typing import Any
 from torch import nn
 
 from rl_core.errors import InputError
-from rl_core.model_families import TextConfig, allows_prefix_tree
+from rl_core.model_families import COMPUTED_KEYS, TextConfig, allows_prefix_tree
 
 
 def text_config_of(model: Any) -> TextConfig:
     """Returns a loaded model's config in the form that `rl_core.model_families` takes."""
     config = model.config.get_text_config()
-    # Some hybrid models have `layer_types` as a property or an alias, which `to_dict` leaves out.
-    return config.to_dict() | {"layer_types": getattr(config, "layer_types", None)}
+    return config.to_dict() | {key: getattr(config, key, None) for key in COMPUTED_KEYS}
 
 
 def blocks_of(model: Any) -> list[nn.Module]:

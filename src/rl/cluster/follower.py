@@ -121,6 +121,9 @@ class Follower:
             time.sleep(BEAT_SECONDS)
 
     def _is_run_complete(self) -> bool:
+        """A run that was completed on one machine does not count, since no orchestrator would have called us to it."""
+        if not self._arrival.read():
+            return False
         return self._folder.final.exists() and self._config.max_steps <= self._folder.read_config().max_steps
 
     def _is_leader_arriving(self) -> bool:

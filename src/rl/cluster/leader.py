@@ -63,15 +63,11 @@ class Leader:
     def leading(self) -> Iterator[Self]:
         """Keeps up the heartbeat, and at the end tells the other machines how the run has ended."""
         with heartbeat_thread(self._beat):
-            outcome, stop_seconds = 1, STOP_SECONDS
+            outcome = 1
             try:
                 yield self
                 outcome = 0
-            except KeyboardInterrupt:
-                stop_seconds = 0
-                raise
             finally:
-                self.trainer.stop(stop_seconds)
                 self.desired.outcome = outcome
 
     def servers(self) -> list[str]:
@@ -145,6 +141,12 @@ class RemoteTrainer:
             time.sleep(0.1)
         for rendezvous_file in self._leader.folder.cluster.glob("ranks-*"):
             rendezvous_file.unlink(missing_ok=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self.stop(0 if error_type is KeyboardInterrupt else STOP_SECONDS)
 
     def of_this_attempt(self, statuses: dict[str, MachineStatus]) -> dict[str, MachineStatus]:
         """Picks the trainer's machines that have taken up the current launch."""

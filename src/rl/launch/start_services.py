@@ -66,7 +66,7 @@ def run_services(
         other_machines: OtherMachines = NoOtherMachines()
         if leader:
             launch.channels = leader.channels
-            services["trainer"] = leader.trainer
+            services["trainer"] = stack.enter_context(leader.trainer)  # so it ends before the orchestrator
             other_machines = leader
         console.say(f"starting the services, at {address.host}" if address else "starting the services")
 

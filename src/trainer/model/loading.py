@@ -13,6 +13,7 @@ from rl_core.errors import InputError
 from rl_core.model_families import needs_eager_attention
 from rl_core.run.checkpoints import ADAPTER_WEIGHTS
 from rl_core.weight_names import name_without_adapter, without_text_prefix
+from rl_torch.layers import text_config_of
 from rl_torch.model_files import ModelFiles
 from trainer.distributed import local_rows, local_shard
 
@@ -26,7 +27,7 @@ def build(folder: str, dtype: torch.dtype, empty: bool, trust_remote_code: bool)
         model.tie_weights()
     else:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=trust_remote_code)
-    if needs_eager_attention(model.config.get_text_config().to_dict()):
+    if needs_eager_attention(text_config_of(model)):
         model.set_attn_implementation("eager")
     return model.eval()  # the sampler has no dropout, so the base must have none
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from rl_core import model_families
 from rl_core.config import Sampling
 from rl_core.sizes import CHUNK_LOGITS
+from rl_torch.layers import text_config_of
 from rl_torch.matmul import fp32_logits, linear
 from trainer.model.truncation import truncate
 
@@ -30,7 +31,7 @@ class LogitTransform:
 
     @classmethod
     def of(cls, model: Any) -> Self:
-        text_config = model.config.get_text_config().to_dict()
+        text_config = text_config_of(model)
         return cls(model_families.logit_scale(text_config), model_families.logit_cap(text_config))
 
 
