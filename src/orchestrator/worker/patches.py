@@ -1,13 +1,13 @@
 """This is the only module that changes verifiers' classes, or reads a private name of verifiers.
 
 Tercet must see each call of a reward function or a tool, to time it, to retry it after an outage, and to decide who is
-to blame when it fails. So it wraps those functions. That alone is not enough, because an environment may hide the
-object that holds them, or build it during a rollout. verifiers offers no hook for that, and a subclass of ours would
-not be the class that the environment instantiates. So the four methods below are replaced. All of them are public.
+to blame when it fails. verifiers offers no hook for that. Wrapping the functions in `rubric.funcs` will not do: a
+rubric may hide another, build one as it scores, or call a function that is in no list. verifiers would then score a
+failed penalty as 0, and the reply that crashed its grader would rank first. So these methods are replaced:
 
-    Rubric.score_group, Rubric.score_rollout    verifiers 0.3.1
-    ToolEnv.call_tool                           verifiers 0.3.1
-    Task.hooks                                  verifiers 0.3.1 and 0.4.0
+    Rubric._call_individual_reward_func, Rubric._call_group_reward_func    verifiers 0.3.1
+    ToolEnv.call_tool                                                      verifiers 0.3.1
+    Task.hooks                                                             verifiers 0.3.1 and 0.4.0
 
 tests/orchestrator/worker/test_patches.py tests each on these versions. Run it before you accept another version.
 A worker runs one environment, so a later patch of a method simply takes the place of an earlier one.
@@ -20,24 +20,31 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 Function = Callable[..., Any]
+WrapReward = Callable[[Any, Function, list[Any], bool], Function]  # rubric, function, rollouts' states, is_group
 
 
-def before_rubrics_score(prepare: Callable[[Any], None]) -> None:
-    """Has every rubric go through `prepare` before it scores, even one that the environment builds while scoring."""
+def wrap_rubric_rewards(wrap: WrapReward) -> None:
+    """Has every rubric call what `wrap` returns in place of a reward function. verifiers still picks the arguments."""
     import verifiers as vf
 
-    def after_preparing(method: Function) -> Function:
-        original = inspect.unwrap(method)
+    call_individual = inspect.unwrap(vf.Rubric._call_individual_reward_func)
+    call_group = inspect.unwrap(vf.Rubric._call_group_reward_func)
 
-        @functools.wraps(original)
-        async def score(rubric: Any, *args: Any, **keywords: Any) -> Any:
-            prepare(rubric)
-            return await original(rubric, *args, **keywords)
+    @functools.wraps(call_individual)
+    async def call_wrapped_individual(rubric: Any, func: Function, state: Any) -> Any:
+        return await call_individual(rubric, wrap(rubric, func, [state], False), state)
 
-        return score
+    @functools.wraps(call_group)
+    async def call_wrapped_group(rubric: Any, func: Function, states: list[Any]) -> Any:
+        return await call_group(rubric, wrap(rubric, func, states, True), states)
 
-    vf.Rubric.score_group = after_preparing(vf.Rubric.score_group)
-    vf.Rubric.score_rollout = after_preparing(vf.Rubric.score_rollout)
+    vf.Rubric._call_individual_reward_func = call_wrapped_individual
+    vf.Rubric._call_group_reward_func = call_wrapped_group
+
+
+def reward_weights(rubric: Any) -> list[float]:
+    """Returns the weights of all functions that a rubric scores with. One that delegates overrides this method."""
+    return rubric._get_reward_weights()
 
 
 def call_tools_through(call: Callable[[Function, dict[str, Any]], Awaitable[Any]]) -> None:

@@ -33,6 +33,68 @@ async def test_a_failed_penalty_takes_its_worst_value_in_a_rubric_that_is_built_
     assert result.groups[0].rewards == [-0.25, -1]
 
 
+async def one(completion):
+    return 1.0
+
+
+class OwnScoring(vf.Rubric):
+    async def score_group(self, states):
+        for state in states:
+            values = [await self._call_individual_reward_func(function, state) for function in self.funcs]
+            state["reward"] = sum(weight * value for weight, value in zip(self.weights, values, strict=True))
+            state["metrics"] = {}
+
+
+class HidesAnother(vf.Rubric):
+    async def score_group(self, states):
+        await OwnScoring(funcs=[one, number], weights=[1, -1]).score_group(states)
+
+
+class GrowsWhileScoring(OwnScoring):
+    async def score_group(self, states):
+        self.funcs, self.weights = [one, number], [1, -1]
+        await super().score_group(states)
+
+
+class OwnArguments(vf.Rubric):
+    def __init__(self):
+        super().__init__(funcs=[one, number], weights=[1, -1])
+
+    def score_objects(self, state):
+        return {"completion": state["completion"]}
+
+
+@pytest.mark.parametrize("rubric_class", [HidesAnother, GrowsWhileScoring, OwnArguments])
+async def test_a_reply_that_crashes_a_penalty_never_ranks_first_however_the_rubric_calls_it(rubric_class):
+    environment = vf.SingleTurnEnv(dataset=DATASET, rubric=rubric_class())
+    (group,) = (await scripted.evaluate(environment, [[["0.25"], ["two"]]])).groups
+    assert group.rewards == [0.75, 0]
+    assert [bool(rollout.error) for rollout in group.rollouts] == [False, True]
+
+
+async def test_a_failure_is_recorded_in_a_function_that_no_rubric_lists():
+    class Unlisted(vf.Rubric):
+        async def score_group(self, states):
+            for state in states:
+                state["reward"], state["metrics"] = 1 - await self._call_individual_reward_func(number, state), {}
+
+    environment = vf.SingleTurnEnv(dataset=DATASET, rubric=Unlisted())
+    (group,) = (await scripted.evaluate(environment, [[["0.25"], ["two"]]])).groups
+    assert [bool(rollout.error) for rollout in group.rollouts] == [False, True]
+
+
+async def test_a_rubric_may_call_a_plain_function_with_verifiers_arguments():
+    def half(**arguments):
+        return 0.5
+
+    class Direct(vf.Rubric):
+        async def score_group(self, states):
+            for state in states:
+                state["reward"], state["metrics"] = self.funcs[0](**self.score_objects(state)), {}
+
+    assert await scripted.rewards(vf.SingleTurnEnv(dataset=DATASET, rubric=Direct(funcs=[half])), ["2"]) == [0.5]
+
+
 async def test_a_tool_is_retried_after_an_outage_in_an_environment_that_another_one_hides(monkeypatch):
     monkeypatch.setattr(blame, "RETRY_PAUSES", (0, 0))
     errors = [httpx.ReadTimeout("")]

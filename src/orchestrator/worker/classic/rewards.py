@@ -4,10 +4,9 @@ verifiers only logs a function that fails, and scores it 0 even if it is a penal
 but the failure is recorded, and the orchestrator then gives the function its worst value.
 """
 
-import inspect
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -19,7 +18,6 @@ from orchestrator.worker.reward_parts import as_reward, failed_part
 from orchestrator.worker.threads import Caller
 
 PARTS = "tercet_parts"  # the key in a rollout's state that holds a RewardPart for each call
-SCORING = "tercet_scoring"  # the argument through which verifiers tells a wrapper which rollouts it scores
 
 
 @dataclass
@@ -37,22 +35,17 @@ class RewardRecorder:
         self._caller = caller
         self._limits = limits
 
-    def wrap_functions(self, rubric: Any) -> None:
-        """Wraps those of a rubric's functions that are not wrapped yet."""
-        if len(rubric.funcs) != len(rubric.weights):  # verifiers would skip some functions in silence
-            raise ValueError(f"a rubric has {len(rubric.funcs)} functions, but {len(rubric.weights)} weights")
-        # This is a new list, because the environment may have given the old one to several rubrics.
-        rubric.funcs = [self._wrap(function, rubric) for function in rubric.funcs]
-        if rubric.funcs and _provide_rollout not in rubric.score_object_providers:
-            rubric.add_score_object_provider(_provide_rollout)
-            rubric.add_group_score_object_provider(_provide_group)
+    def wrap(self, rubric: Any, function: Any, states: list[Any], is_group: bool) -> Callable[..., Any]:
+        """Returns what verifiers is to call in place of the function, to score these rollouts."""
+        weight = _weight_of(function, rubric)
 
-    def _wrap(self, function: Callable[..., Any], rubric: Any) -> "_RecordedFunction":
-        if isinstance(function, _RecordedFunction) and function.recorder is self and function.rubric is rubric:
-            return function
-        return _RecordedFunction(_unwrap(function), rubric, self)
+        @functools.wraps(function)  # verifiers chooses the arguments from the signature
+        async def recorded(**arguments: Any) -> Any:
+            return await self._call(function, weight, arguments, _Scoring(states, is_group))
 
-    async def call(self, function: Any, weight: float, arguments: dict[str, Any], scoring: _Scoring) -> Any:
+        return recorded
+
+    async def _call(self, function: Any, weight: float, arguments: dict[str, Any], scoring: _Scoring) -> Any:
         """Adds a RewardPart to each rollout's state, and returns what verifiers is to take as the function's result."""
         name = function.__name__ if hasattr(function, "__name__") else repr(function)
         model_text = "" if scoring.is_group else _model_text(scoring.states[0])
@@ -75,63 +68,10 @@ class RewardRecorder:
         return values
 
 
-class _RecordedFunction:
-    """Takes a reward function's place in `rubric.funcs`, and hands verifiers' calls of it to the recorder.
-
-    To the environment's own code it is still that function: it has the same attributes, is equal to it, calls it
-    directly, and turns back into it when it is copied or pickled.
-    """
-
-    def __init__(self, function: Callable[..., Any], rubric: Any, recorder: RewardRecorder) -> None:
-        self.original = function
-        self.rubric = rubric
-        self.recorder = recorder
-
-    def __call__(self, /, *args: Any, **arguments: Any) -> Any:
-        scoring = arguments.pop(SCORING, None)
-        if scoring is None:
-            return self.original(*args, **arguments)
-        return self.recorder.call(self.original, self._weight(), arguments, scoring)
-
-    def _weight(self) -> float:
-        """Returns the function's weight, which may change during a run. If it is listed twice, this is the mean."""
-        listed = zip(self.rubric.funcs, self.rubric.weights, strict=False)
-        weights = [weight for function, weight in listed if function == self.original]
-        return fmean(weights) if weights else 1.0
-
-    @cached_property
-    def __signature__(self) -> inspect.Signature:
-        """Returns the function's signature with SCORING added, since verifiers passes only the arguments in it."""
-        signature = inspect.signature(self.original)
-        parameters = list(signature.parameters.values())
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-            return signature
-        scoring = inspect.Parameter(SCORING, inspect.Parameter.KEYWORD_ONLY, default=None)
-        return signature.replace(parameters=[*parameters, scoring])
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.original, name)
-
-    def __eq__(self, other: object) -> bool:
-        return self.original == _unwrap(other)
-
-    def __hash__(self) -> int:
-        return hash(self.original)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unwrap, (self.original,)
-
-
-def _unwrap(function: Any) -> Any:
-    return function.original if isinstance(function, _RecordedFunction) else function
-
-
-def _provide_rollout(state: Any) -> dict[str, _Scoring]:
-    return {SCORING: _Scoring([state], is_group=False)}
-
-
-def _provide_group(states: list[Any]) -> dict[str, _Scoring]:
-    return {SCORING: _Scoring(states, is_group=True)}
+def _weight_of(function: Any, rubric: Any) -> float:
+    """Returns the function's present weight. It is the mean if the rubric lists it twice, and 1 if not at all."""
+    weights = [weight for listed, weight in zip(rubric.funcs, rubric.weights, strict=True) if listed == function]
+    return fmean(weights) if weights else 1.0
 
 
 def _model_text(state: Any) -> str:

@@ -6,18 +6,12 @@ from typing import Any
 
 import verifiers as vf
 
+from orchestrator.worker import patches
+
 
 def members(environment: Any) -> list[Any]:
     """Returns the environments of an EnvGroup, or else the environment itself."""
     return environment.envs if isinstance(environment, vf.EnvGroup) else [environment]
-
-
-def all_rubrics(environment: Any) -> Iterator[Any]:
-    """Yields every rubric of an environment, through any depth of EnvGroups and RubricGroups."""
-    yield from _with_nested(environment.rubric)
-    if isinstance(environment, vf.EnvGroup):
-        for member in environment.envs:
-            yield from all_rubrics(member)
 
 
 def weights_range(environment: Any) -> tuple[float, float]:
@@ -25,7 +19,7 @@ def weights_range(environment: Any) -> tuple[float, float]:
     lows = []
     highs = []
     for member in members(environment):
-        weights = [weight for rubric in _scoring_rubrics(member) for weight in rubric.weights]
+        weights = patches.reward_weights(member.rubric)
         lows.append(math.fsum(min(weight, 0) for weight in weights))
         highs.append(math.fsum(max(weight, 0) for weight in weights))
     return min(lows), max(highs)

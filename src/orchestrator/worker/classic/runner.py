@@ -49,10 +49,7 @@ class ClassicRunner:
         self.eval_note = getattr(environment, "_eval_note", "")  # our own `dataset` environment sets it
         self.parses_thinking = self._parsers.need_thinking()
 
-        rewards = RewardRecorder(caller, self._limits)
-        for rubric in rubrics.all_rubrics(environment):
-            rewards.wrap_functions(rubric)
-        patches.before_rubrics_score(rewards.wrap_functions)  # for rubrics and functions that we cannot see from here
+        patches.wrap_rubric_rewards(RewardRecorder(caller, self._limits).wrap)
         self._tools = ToolRecorder(caller)
         patches.call_tools_through(self._tools.call)
 
