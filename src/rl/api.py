@@ -95,7 +95,7 @@ def evaluate(
         model = model.path
     resolved = _resolve_config(config, bundle, settings | {"model": model, "name": name})
     output_dir = resolved.output_dir if "output_dir" in settings else None  # a file's output_dir is for training
-    request = EvalRequest(num_examples=num_examples, output_dir=output_dir)
+    request = EvalRequest(num_examples=int(num_examples), output_dir=output_dir)  # it may be one of NumPy's
     with tempfile.TemporaryDirectory() as scratch:
         bundled = bundle.write(resolved, Path(scratch, "bundle"))
         return evaluate_in_child(bundled, request, Path(scratch))

@@ -106,6 +106,8 @@ def _separate(words: list[str], options: Mapping[str, click.Option]) -> tuple[li
             arguments.files.append(word[1:])
         elif name in options and equals and not name.startswith("--"):
             for_click += [name, value]  # click would read -n=5 as the value "=5"
+        elif word in options and rest and _needs_value(options[word]):
+            for_click += [word, rest.pop(0)]  # the value may begin with "@", as some models' names do
         elif name in options or word == "--" or not word.startswith("--"):
             for_click.append(word)
         elif not equals and rest and _is_value_of(word, rest[0], options):
@@ -118,7 +120,13 @@ def _separate(words: list[str], options: Mapping[str, click.Option]) -> tuple[li
 def _is_value_of(flag: str, next_word: str, options: Mapping[str, click.Option]) -> bool:
     if flag in PASS_FLAGS_ON:
         return True
-    return not (next_word.startswith(("--", "@")) or next_word in options)
+    is_short_option = next_word[:2] in options  # its value may be attached, as in -n8
+    return not (next_word.startswith(("--", "@")) or is_short_option)
+
+
+def _needs_value(option: click.Option) -> bool:
+    """An option with a `flag_value`, such as --resume, may also stand alone."""
+    return not option.is_flag and not isinstance(option.flag_value, str)
 
 
 def _refuse_stray_words(ctx: click.Context, words: list[str]) -> None:

@@ -65,6 +65,8 @@ def test_eval_tells_its_environment_and_short_options_from_settings(monkeypatch,
     main.run(shlex.split("eval wordle --wandb -m a --model b -n -1 --sampling.max-tokens 9"))
     main.run(shlex.split("eval --sampling.max-tokens 9 -n=-1 -ma -m b wordle"))
     assert asked == [("wordle", 9, ("a", "b"), -1)] * 2
+    main.run(shlex.split("eval wordle -m @cf/llama --sampling.max-tokens 9 --trust-remote-code -n8"))
+    assert asked[-1] == ("wordle", 9, ("@cf/llama",), 8)
 
 
 @pytest.mark.parametrize("command", ["", "eval", "plan", "doctor", "compare", "trainer"])

@@ -35,7 +35,7 @@ def train_command(arguments: ConfigArguments, dry_run: bool, resume: str | None,
 @start_options()
 def sft_command(arguments: ConfigArguments, dry_run: bool, resume: str | None, resume_if_any: bool) -> None:
     """Fine-tunes on the examples that [sft] names. Any [[env]] of the config is ignored."""
-    if not arguments and resume is None:
+    if not (arguments or dry_run or resume_if_any) and resume is None:
         raise InputError("name a config, as in: rl sft @ configs/sft.toml. See rl sft --help.")
     without_envs = arguments.overridden("env", "[]")  # a config is for SFT when it has no environment
     _start(read_request(without_envs, dry_run, resume, resume_if_any))
