@@ -33,7 +33,7 @@ def test_a_stalled_run_says_who_waits_for_whom_saves_and_dumps_the_stacks(tiny, 
         assert "inference: waiting for requests" in text
     assert f"Step {live.step} is saved" in error
     stacks = (live.run / "logs/stacks.log").read_text()
-    assert all(name in stacks for name in ("in letters", "in run_loop", "in receive", "in wait_for_work"))
+    assert all(name in stacks for name in ("in letters", "in train", "in receive_batch", "in wait_for_work"))
 
 
 def test_a_crash_that_returns_ends_the_run_with_its_traceback(tiny, tmp_path):
