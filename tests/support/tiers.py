@@ -2,7 +2,7 @@
 
 1. The default: what one process can test, and three whole runs.
 2. `tests/runs`, `tests/rehearsals`, and whatever needs real vLLM or another verifiers. `.ci/run` adds these.
-3. `tests/system`: Slurm, Kubernetes, network namespaces and chaos. `scripts/system_tests` runs these.
+3. `tests/system`: Slurm, Kubernetes, network namespaces, chaos and the tutorial. `scripts/system_tests` runs these.
 
 `@pytest.mark.tier(N)` overrides the tier that a test's folder gives it.
 """
