@@ -18,11 +18,12 @@ STORED = Path(__file__).parents[1] / "stored/format-1"
 @pytest.fixture
 def folder(tmp_path):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
-    for path in tmp_path.rglob("*.json"):
+    for path in [*tmp_path.rglob("*.json"), *tmp_path.rglob("*.toml")]:
         path.write_text(path.read_text().replace("FOLDER", str(tmp_path)))
     for path in tmp_path.rglob("checkpoint.json"):
-        manifest, name = json.loads(path.read_text()), "adapter_config.json"
-        manifest["sha256"][name] = hashlib.sha256(path.with_name(name).read_bytes()).hexdigest()
+        manifest = json.loads(path.read_text())
+        for name in ("adapter_config.json", "config.toml"):
+            manifest["sha256"][name] = hashlib.sha256(path.with_name(name).read_bytes()).hexdigest()
         path.write_text(json.dumps(manifest))
     return tmp_path
 
@@ -49,6 +50,14 @@ def test_sft_resumes_with_its_validation_rows(folder):
     rl("--resume", "sft-run", "--max-steps", 3, "--learning-rate", 0, cwd=folder)
     *_, before, after = rows(folder / "sft-run/metrics.jsonl")
     assert after["val/loss"] == pytest.approx(before["val/loss"], rel=1e-5)
+
+
+def test_a_job_with_a_bundled_search_env_and_loss_resumes(folder):
+    rl("--resume", "bundled-run", "--max-steps", 2, cwd=folder)
+    metrics = rows(folder / "bundled-run/metrics.jsonl")
+    assert [(row["step"], row["loss/mine"], row["grad_norm"] > 0) for row in metrics] == [(1, 7, True), (2, 7, True)]
+    rollout = rows(folder / "bundled-run/rollouts/step_2.jsonl")[0]
+    assert (rollout["error"], [tool["function"]["name"] for tool in rollout["tools"]]) == ("", ["search", "read"])
 
 
 def test_it_exports_and_opens_in_the_page(folder):
