@@ -39,6 +39,8 @@ def main() -> None:
         traceback.print_exc()
         connection.sendall(protocol.encode(Notice("refusal", explain(error))))
         sys.exit(2)
+    gc.freeze()  # what the imports made is never searched again
+    gc.set_threshold(5_000)  # with more, finished rollouts would pile up, since they hold cycles
     asyncio.run(WorkerServer(environment, examples).serve(connection, loaded))
 
 
