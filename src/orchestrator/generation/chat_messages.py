@@ -43,7 +43,9 @@ def for_template(message: Json) -> Json:
 
 def _with_parsed_arguments(call: Json) -> Json:
     function = call["function"]
-    arguments = json_or_text(function["arguments"])
+    arguments = function["arguments"]
+    if isinstance(arguments, str):  # as OpenAI's format has them. Data for transformers has an object
+        arguments = json_or_text(arguments)
     return call | {"function": function | {"arguments": arguments}}
 
 
