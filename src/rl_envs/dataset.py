@@ -73,7 +73,9 @@ def load_environment(
     environment.reward_range = (0, total_weight)
     if held_out and not eval_reader:
         rows = f"{len(held_out)} of the file's {len(held_out) + len(train)} rows"
-        environment._eval_note = f"its eval set is {rows}. To evaluate on all of them, set eval_fraction = 0."
+        environment._eval_note = (
+            f"its eval set is {rows}. For a model that was trained on none of them, eval_fraction = 0 evaluates all."
+        )
     return environment
 
 

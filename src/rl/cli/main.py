@@ -52,6 +52,8 @@ COMMANDS = {
     "inference": LazyCommand("cluster:inference_command", "Sample on this machine, in a run that spans machines."),
     "k8s": LazyCommand("k8s:k8s_command", "Print a run's Kubernetes manifests."),
 }
+# People expect these commands, whose nearest real names would mislead.
+OTHER_SPELLINGS = {"train": "rl @ FILE", "run": "rl @ FILE", "resume": "rl --resume RUN"}
 
 
 def _load(command: LazyCommand) -> click.Command:
@@ -77,6 +79,8 @@ class CommandTree(click.Group):
             return name, self.get_command(ctx, name), args[1:]
         if name.endswith(".toml"):
             raise InputError(f'unexpected argument "{name}". Write: rl @ {name}')
+        if name in OTHER_SPELLINGS:
+            raise InputError(f'unknown command "{name}". Write: {OTHER_SPELLINGS[name]}')
         raise InputError(f'unknown command "{name}". {suggest(name, COMMANDS)}')
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

@@ -102,7 +102,8 @@ def _folder_of_step(run: RunFolder, step: str) -> Path:
     if step == "best":
         best = history.best_step(run, run.read_config())
         if best is None:
-            raise InputError(f"--step best: no checkpoint of {run.path} has a sound eval. That takes [eval].")
+            advice = "Without [eval], only the last step of a complete run has one."
+            raise InputError(f"--step best: no checkpoint of {run.path} has a sound eval. {advice}")
         return run.checkpoint(best)
     saved = files.by_step(run.adapters) | files.by_step(run.checkpoints)
     if not (step.isdecimal() and int(step) in saved):

@@ -189,7 +189,7 @@ class Config(BaseSettings):
     @model_validator(mode="after")
     def _complete_and_check(self) -> Self:
         if not self.env and not self.sft:
-            raise conflict('nothing to train on. Add an [[env]] table, or for `rl sft`: [sft] data = "FILE"', "env")
+            raise conflict('nothing to train on. RL needs an [[env]] table, and `rl sft`: [sft] data = "FILE"', "env")
         if "learning_rate" not in self.model_fields_set:
             self.learning_rate = self._default_learning_rate()
         if not self.is_sft:

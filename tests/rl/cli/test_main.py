@@ -57,6 +57,8 @@ def test_the_version_is_printed_alone(capsys):
         ("", "name a config"),
         ("sft", "name a config"),
         ("evl gsm8k", 'unknown command "evl". Did you mean "eval"?'),
+        ("train @ CONFIG", 'unknown command "train". Write: rl @ FILE'),
+        ("resume outputs/a", "Write: rl --resume RUN"),
         ("loss chek grpo", "Did you mean 'check'?"),
         ("loss", "name a command"),
         ("a.toml", "Write: rl @ a.toml"),
