@@ -8,12 +8,13 @@ From the first StepDone on, the trainer answers on a second channel, from the th
 """
 
 import math
-from collections.abc import Sequence
 from itertools import pairwise
 from statistics import fmean
 from typing import Any, Literal, Self
 
 from msgspec import Struct
+
+from rl_core.prefixes import common_prefix_length
 
 ChatMessage = dict[str, Any]
 Metrics = dict[str, int | float | None]
@@ -159,14 +160,6 @@ class TrainBatch(Struct, tag=True):
     def rollouts(self) -> list[TrainRollout]:
         """Lists the rollouts of all groups. The trainer refers to a rollout by its index in this list."""
         return [rollout for group in self.groups for rollout in group]
-
-
-def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """Counts the leading tokens that two sequences share."""
-    shorter = min(len(first), len(second))
-    if first[:shorter] == second[:shorter]:  # the common case, at the speed of C
-        return shorter
-    return next(position for position in range(shorter) if first[position] != second[position])
 
 
 # The other messages.

@@ -12,6 +12,7 @@ from typing import Any
 
 from orchestrator.worker import protocol
 from orchestrator.worker.protocol import Delta, PackedReply, PackedRequest, Reply, TurnRequest
+from rl_core.prefixes import common_prefix_length
 
 MAX_CONVERSATIONS = 8  # that are remembered. A rollout has several if it has sub-agents, or rewrites its history
 
@@ -73,7 +74,7 @@ class _Conversations:
                 return index, len(earlier)
         # The items continue no conversation, but they may begin as the newest does.
         newest = self._lists[0] if self._lists else []
-        return 0, _common_prefix_length(items, newest)
+        return 0, common_prefix_length(items, newest)
 
     def _remember(self, items: list[Any], base: int, shared: int) -> None:
         if not items:  # as in a reply that holds an error
@@ -83,10 +84,3 @@ class _Conversations:
             del self._lists[base]
         self._lists.insert(0, items)
         del self._lists[MAX_CONVERSATIONS:]
-
-
-def _common_prefix_length(first: list[Any], second: list[Any]) -> int:
-    for index, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            return index
-    return min(len(first), len(second))

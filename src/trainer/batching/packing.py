@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Literal
 
-from rl_core.messages import TrainRollout, common_prefix_length
+from rl_core.messages import TrainRollout
+from rl_core.prefixes import common_prefix_length
 from rl_core.sizes import SHARED_TOKEN_WEIGHT
 from trainer.batching.flops import FlopsModel, Span
 

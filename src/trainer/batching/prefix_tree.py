@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rl_core.messages import common_prefix_length
+from rl_core.prefixes import common_prefix_length
 
 
 @dataclass
