@@ -60,6 +60,7 @@ class EnvClient:
     def __init__(
         self, env: Env, load: Load, log: Path, scratch_dir: str, max_restarts: int, reporter: Reporter
     ) -> None:
+        self.id = env.id
         self.label = env.label
         self.args = env.args
         self.loaded: asyncio.Future[Loaded] = asyncio.Future()

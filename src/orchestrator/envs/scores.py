@@ -59,6 +59,7 @@ class RewardScale:
         self._lowest_outlier = math.inf
         self._highest_outlier = -math.inf
         self.is_certain = True  # that the top of a range is the full reward, which pass@k needs
+        self.weights: dict[str, float] = {}  # of the reward functions that have been seen to have one, by name
 
     def score(self, groups: Sequence[GroupOutcome]) -> list[Group]:
         """Returns the groups with their rewards. It looks at all of them first, so that their order changes nothing."""
@@ -70,6 +71,7 @@ class RewardScale:
         nominal_range = self._nominal_range(group)
         for rollout in group.scored_rollouts:
             for part in rollout.parts:
+                self.weights[part.name] = part.weight
                 if part.value is not None and not _is_within(part.value, UNIT_RANGE):
                     low, high = self._function_ranges.get(part.name, UNIT_RANGE)
                     self._function_ranges[part.name] = (min(low, part.value), max(high, part.value))
