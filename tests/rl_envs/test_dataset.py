@@ -4,19 +4,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from rl_envs.dataset import load_environment
 from support.scripted import play, rewards
 
 CLEAN = 'question,answer\n"Say 1, 2; then?",3\nCafé?,007\n'
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(text=CLEAN, name="data.csv", **args):
-        (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
-        return load_environment(str(tmp_path / name), eval_fraction=0.0, **args)
-
-    return load
 
 
 @pytest.mark.parametrize(
@@ -45,11 +35,11 @@ def test_what_is_unclear_is_refused_with_its_cause(text, args, message, load):
     ],
 )
 async def test_each_reward_tells_right_from_wrong(reward, right, wrong, load):
-    assert await rewards(load(rewards=reward), [right], [wrong]) == [1, 0]
+    assert await rewards(load(CLEAN, rewards=reward), [right], [wrong]) == [1, 0]
 
 
 async def test_tags_and_weights(load):
-    environment = load(answer_tag="<a>", system_prompt="Count.", rewards={"exact": 2, "format": 0.5})
+    environment = load(CLEAN, answer_tag="<a>", system_prompt="Count.", rewards={"exact": 2, "format": 0.5})
     assert await rewards(environment, ["4? <a>3</a>"], ["<a>4</a>"], ["3"]) == [2.5, 0.5, 0]
     assert environment.reward_range == (0, 2.5)
     assert environment.dataset[0]["prompt"][0]["content"] == "Count.\nPut your final answer between <a> and </a>."
@@ -70,7 +60,7 @@ async def test_a_judge_grades_and_one_that_evades_is_an_error(load):
     app = web.Application()
     app.router.add_post("/v1/chat/completions", judge)
     async with TestServer(app) as server:
-        environment = load(rewards={"judge": {"base_url": str(server.make_url("/v1")), "model": "judge"}})
+        environment = load(CLEAN, rewards={"judge": {"base_url": str(server.make_url("/v1")), "model": "judge"}})
         yes, no, evaded = await play(environment, ["**Yes.**"], ["no"], ['Not "sure"'])
     assert (yes.reward, no.reward) == (1, 0)
     assert "neither yes nor no" in evaded.parts[0].failure.error

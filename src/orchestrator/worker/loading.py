@@ -139,7 +139,7 @@ def load_examples(environment: LoadedEnvironment, load: Load, warn: Warn) -> tup
     if not all(examples.values()):
         raise InputError("it has no training examples.")
     if load.splits == ["eval"] and runner.eval_note:
-        warn(runner.eval_note)
+        _notes.LISTENER.get().say(runner.eval_note)
 
     loaded = Loaded(
         sizes={split: len(rows) for split, rows in examples.items()},

@@ -15,7 +15,7 @@ class EnvRunner(Protocol):
 
     stated_range: Sequence[float] | None  # the environment's own `reward_range`, if it has one
     weights_range: tuple[float, float]  # the lowest and the highest reward, if each function scores from 0 to 1
-    eval_note: str  # a caveat to show when the environment is only evaluated
+    eval_note: str  # a line to show when the environment is only evaluated
     parses_thinking: bool  # whether its parser needs the thinking block in a reply's content
 
     def examples(self, split: Split) -> Any:

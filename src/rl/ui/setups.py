@@ -112,16 +112,23 @@ class Setup(msgspec.Struct, forbid_unknown_fields=True):
 
 def _check_rows(dataset: Path, env_args: dict[str, Any]) -> None:
     """Reads every row as the `dataset` environment would, and raises InputError for one that it would refuse."""
-    from rl_envs._data.examples import read_examples  # late: verifiers is slow to import
-    from rl_envs.dataset import checker, read_rewards
+    from rl_envs.dataset import Task, read_rewards  # late: verifiers is slow to import
 
     rewards = dict(env_args.get("rewards", {}))
     rewards.pop("judge", None)  # it needs secrets
-    columns = Columns(env_args.get("prompt_column"), env_args.get("answer_column"), env_args.get("prompt_template"))
+    columns = Columns(
+        env_args.get("prompt_column"),
+        env_args.get("answer_column"),
+        env_args.get("prompt_template"),
+        json_answers="json" in rewards,
+    )
+    few_shot = env_args.get("few_shot", 0)
+    if type(few_shot) is not int or few_shot < 0:
+        raise InputError("the number of few-shot examples must be a whole number, and at least 0.")
     with explaining_faults(dataset):
         reader = Reader(Table(str(dataset), env_args.get("encoding")), columns)
-        for _ in read_examples(reader, checker(read_rewards(rewards))):
-            pass
+        task = Task(read_rewards(rewards), few_shot=few_shot)
+        task.load_examples(reader, None, env_args.get("eval_fraction", 0.1))
 
 
 def _as_json(settings: dict[str, Any]) -> str:

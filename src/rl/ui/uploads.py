@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from rl.jobs import home
 from rl_core.errors import InputError
 from rl_envs._data import splits, tables
-from rl_envs._data.answers import accepted_answers
+from rl_envs._data.answers import accepted_answers, is_an_object
 from rl_envs._data.columns import Columns
 from rl_envs._data.layouts import Reader
 
@@ -76,7 +77,8 @@ def preview(upload: str, columns: Columns, encoding: str, fraction: float) -> di
             if splits.is_held_out(splits.row_hash(row.inputs), fraction):
                 held_out_count += 1
             if len(first_rows) < PREVIEW_ROWS:
-                messages, answers = accepted_answers(row, bool(columns.answer))
+                # The rewards are chosen in a later step, so an object is shown as the reward `json` would read it.
+                messages, answers = accepted_answers(row, replace(columns, json_answers=is_an_object(row.answer)))
                 prompt = "\n".join(str(message["content"]) for message in messages)
                 first_rows.append([prompt[:PREVIEW_CHARACTERS], " | ".join(answers)[:PREVIEW_CHARACTERS]])
     if held_out_count == row_count:  # no row would be left to train on

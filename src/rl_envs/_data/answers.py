@@ -3,16 +3,16 @@
 import re
 from typing import Any
 
-from rl_envs._data.cells import Message, as_list, is_chat, messages_of, text_of
-from rl_envs._data.columns import OPTIONS_NAMES, column_key
+from rl_envs._data.cells import WRITTEN_CHAT, Message, as_list, is_chat, json_text, messages_of, text_of
+from rl_envs._data.columns import OPTIONS_NAMES, Columns, column_key
 from rl_envs._data.layouts import Row
 from rl_envs._data.options import LETTERS
 
 LEADING_LETTER = re.compile(r"^\(?[A-Z][.):]\s+")  # "A. ", "A) ", "A: " or "(A) "
 
 
-def accepted_answers(row: Row, is_named: bool) -> tuple[list[Message], list[str]]:
-    """Returns the prompt and its right answers. `is_named` says whether the user has named the answer's column."""
+def accepted_answers(row: Row, columns: Columns) -> tuple[list[Message], list[str]]:
+    """Returns the prompt and its right answers."""
     prompt = row.messages
     cell = row.answer
     if cell is None and prompt[-1]["role"] == "assistant":  # the chat's last message is the answer
@@ -21,12 +21,16 @@ def accepted_answers(row: Row, is_named: bool) -> tuple[list[Message], list[str]
     if not prompt:
         raise ValueError("no prompt comes before the assistant's message")
 
-    unpacked = _unpack(cell, row, is_named)
+    if columns.json_answers:
+        return prompt, _json_answers(cell, row)
+
+    unpacked = _unpack(cell, row, is_named=bool(columns.answer))
     values = unpacked if isinstance(unpacked, list) else [unpacked]
     if any(isinstance(value, dict | list) for value in values):
         raise ValueError(
             "the answer must be a text, a number, or a list of those. "
-            f'For a nested field, set answer_column = "{row.answer_column}.FIELD"'
+            f'For a nested field, set answer_column = "{row.answer_column}.FIELD". '
+            "For a whole object, set rewards = { json = 1 }"
         )
     texts = [text_of(value).strip() for value in values]
     answers = [text for text in texts if text]
@@ -37,9 +41,24 @@ def accepted_answers(row: Row, is_named: bool) -> tuple[list[Message], list[str]
     return prompt, list(dict.fromkeys(answers))
 
 
+def is_an_object(cell: Any) -> bool:
+    """Tells whether an answer is a nested object, and not SQuAD's way to list texts."""
+    return isinstance(cell, dict) and not isinstance(cell.get("text"), list)
+
+
+def _json_answers(cell: Any, row: Row) -> list[str]:
+    """Returns each right answer as JSON. The reward refuses one that is no object."""
+    values = [cell]
+    if WRITTEN_CHAT.match(text_of(cell)):
+        values = [messages_of(cell, "assistant")[-1]["content"]]
+    elif row.answer_column == "answers" and isinstance(cell, list):
+        values = cell
+    return [text for text in map(json_text, values) if text]
+
+
 def _unpack(cell: Any, row: Row, is_named: bool) -> Any:
     """Returns the one right answer that a cell holds, or a list of them."""
-    if isinstance(cell, dict) and isinstance(cell.get("text"), list):  # as in SQuAD
+    if isinstance(cell, dict) and not is_an_object(cell):  # as in SQuAD
         return cell["text"]
 
     # In a column that the user has named, a text is the answer as it stands, even if it looks like a chat.

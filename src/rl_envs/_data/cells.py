@@ -22,6 +22,7 @@ ROLES = {
 # A CSV file can hold a list only by writing it out as text, in JSON or in Python.
 WRITTEN_CHAT = re.compile(r"""\s* \[ \s* { \s* ["'] (role|content|from) ["'] \s* :""", re.VERBOSE)  # [{"role":
 WRITTEN_LIST = re.compile(r"""\s* \[ \s* ["'] .* ["'] \s* ] \s*""", re.VERBOSE | re.DOTALL)  # ["a", "b"]
+WRITTEN_PYTHON_DICT = re.compile(r"{\s*'")
 LIST_ITEM_END = re.compile(
     r"""
     (?P<item>
@@ -60,6 +61,17 @@ def as_list(value: Any) -> Any:
     if isinstance(value, str) and WRITTEN_LIST.fullmatch(value):
         return _parse_list(value) or value
     return value
+
+
+def json_text(value: Any) -> str:
+    """Returns a cell's object as JSON. pandas writes one to a CSV file in Python. Any other cell gives its text."""
+    text = text_of(value).strip()
+    if not WRITTEN_PYTHON_DICT.match(text):
+        return text
+    try:
+        return json.dumps(ast.literal_eval(text), ensure_ascii=False)
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return text
 
 
 def messages_of(value: Any, role: str) -> list[Message]:

@@ -2,10 +2,11 @@
 
 import json
 import uuid
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow
@@ -14,6 +15,7 @@ from datasets import Dataset
 from rl_envs._data import splits
 from rl_envs._data.answers import accepted_answers
 from rl_envs._data.cells import Message
+from rl_envs._data.columns import Columns
 from rl_envs._data.layouts import Reader, Row
 from rl_envs._notes import LISTENER
 
@@ -30,32 +32,70 @@ class Example:
     row: Row
     prompt: list[Message]
     answers: list[str]  # each is right
+    split_hash: int  # which decides whether it is held out
 
 
-class _SplitBuilder:
-    """This collects the examples of one split, and makes a Hugging Face dataset of them."""
+class StoredExample(NamedTuple):
+    prompt: list[Message]  # the row's own messages, without the preamble
+    answers: list[str]
+    split_hash: int
 
-    def __init__(self, system_prompt: str) -> None:
-        self.size = 0
-        self._system_prompt = system_prompt
+
+class Preamble(NamedTuple):
+    """The preamble is what comes before the row's own messages, in every prompt."""
+
+    system_prompt: str
+    few_shot_turns: Sequence[Message] = ()
+
+    def before(self, messages: list[Message]) -> list[Message]:
+        """Returns the whole prompt. If the row has a system message, the system prompt is appended to that."""
+        system_texts = [self.system_prompt] if self.system_prompt else []
+        if messages[0]["role"] == "system":
+            system_texts.insert(0, messages[0]["content"])
+            messages = messages[1:]
+        system = [{"role": "system", "content": "\n".join(system_texts)}] if system_texts else []
+        return [*system, *map(dict, self.few_shot_turns), *messages]
+
+
+class Split:
+    """A split collects the training examples or the held-out ones, and makes a Hugging Face dataset of them."""
+
+    def __init__(self) -> None:
         self._chunks: list[Any] = []  # Arrow tables
         self._pending: list[dict[str, Any]] = []
+        self._hashes = array("Q")
+
+    def __len__(self) -> int:
+        return len(self._hashes)
+
+    def __getitem__(self, row: int) -> StoredExample:
+        return _stored_example(self._table().slice(row, 1).to_pylist()[0], self._hashes[row])
+
+    def __iter__(self) -> Iterator[StoredExample]:
+        rows = (row for batch in self._table().to_batches() for row in batch.to_pylist())
+        return map(_stored_example, rows, self._hashes)
 
     def add(self, example: Example) -> None:
         answer, *other_answers = example.answers or [""]
         self._pending.append({"prompt": example.prompt, "answer": answer, "info": {"other_answers": other_answers}})
-        self.size += 1
+        self._hashes.append(example.split_hash)
         if len(self._pending) == CHUNK_ROWS:
             self._pack_pending()
 
-    def dataset(self) -> Any:
-        self._pack_pending()
-        example_ids = pyarrow.array(np.arange(self.size))
-        table = pyarrow.concat_tables(self._chunks).append_column("example_id", example_ids)
+    def dataset(self, preamble: Preamble, without_rows: Sequence[int] = ()) -> Any:
+        table = self._table()
+        if without_rows:
+            table = table.filter(np.isin(np.arange(len(table)), without_rows, invert=True))
+        table = table.append_column("example_id", pyarrow.array(np.arange(len(table))))
         dataset = Dataset(table, fingerprint=uuid.uuid4().hex)  # to compute a fingerprint, it would copy the table
-        # The system prompt is added as each example is read, so that it is stored only once.
-        dataset.set_transform(partial(_add_system_prompt, self._system_prompt))
+        # The preamble is added as each example is read, so that it is stored only once.
+        dataset.set_transform(partial(_add_preamble, preamble))
         return dataset
+
+    def _table(self) -> Any:
+        if self._pending or not self._chunks:
+            self._pack_pending()
+        return pyarrow.concat_tables(self._chunks)
 
     def _pack_pending(self) -> None:
         self._chunks.append(pyarrow.Table.from_pylist(self._pending, SCHEMA))
@@ -66,7 +106,7 @@ def read_examples(reader: Reader, check: AnswerCheck) -> Iterator[Example]:
     """Yields an example for each row. Raises ValueError or OSError, with the place of the fault."""
     for row in reader.rows():
         try:
-            example = _read_example(row, bool(reader.columns.answer), check)
+            example = _read_example(row, reader.columns, check)
         except ValueError as error:
             raise ValueError(f"{row.where}: {error}.") from None
         yield example
@@ -74,13 +114,14 @@ def read_examples(reader: Reader, check: AnswerCheck) -> Iterator[Example]:
 
 def load_splits(
     reader: Reader, eval_reader: Reader | None, fraction: float, system_prompt: str, check: AnswerCheck
-) -> tuple[Any, Any]:
-    """Returns the training examples and the held-out ones, which may be None.
+) -> tuple[Split, Split]:
+    """Returns the training examples and the held-out ones, of which there may be none.
 
     The held-out examples are those of `eval_reader`, or without one a `fraction` of the table's rows.
+    Only the split rule DRAWN reads `system_prompt`.
     """
-    train = _SplitBuilder(system_prompt)
-    held_out = _SplitBuilder(system_prompt)
+    train = Split()
+    held_out = Split()
     if eval_reader:
         _split_by_file(reader, eval_reader, check, train, held_out)
     else:
@@ -90,26 +131,20 @@ def load_splits(
             else:
                 train.add(example)
 
-    reader.report_unused_columns(LISTENER.get())
-    if eval_reader:
-        eval_reader.report_unused_columns(LISTENER.get())
-
-    if not train.size:  # a file of a few rows may fall wholly on one side
-        return held_out.dataset(), None
-    if not held_out.size:
-        return train.dataset(), None
-    return train.dataset(), held_out.dataset()
+    if not train:  # a file of a few rows may fall wholly on one side
+        return held_out, Split()
+    return train, held_out
 
 
-def _read_example(row: Row, answer_is_named: bool, check: AnswerCheck) -> Example:
-    prompt, answers = accepted_answers(row, answer_is_named)
+def _read_example(row: Row, columns: Columns, check: AnswerCheck) -> Example:
+    prompt, answers = accepted_answers(row, columns)
     try:
         check(answers)
     except ValueError as error:
         if row.answer is None:  # the table has no answer column, so show which columns it has
             raise ValueError(f"{error}. {row.listing}") from None
         raise
-    return Example(row, [_text_message(message) for message in prompt], answers)
+    return Example(row, [_text_message(message) for message in prompt], answers, splits.row_hash(row.inputs))
 
 
 def _text_message(message: Message) -> Message:
@@ -131,27 +166,25 @@ def _split_one_table(
         yield from zip(read_examples(reader, check), splits.draw(keys, fraction), strict=True)
     else:
         for example in read_examples(reader, check):
-            yield example, splits.is_held_out(splits.row_hash(example.row.inputs), fraction)
+            yield example, splits.is_held_out(example.split_hash, fraction)
 
 
-def _split_by_file(
-    reader: Reader, eval_reader: Reader, check: AnswerCheck, train: _SplitBuilder, held_out: _SplitBuilder
-) -> None:
+def _split_by_file(reader: Reader, eval_reader: Reader, check: AnswerCheck, train: Split, held_out: Split) -> None:
     """Fills both splits. A row that is in both files is not trained on, unless that would leave nothing to train on."""
     eval_hashes = set()
     for example in read_examples(eval_reader, check):
-        eval_hashes.add(splits.row_hash(example.row.inputs))
+        eval_hashes.add(example.split_hash)
         held_out.add(example)
 
     may_drop = splits.RULE.get() == splits.BY_ROW
     dropped = 0
     for example in read_examples(reader, check):
-        if may_drop and splits.row_hash(example.row.inputs) in eval_hashes:
+        if may_drop and example.split_hash in eval_hashes:
             dropped += 1
         else:
             train.add(example)
 
-    if not train.size:
+    if not train:
         for example in read_examples(reader, check):
             train.add(example)
     elif dropped:
@@ -165,21 +198,15 @@ def _drawn_key(row: Row, system_prompt: str) -> str:
         messages = [{"role": message.get("role"), "content": message.get("content")} for message in row.main_cell]
     else:
         messages = [{"role": "user", "content": str(row.main_cell).strip()}]
-    return json.dumps(_with_system_prompt(messages, system_prompt))
+    return json.dumps(Preamble(system_prompt).before(messages))
 
 
-def _with_system_prompt(messages: list[Message], system_prompt: str) -> list[Message]:
-    """Puts the system prompt first, or appends it to the system message that the row has."""
-    if not system_prompt:
-        return messages
-    first, *rest = messages
-    if first["role"] == "system":
-        return [{"role": "system", "content": f"{first['content']}\n{system_prompt}"}, *rest]
-    return [{"role": "system", "content": system_prompt}, *messages]
+def _stored_example(stored: dict[str, Any], split_hash: int) -> StoredExample:
+    answers = [answer for answer in (stored["answer"], *stored["info"]["other_answers"]) if answer]
+    return StoredExample(stored["prompt"], answers, split_hash)
 
 
-def _add_system_prompt(system_prompt: str, batch: dict[str, Any]) -> dict[str, Any]:
+def _add_preamble(preamble: Preamble, batch: dict[str, Any]) -> dict[str, Any]:
     if "prompt" not in batch:
         return batch
-    prompts = [_with_system_prompt(messages, system_prompt) for messages in batch["prompt"]]
-    return batch | {"prompt": prompts}
+    return batch | {"prompt": [preamble.before(messages) for messages in batch["prompt"]]}

@@ -86,11 +86,12 @@ class Reader:
             self._check_prompts_differ(first_rows)
 
     def report_unused_columns(self, listener: Listener) -> None:
-        """Names the unused columns. That is a warning only if the prompt may lack something by accident."""
-        if not self.left_out:
+        """Names the unused columns. That is a warning only if the user has named no column at all."""
+        chose_both = self._user_chose_the_prompt and self.columns.answer
+        if chose_both or not self.left_out:
             return
         only_bookkeeping = all(column_key(column) in BOOKKEEPING for column in self.left_out)
-        if self._user_chose_the_prompt or only_bookkeeping:
+        if self._user_chose_the_prompt or self.columns.answer or only_bookkeeping:
             listener.say(self._left_out_message())
         else:
             listener.warn(self._left_out_message())

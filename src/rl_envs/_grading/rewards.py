@@ -7,15 +7,16 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import openai
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
 
-from rl_envs._grading import maths, mentions, texts
+from rl_envs._grading import json_fields, labels, maths, mentions, texts
 from rl_envs._grading.numbers import final_number, plain_number
 from rl_envs._grading.statements import solution_answer
 
@@ -31,6 +32,9 @@ MAX_KNOWN_ANSWERS = 100_000
 MAX_LABELS = 100
 MIN_ROWS_PER_LABEL = 5
 
+CHECKED_PROMPTS = 50  # if this many prompts each name every label, the model needs no list of them
+MAX_LISTED_KEYS = 50
+
 
 @dataclass
 class Submission:
@@ -40,12 +44,20 @@ class Submission:
     reply: str  # the model's last message, without its reasoning
     reply_with_thinking: str  # the same, with any thinking block that the environment has asked for
     answer_text: str  # the text within the answer's tags, or the reply if the environment asks for no tags
+    prefill: str  # the start of the reply that the prompt gave, unless `answer_text` has taken it in
     cut_off: bool  # whether the token limit came before the end of `answer_text`
     references: list[str]  # from the user's table. Each is right, and may be a worked solution
 
     @property
     def right_answers(self) -> list[str]:
         return [_final_answer_of(reference) for reference in self.references]
+
+
+class RowText(NamedTuple):
+    """This is what a reward sees of one row, before any rollout."""
+
+    prompt: str  # the text of all its messages, with the user's system prompt
+    references: list[str]
 
 
 def _final_answer_of(reference: str) -> str:
@@ -64,6 +76,18 @@ class Reward(BaseModel):
         """Raises ValueError if no reply could be scored against this row's answers."""
         if self.needs_answer and not references:
             raise ValueError("no answer. Add one, or set answer_column")
+
+    def study(self, training_rows: Iterable[RowText]) -> str:
+        """Takes what it needs from the training rows, and returns any sentence that the system prompt should gain."""
+        return ""
+
+    def caveat(self, held_out_rows: Iterable[RowText]) -> str:
+        """Returns a warning about the held-out rows, if it has one."""
+        return ""
+
+    def written(self, reference: str) -> str:
+        """Returns a row's answer as a few-shot example is to show it."""
+        return reference
 
     def score(self, submission: Submission) -> Any:
         raise NotImplementedError
@@ -115,6 +139,91 @@ class Contains(Reward):
         if len(answers) > MAX_LABELS or answers.total() < MIN_ROWS_PER_LABEL * len(answers):
             return False
         return all(plain_number(answer) is None for answer in answers)
+
+
+class Choice(Reward):
+    """This gives 1 to a reply that is the right label. The labels are the answers of the training rows."""
+
+    _labels: dict[str, str] = PrivateAttr(default_factory=dict)  # by their keys
+
+    def check(self, references: list[str]) -> None:
+        super().check(references)
+        label = references[0]
+        if len(label) > labels.MAX_LABEL_CHARACTERS or "\n" in label:
+            raise ValueError(
+                f"the answer {label[:40]!r} is no label: one is a single line of at most "
+                f'{labels.MAX_LABEL_CHARACTERS} characters. Set answer_column, or use another reward than "choice"'
+            )
+
+    def study(self, training_rows: Iterable[RowText]) -> str:
+        answers = []
+        prompts: list[str] = []
+        for row in training_rows:
+            answers.append(row.references[0])
+            if len(prompts) < CHECKED_PROMPTS:
+                prompts.append(row.prompt)
+        self._labels = labels.find_labels(answers)
+        if all(labels.names_all(prompt, self._labels.values()) for prompt in prompts):
+            return ""
+        return f"Answer with one of these labels: {labels.list_labels(self._labels.values())}."
+
+    def caveat(self, held_out_rows: Iterable[RowText]) -> str:
+        untold: Counter[str] = Counter()
+        for row in held_out_rows:
+            is_listed = any(labels.label_key(reference) in self._labels for reference in row.references)
+            if not is_listed and not labels.names_all(row.prompt, row.references[:1]):
+                untold[row.references[0]] += 1
+        if not untold:
+            return ""
+        commonest, _ = untold.most_common(1)[0]
+        return (
+            f'no training row has the label of {untold.total():,} of the held-out rows, such as "{commonest}", so the '
+            "model is not told of it. Mend its spelling, add training rows, or name every label in system_prompt."
+        )
+
+    def written(self, reference: str) -> str:
+        return self._labels[labels.label_key(reference)]
+
+    def score(self, submission: Submission) -> float:
+        for label in submission.references:
+            if labels.gives_label(submission.answer_text, label, self._labels, submission.cut_off):
+                return 1.0
+        return 0.0
+
+
+class Json(Reward):
+    """This gives a reply's JSON object the F1 score of its fields, so that missing ones and wrong ones both cost."""
+
+    def check(self, references: list[str]) -> None:
+        if not references:
+            raise ValueError("no answer. Add one, which is {} if it has no fields, or set answer_column")
+        for reference in references:
+            try:
+                json.dumps(json_fields.parse_object(reference), ensure_ascii=False).encode()  # half a character raises
+            except ValueError as error:
+                raise ValueError(f"the answer {reference[:60]!r} is not a JSON object: {error}") from None
+
+    def study(self, training_rows: Iterable[RowText]) -> str:
+        keys: dict[str, None] = {}  # a set that keeps the rows' order
+        asks_for_json = True
+        for row in training_rows:
+            asks_for_json = asks_for_json and "json" in row.prompt.casefold()
+            if len(keys) <= MAX_LISTED_KEYS:
+                keys |= dict.fromkeys(json_fields.parse_object(row.references[0]))
+        if asks_for_json:
+            return ""
+        if not 0 < len(keys) <= MAX_LISTED_KEYS:
+            return "Answer with a JSON object."
+        return f"Answer with a JSON object, with those of these keys that apply: {labels.list_labels(keys)}."
+
+    def written(self, reference: str) -> str:
+        return json.dumps(json_fields.without_nulls(json_fields.parse_object(reference)), ensure_ascii=False)
+
+    def score(self, submission: Submission) -> float:
+        given = json_fields.find_object(submission.prefill + submission.answer_text, submission.cut_off)
+        if given is None:
+            return 0.0
+        return max(json_fields.field_f1(given, json_fields.parse_object(right)) for right in submission.references)
 
 
 class Numeric(Reward):
@@ -236,4 +345,6 @@ class Judge(Reward):
         return 1.0 if verdict["word"].lower() == "yes" else 0.0
 
 
-REWARDS = {kind.__name__.lower(): kind for kind in (Exact, Numeric, Math, Contains, Regex, Format, Length, Judge)}
+REWARDS = {
+    kind.__name__.lower(): kind for kind in (Exact, Choice, Json, Numeric, Math, Contains, Regex, Format, Length, Judge)
+}

@@ -40,7 +40,7 @@ def normalize(text: str, keep_case: bool = False) -> str:
 def is_same(reply: str, answer: str) -> bool:
     """Tells whether the reply is the answer, which it may wrap in quotes, in a box or in Markdown's emphasis."""
     wanted = normalize(answer).replace("\n", " ")
-    return any(reading.replace("\n", " ") == wanted for reading in _readings(normalize(reply)))
+    return any(reading.replace("\n", " ") == wanted for reading in readings(normalize(reply)))
 
 
 def stated_text(reply: str) -> str | None:
@@ -63,11 +63,7 @@ def settled_part(reply: str) -> str:
     return ""
 
 
-def _text_of_statement(statement: Statement) -> str | None:
-    return normalize(statement.text, keep_case=True).strip("*_` ") or None
-
-
-def _readings(text: str) -> Iterator[str]:
+def readings(text: str) -> Iterator[str]:
     """Yields a normalized text, and then what it is without each kind of decoration."""
     yield text
     yield FINAL_EXCLAMATION_MARK.sub("", text)
@@ -79,5 +75,9 @@ def _readings(text: str) -> Iterator[str]:
     for opening, closing in WRAPPERS:
         if len(text) > len(opening) + len(closing) and text.startswith(opening) and text.endswith(closing):
             inside = text[len(opening) : -len(closing)]
-            yield from _readings(normalize(inside))
+            yield from readings(normalize(inside))
             return
+
+
+def _text_of_statement(statement: Statement) -> str | None:
+    return normalize(statement.text, keep_case=True).strip("*_` ") or None

@@ -1,6 +1,5 @@
 """The one reader of tables, through the `dataset` environment: formats, layouts and the held-out split."""
 
-import contextvars
 import json
 import random
 
@@ -9,29 +8,9 @@ import openpyxl
 import pandas
 import pytest
 
-from rl_envs import _notes
-from rl_envs._data import splits
 from rl_envs.dataset import load_environment
 
 USER, REPLY = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "4"}
-
-
-@pytest.fixture
-def load(tmp_path):
-    """Writes text, bytes, or rows as JSONL. `load.notices` has what the user was told."""
-
-    def load(data, name="data.csv", rule=splits.BY_ROW, **args):
-        if isinstance(data, list):
-            data, name = "".join(json.dumps(row) + "\n" for row in data), "data.jsonl"
-        if data is not None:
-            (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        context = contextvars.copy_context()
-        context.run(_notes.LISTENER.set, _notes.Listener(load.notices.append, load.notices.append))
-        context.run(splits.RULE.set, rule)
-        return context.run(load_environment, str(tmp_path / name), **{"eval_fraction": 0.0} | args)
-
-    load.notices = []
-    return load
 
 
 def pairs(examples):
@@ -158,6 +137,21 @@ def test_the_common_layouts_need_no_settings(data, args, expected, load):
 def test_any_other_column_stays_out_of_the_prompt_and_is_named(data, column, load):
     assert "\n" not in pairs(load(data).dataset)[0][0]
     assert f'does not see these columns: "{column}"' in load.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("args", "lines", "warnings"),
+    [
+        ({}, 0, 1),
+        ({"answer_column": "label"}, 1, 0),
+        ({"prompt_column": "text"}, 1, 0),
+        ({"prompt_column": "text", "answer_column": "label"}, 0, 0),
+        ({"prompt_template": "Rate: {text}", "answer_column": "label"}, 0, 0),
+    ],
+)
+def test_a_user_who_names_the_columns_is_not_warned_of_the_others(args, lines, warnings, load):
+    load("text,topic,label\nFine,food,good", **args)
+    assert (len(load.notices) - len(load.warnings), len(load.warnings)) == (lines, warnings)
 
 
 def test_stray_quotes_in_a_tsv_swallow_no_row(load):

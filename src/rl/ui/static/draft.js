@@ -2,9 +2,9 @@
 
 const STORE = "tercet-draft-1";
 const DEFAULTS = {
-  source: "data", environment: "", envArgs: "", systemPrompt: "", answerTag: "",
+  source: "data", environment: "", envArgs: "", systemPrompt: "", answerTag: "", fewShot: 0,
   dataset: null, promptColumn: "", answerColumn: "", promptTemplate: "", encoding: "", evalPercent: 10, heldOut: 0,
-  exact: 1, contains: 0, numeric: 0, math: 0, regex: 0, format: 0, length: 0, judge: 0,
+  exact: 1, choice: 0, json: 0, contains: 0, numeric: 0, math: 0, regex: 0, format: 0, length: 0, judge: 0,
   tolerance: 0, pattern: "", max_chars: 500, base_url: "", judgeModel: "", api_key_var: "",
   searchMode: "off", documents: [], maxTurns: 6,
   model: "HuggingFaceTB/SmolLM2-135M-Instruct", name: "", method: "lora", maxSteps: 30, examples: 4, rollouts: 8,
@@ -15,6 +15,8 @@ const DEFAULTS = {
 // For each reward: what it means, and its settings as [argument, the draft's key, label].
 export const REWARDS = {
   exact: ["The answer matches, ignoring case and spacing"],
+  choice: ["The answer is the right label. The model is told the file's labels"],
+  json: ["The answer is the right JSON object. Each right field earns a share"],
   contains: ["The answer holds the right one"],
   numeric: ["Its final number is right", ["tolerance", "tolerance", "Tolerance"]],
   math: ["Its final formula equals the right one"],
@@ -49,6 +51,7 @@ function ownTask(searches) {
   const args = given({
     system_prompt: draft.systemPrompt,
     answer_tag: draft.answerTag,
+    few_shot: draft.fewShot || "",
     prompt_column: draft.promptColumn,
     answer_column: draft.answerColumn,
     prompt_template: draft.promptTemplate,

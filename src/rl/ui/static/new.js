@@ -60,6 +60,7 @@ function task({ environments }) {
       source,
       field("System prompt", control("systemPrompt", "textarea", { rows: 4 }), "Optional. The model sees it before every prompt."),
       field("Answer tag", control("answerTag", "input", { placeholder: "answer" }), "Optional. The model is asked to put its answer in these tags. Without them, the whole reply is the answer."),
+      field("Few-shot examples", count("fewShot"), "This many training rows come before every prompt, with their answers. Allow for them in the tokens of a rollout."),
     ];
   }
   const name = control("environment");
