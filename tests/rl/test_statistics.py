@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rl.statistics import difference, paired_interval
+from rl.statistics import difference, is_clearly_above, paired_interval
 
 
 def test_the_interval_is_students_over_seeds():
@@ -32,6 +32,36 @@ def test_examples_that_seeds_share_count_once():
     rng, baseline = random.Random(0), {seed: dict.fromkeys(range(100), 0.0) for seed in range(10)}
     arms = (dict.fromkeys(baseline, dict(enumerate(rng.choices((-1, 1), k=100)))) for _ in range(200))  # noqa: RUF024
     assert sum(difference(arm, baseline).verdict != "within noise" for arm in arms) <= 20
+
+
+@pytest.mark.parametrize("seeds", [1, 3])
+@pytest.mark.parametrize("score", [0.0, 1.0])
+def test_arms_that_agree_on_every_example_still_get_an_interval(seeds, score):
+    scores = {seed: dict.fromkeys(range(9), score) for seed in range(seeds)}
+    # Nine zeros, 1 and -1 have a variance of 0.2, and 2.228 x sqrt(0.2 / 11) is 0.3004.
+    assert difference(scores, scores).interval == pytest.approx((-0.3004, 0.3004), abs=1e-4)
+
+
+def test_winning_both_of_two_examples_is_within_noise():
+    assert difference({0: {"a": 1.0, "b": 1.0}}, {0: {"a": 0.0, "b": 0.0}}).verdict == "within noise"
+
+
+@pytest.mark.parametrize("scale", [0.001, 1, 100])
+def test_one_seeds_interval_covers_a_rare_gain_on_any_scale(scale):
+    rng, baseline = random.Random(0), {n: scale * (n == 0) for n in range(32)}
+    arms = ({n: max(score, scale * (rng.random() < 0.03)) for n, score in baseline.items()} for _ in range(200))
+    intervals = [difference({0: arm}, {0: baseline}).interval for arm in arms]
+    assert sum(low <= scale * 0.03 * 31 / 32 <= high for low, high in intervals) >= 190
+    assert max(high - low for low, high in intervals) < scale / 2
+
+
+def test_a_gain_that_was_picked_from_many_must_be_larger():
+    """Twelve gains and two losses in 100 pairs lie 2.5 standard errors out. The best of 20 needs 3.02."""
+    before = {0: {n: float(n < 2) for n in range(100)}}
+    after = {0: {n: float(2 <= n < 14) for n in range(100)}}
+    assert is_clearly_above(after, before)
+    assert not is_clearly_above(after, before, tries=20)
+    assert not is_clearly_above(before, after)
 
 
 @pytest.mark.parametrize(("examples", "gains", "losses"), [(32, 0.02, 0.0), (32, 0.2, 0.1), (300, 0.1, 0.05)])

@@ -1,9 +1,10 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
-from support.runs import rl, rows, write_config
+from support.runs import rl, rows, turns_of, write_config
 
 
 @pytest.fixture(scope="module")
@@ -18,6 +19,18 @@ def test_a_config_does_not_differ_from_itself_but_from_learning_rate_0(compared)
     folder, _, (_, same, frozen) = compared
     assert (same["difference"]["verdict"], frozen["difference"]["verdict"]) == ("within noise", "worse")
     assert (folder / "compare.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_arms_tokens_are_those_of_its_rollouts(compared):
+    arm = compared[2][0]
+    rollouts = [each for path in Path(arm["runs"][0]).glob("rollouts/*.jsonl") for each in rows(path)]
+    assert arm["tokens"]["0"] == sum(len(turn.sampled_ids) for each in rollouts for turn in turns_of(each))
+
+
+def test_a_frozen_arm_never_reaches_what_the_others_learn(compared):
+    first, _, frozen = compared[2]
+    assert 0 < first["reach"]["tokens"] < first["tokens"]["0"]
+    assert (frozen["reach"]["tokens"], frozen["reach"]["reached"]) == (None, 0)
 
 
 def test_finished_runs_are_compared_by_their_settings(compared):

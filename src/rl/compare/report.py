@@ -1,32 +1,59 @@
-"""Sets the arms side by side: as data, as a table and as a plot."""
+"""Sets the arms side by side, as the data that --json prints and that the text and the plot are made from."""
 
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, TypedDict
 
+from rl.compare.curves import (
+    CurveMeans,
+    Curves,
+    Fall,
+    compare_curves,
+    find_falls,
+    first_scores,
+    last_scores,
+    mean_reward,
+)
 from rl.compare.fairness import check_comparable
+from rl.compare.reach import Reach, Target, choose_target, tokens_to_reach
 from rl.compare.runs import Arms, all_runs_of
-from rl.printing import format_table
-from rl.statistics import Scores, difference
+from rl.statistics import Difference, difference
 from rl_core.errors import InputError
 
 
-class ArmResult(TypedDict):
-    """One arm's last eval on one environment, as --json prints it."""
+@dataclass
+class CurvePoint:
+    step: int
+    tokens: int
+    reward: float
+
+
+@dataclass
+class ArmResult:
+    """One arm's evals on one environment. The fields are the keys of --json. The baseline has no differences."""
 
     arm: str
-    reward: float  # the mean over the seeds
-    seeds: dict[int, float]  # the reward by seed
-    difference: dict[str, Any] | None  # a statistics.Difference from the baseline, if they can be paired
-    steps: dict[int, int]  # the step of the eval, by seed
+    reward: float  # in the last eval, as the mean over the seeds
+    seeds: dict[int, float]  # that reward by seed
+    difference: Difference | None  # from the baseline in the last eval, if the two can be paired
+    steps: dict[int, int]  # the step of the last eval, by seed
     runs: list[str]
+    tokens: dict[int, int]  # sampled until the last eval, by seed
+    curves: dict[int, list[CurvePoint]]  # by seed
+    evals_left_out: int  # of the curves
+    start_difference: Difference | None  # at step 0, if all the runs have that eval
+    whole_curve: CurveMeans | None  # if the curves overlap the baseline's
+    falls: dict[int, Fall]  # for each seed that has one
+    reach: Reach | None  # if there is a reward to reach
+
+    @property
+    def mean_tokens(self) -> float:
+        return fmean(self.tokens.values())
 
 
 Comparison = dict[str, list[ArmResult]]  # by environment
 
 
-def summarise(arms: Arms) -> Comparison:
+def summarise(arms: Arms, reward_to_reach: float | None = None) -> Comparison:
     """Returns each arm's result, for each environment that all the runs evaluated."""
     runs = all_runs_of(arms)
     envs = set.intersection(*(set(run.evals) for run in runs))
@@ -35,96 +62,46 @@ def summarise(arms: Arms) -> Comparison:
     comparison = {}
     for env in sorted(envs):
         check_comparable(runs, env)
-        comparison[env] = _results_on(env, arms)
+        comparison[env] = _results_on(env, arms, reward_to_reach)
     return comparison
 
 
-def _results_on(env: str, arms: Arms) -> list[ArmResult]:
+def _results_on(env: str, arms: Arms, reward_to_reach: float | None) -> list[ArmResult]:
+    curves_by_arm = {name: {seed: run.curve(env) for seed, run in runs.items()} for name, runs in arms.items()}
+    target = choose_target(curves_by_arm) if reward_to_reach is None else Target(reward_to_reach)
+
     results = []
-    baseline: Scores | None = None
+    baseline: Curves = {}  # the first arm has nothing to be paired with
     for name, runs in arms.items():
-        scores = {seed: run.last_scores(env) for seed, run in runs.items()}
-        if baseline is None:
-            baseline = scores
-            gap = None
-        else:
-            gap = difference(scores, baseline)
-        reward_by_seed = {seed: fmean(by_example.values()) for seed, by_example in scores.items()}
-        results.append(
-            ArmResult(
-                arm=name,
-                reward=fmean(reward_by_seed.values()),
-                seeds=reward_by_seed,
-                difference=asdict(gap) if gap else None,
-                steps={seed: run.last_eval(env).step for seed, run in runs.items()},
-                runs=[str(run.folder.path) for run in runs.values()],
-            )
+        curves = curves_by_arm[name]
+        result = ArmResult(
+            arm=name,
+            reward=mean_reward(last_scores(curves)),
+            seeds={seed: curve[-1].reward for seed, curve in curves.items()},
+            difference=difference(last_scores(curves), last_scores(baseline)),
+            steps={seed: curve[-1].step for seed, curve in curves.items()},
+            runs=[str(run.folder.path) for run in runs.values()],
+            tokens={seed: curve[-1].tokens for seed, curve in curves.items()},
+            curves=_curve_points(curves),
+            evals_left_out=sum(len(run.evals[env]) - len(curves[seed]) for seed, run in runs.items()),
+            start_difference=_start_difference(curves, baseline),
+            whole_curve=compare_curves(curves, baseline),
+            falls=find_falls(curves),
+            reach=tokens_to_reach(curves, target) if target else None,
         )
+        results.append(result)
+        baseline = baseline or curves
     return results
 
 
-def format_comparison(comparison: Comparison) -> str:
-    paragraphs = []
-    for env, results in comparison.items():
-        header = ["arm", "reward", "by seed", "minus the first (95%)", "verdict"]
-        rows = [_cells(result, is_baseline=result is results[0]) for result in results]
-        paragraphs.append(f'Eval reward on "{env}", at {_describe_steps(results)}')
-        paragraphs.append(format_table([header, *rows]))
-
-    gaps = [result["difference"] for results in comparison.values() for result in results]
-    if any(gap and gap["seeds"] == 1 for gap in gaps):
-        paragraphs.append("With one seed, an interval leaves out how much training itself varies. Use three or more.")
-    return "\n\n".join(paragraphs)
+def _curve_points(curves: Curves) -> dict[int, list[CurvePoint]]:
+    return {
+        seed: [CurvePoint(step=point.step, tokens=point.tokens, reward=point.reward) for point in curve]
+        for seed, curve in curves.items()
+    }
 
 
-def _cells(result: ArmResult, is_baseline: bool) -> list[str]:
-    by_seed = " ".join(f"{reward:.3f}" for reward in result["seeds"].values())
-    cells = [result["arm"], f"{result['reward']:.3f}", by_seed]
-    if is_baseline:
-        return [*cells, "", "baseline"]
-    gap = result["difference"]
-    if not gap:
-        return [*cells, "", "no seed and examples in common with the first"]
-    low, high = gap["interval"]
-    return [*cells, f"{gap['mean']:+.3f} ({low:+.3f} to {high:+.3f})", gap["verdict"]]
-
-
-def _describe_steps(results: list[ArmResult]) -> str:
-    steps = [step for result in results for step in result["steps"].values()]
-    if min(steps) == max(steps):
-        return f"step {steps[0]}"
-    return f"last steps that differ, from {min(steps)} to {max(steps)}"
-
-
-def plot_comparison(arms: Arms, comparison: Comparison, file: Path) -> None:
-    """Draws a row for each environment: the eval curves on the left, and the differences on the right."""
-    from matplotlib import rc_context  # late: matplotlib is slow to import
-    from matplotlib.figure import Figure
-
-    with rc_context({"text.parse_math": False}):  # an arm's name may hold a $
-        figure = Figure(figsize=(10, 3.4 * len(comparison)), layout="constrained")
-        grid = figure.subplots(len(comparison), 2, squeeze=False)
-        for (left, right), (env, results) in zip(grid, comparison.items(), strict=True):
-            _plot_curves(left, arms, env)
-            _plot_differences(right, results)
-        figure.savefig(file, dpi=130)
-
-
-def _plot_curves(axes: Any, arms: Arms, env: str) -> None:
-    for number, (name, runs) in enumerate(arms.items()):
-        label: str | None = name
-        for run in runs.values():
-            curve = run.curve(env)
-            axes.plot(list(curve), list(curve.values()), ".-", color=f"C{number}", alpha=0.7, label=label)
-            label = None  # the legend names an arm once
-    axes.set(title=f"{env}: a line for each seed", xlabel="step", ylabel="eval reward")
-    axes.legend(frameon=False, fontsize="small")
-
-
-def _plot_differences(axes: Any, results: list[ArmResult]) -> None:
-    for number, result in enumerate(results):
-        gap = result["difference"] or {"mean": 0, "interval": (0, 0)}
-        _, high = gap["interval"]
-        axes.errorbar(gap["mean"], -number, xerr=high - gap["mean"], fmt="o", color=f"C{number}")
-    axes.axvline(0, color="grey", linewidth=0.5)
-    axes.set(title="minus the first arm, with 95% intervals", yticks=[], xlabel="reward at the last step")
+def _start_difference(curves: Curves, baseline: Curves) -> Difference | None:
+    if any(curve[0].step > 0 for curve in [*curves.values(), *baseline.values()]):
+        return None
+    return difference(first_scores(curves), first_scores(baseline))

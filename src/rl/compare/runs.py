@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 import tomllib
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
+from rl.compare.curves import Curve, Point
 from rl_core.config.keys import flatten
 from rl_core.errors import InputError
 from rl_core.run import history
@@ -51,26 +53,42 @@ class FinishedRun:
         by_step = self.evals[env]
         return by_step[max(by_step)]
 
-    def curve(self, env: str) -> dict[int, float]:
-        """Returns by step the score of each sound eval that was the same test as the last one."""
+    def curve(self, env: str) -> Curve:
+        """Returns each sound eval that was the same test as the last one, and whose rollouts are still there."""
         last = self.last_eval(env)
-        return {
-            step: record.score
-            for step, record in sorted(self.evals[env].items())
-            if record.is_same_test(last) and record.score is not None
-        }
-
-    def last_scores(self, env: str) -> dict[str, float]:
-        """Returns the mean reward of each example in the last eval."""
-        last = self.last_eval(env)
-        rewards_by_example = defaultdict(list)
-        for rollout in history.eval_rollouts(self.folder, last):
-            example = json.dumps([rollout["example_id"], rollout["prompt"]])
-            rewards_by_example[example].append(rollout["reward"])
-        rollout_count = sum(map(len, rewards_by_example.values()))
-        if rollout_count == 0 or rollout_count < last.rollouts:
+        points = []
+        for step, record in sorted(self.evals[env].items()):
+            if record.flaw or not record.is_same_test(last):
+                continue
+            if scores := self._scores_by_example(record):
+                points.append(Point(step, self._tokens_until(step), scores, record.interval))
+        if not points or points[-1].step != last.step:
             raise InputError(f"cannot read {self.folder.path / last.file}: it lacks some of the eval's rollouts.")
+        return points
+
+    def _scores_by_example(self, record: EvalRecord) -> dict[str, float]:
+        """Returns the mean reward of each example in an eval. It is empty if the eval's file lacks rollouts."""
+        rewards_by_example = defaultdict(list)
+        for rollout in history.eval_rollouts(self.folder, record):
+            example = json.dumps([rollout["example_id"], rollout["prompt"]])
+            rewards_by_example[sys.intern(example)].append(rollout["reward"])  # all evals share one copy of a prompt
+        if sum(map(len, rewards_by_example.values())) < record.rollouts:
+            return {}
         return {example: fmean(rewards) for example, rewards in rewards_by_example.items()}
+
+    @cached_property
+    def _tokens_by_step(self) -> dict[int, int | None]:
+        return {row["step"]: row.get("tokens/sampled") for row in history.steps(self.folder)}
+
+    def _tokens_until(self, last_step: int) -> int:
+        """Returns the tokens that were sampled for the steps up to this one. Those of evals do not count."""
+        total = 0
+        for step in range(1, last_step + 1):
+            tokens = self._tokens_by_step.get(step)
+            if tokens is None:
+                raise InputError(f"cannot read {self.folder.metrics}: it lacks tokens/sampled for step {step}.")
+            total += tokens
+        return total
 
 
 Arms = dict[str, dict[int, FinishedRun]]  # by name and seed. The first is the baseline

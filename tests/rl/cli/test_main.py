@@ -74,6 +74,7 @@ def test_the_version_is_printed_alone(capsys):
         ("export RUN", "Missing option '--output'"),
         ("submit @ CONFIG --dry-run", "a job takes neither"),
         ("compare @ CONFIG", "say what to vary"),
+        ("compare RUN --reach nan", "give a finite reward"),
     ],
 )
 def test_a_wrong_command_line_is_refused_with_advice(line, message):

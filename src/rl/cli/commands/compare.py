@@ -4,6 +4,7 @@ import hashlib
 import math
 import sys
 from contextlib import redirect_stdout
+from dataclasses import asdict
 from itertools import product
 from pathlib import Path
 
@@ -11,8 +12,10 @@ import click
 
 from rl.cli.config_arguments import ConfigArguments, ConfigCommand
 from rl.cli.options import PATH, json_option
-from rl.compare.report import format_comparison, plot_comparison, summarise
+from rl.compare.plot import plot_comparison
+from rl.compare.report import summarise
 from rl.compare.runs import read_arms
+from rl.compare.text import format_comparison
 from rl.compare.training import configs_by_seed, train_arms
 from rl.config_loading import load_or_refuse
 from rl.printing import print_json
@@ -27,6 +30,7 @@ MAX_RUNS = 1000
 @click.argument("runs", metavar="[RUN ...]", nargs=-1, type=PATH)
 @click.option("--vary", multiple=True, metavar="KEY=A,B", help="The values to try. Several give every combination.")
 @click.option("--seeds", type=int, default=3, metavar="N", help="The number of runs of each arm. Default: 3.")
+@click.option("--reach", type=float, metavar="REWARD", help="Count the tokens to it. Default: 80% of an arm's gain.")
 @click.option("--plot", type=PATH, metavar="FILE", help="Default: compare.png beside the runs that it trains.")
 @json_option
 def compare_command(
@@ -34,13 +38,17 @@ def compare_command(
     runs: tuple[Path, ...],
     vary: tuple[str, ...],
     seeds: int,
+    reach: float | None,
     plot: Path | None,
     as_json: bool,
 ) -> None:
     """Trains each arm of --vary on the same seeds, or reads finished RUNs, and compares their eval reward.
 
+    It judges by the whole curve, by the last eval, and by the sampled tokens that an arm takes to reach a reward.
     The same command continues after an interruption.
     """
+    if reach is not None and not math.isfinite(reach):
+        raise InputError(f"--reach {reach}: give a finite reward, as in --reach 0.8")
     if vary and runs:
         raise InputError(f'unexpected argument "{runs[0]}". With --vary, name a config: rl compare @ FILE --vary ...')
     if vary:
@@ -53,14 +61,14 @@ def compare_command(
     else:
         raise InputError("say what to vary, as in --vary loss.name=grpo,cispo, or name the folders of finished runs.")
 
-    comparison = summarise(arms)
+    comparison = summarise(arms, reach)
     if as_json:
-        print_json({"envs": comparison})
+        print_json({"envs": {env: [asdict(arm) for arm in results] for env, results in comparison.items()}})
     else:
         print(format_comparison(comparison))
     if plot:
         try:
-            plot_comparison(arms, comparison, plot)
+            plot_comparison(comparison, plot)
         except (OSError, ValueError) as error:
             raise InputError(f"--plot {plot}: {error}") from None
         print(f"plot: {plot}", file=sys.stderr)
