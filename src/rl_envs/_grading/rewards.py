@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 import openai
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, field_validator
 
-from rl_envs._grading import json_fields, labels, maths, mentions, texts
+from rl_envs._grading import json_fields, json_shapes, labels, maths, mentions, texts
 from rl_envs._grading.numbers import final_number, plain_number
 from rl_envs._grading.statements import solution_answer
 
@@ -32,8 +32,7 @@ MAX_KNOWN_ANSWERS = 100_000
 MAX_LABELS = 100
 MIN_ROWS_PER_LABEL = 5
 
-CHECKED_PROMPTS = 50  # if this many prompts each name every label, the model needs no list of them
-MAX_LISTED_KEYS = 50
+CHECKED_PROMPTS = 50  # if this many prompts each name the labels or the keys, the model needs no list of them
 
 
 @dataclass
@@ -204,17 +203,21 @@ class Json(Reward):
                 raise ValueError(f"the answer {reference[:60]!r} is not a JSON object: {error}") from None
 
     def study(self, training_rows: Iterable[RowText]) -> str:
-        keys: dict[str, None] = {}  # a set that keeps the rows' order
-        asks_for_json = True
-        for row in training_rows:
-            asks_for_json = asks_for_json and "json" in row.prompt.casefold()
-            if len(keys) <= MAX_LISTED_KEYS:
-                keys |= dict.fromkeys(json_fields.parse_object(row.references[0]))
-        if asks_for_json:
-            return ""
-        if not 0 < len(keys) <= MAX_LISTED_KEYS:
-            return "Answer with a JSON object."
-        return f"Answer with a JSON object, with those of these keys that apply: {labels.list_labels(keys)}."
+        shape: json_fields.JsonObject = {}
+        prompts_name_json = True
+        prompts_name_keys = True
+        for index, row in enumerate(training_rows):
+            answer = json_fields.without_nulls(json_fields.parse_object(row.references[0]))
+            shape = json_shapes.merge(shape, answer)
+            if index < CHECKED_PROMPTS:
+                prompts_name_json &= "json" in row.prompt.casefold()
+                prompts_name_keys &= labels.names_all(row.prompt, set(json_shapes.keys_of(answer)))
+            elif json_shapes.is_too_large(shape):
+                break
+
+        if shape and not prompts_name_keys and not json_shapes.is_too_large(shape):
+            return json_shapes.describe(shape)
+        return "" if prompts_name_json else "Answer with a JSON object."
 
     def written(self, reference: str) -> str:
         return json.dumps(json_fields.without_nulls(json_fields.parse_object(reference)), ensure_ascii=False)

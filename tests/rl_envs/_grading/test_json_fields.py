@@ -12,6 +12,8 @@ from support.scripted import rewards
 JSON = {"json": 1}
 SLOTS = [{"year": "1999", "artist": "Sinéad O'Connor"}, {"city": "Oslo"}, {}]
 ROWS = [{"text": f"Request {at}", "slots": slots} for at, slots in enumerate(SLOTS)]
+TOLD_JSON = "Answer with a JSON object."
+TOLD_KEYS = "Answer with a JSON object, with those of these keys that apply: year, artist, city."
 
 
 @pytest.mark.parametrize(
@@ -105,11 +107,31 @@ async def test_rows_with_different_keys_read_alike_from_any_file(name, load, tmp
     assert all(json.loads(message["content"]) in SLOTS for message in shown if message["role"] == "assistant")
 
 
-def test_the_model_is_told_the_keys_unless_the_prompt_asks_for_json(load):
-    told = load(ROWS, answer_column="slots", rewards=JSON).dataset[0]["prompt"][0]["content"]
-    assert told == "Answer with a JSON object, with those of these keys that apply: year, artist, city."
-    own = load(ROWS, answer_column="slots", rewards=JSON, system_prompt="Write JSON.")
-    assert own.dataset[0]["prompt"][0]["content"] == "Write JSON."
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        ({}, TOLD_KEYS),
+        ({"system_prompt": "Write JSON."}, f"Write JSON.\n{TOLD_KEYS}"),
+        ({"system_prompt": "Find the year, artist or city."}, f"Find the year, artist or city.\n{TOLD_JSON}"),
+        ({"system_prompt": "JSON of year, artist, city"}, "JSON of year, artist, city"),
+        ({"system_prompt": "Write JSON.", "prompt_template": "{text} Fields: {fields}"}, "Write JSON."),
+    ],
+)
+def test_the_model_is_told_what_its_prompt_leaves_unsaid(args, expected, load):
+    rows = [row | {"fields": ", ".join(row["slots"]) or "none"} for row in ROWS]
+    assert load(rows, answer_column="slots", rewards=JSON, **args).dataset[0]["prompt"][0]["content"] == expected
+
+
+def test_the_model_is_shown_the_shape_of_nested_answers(load):
+    answers = [{"to": {"city": "Oslo"}, "items": [], "gift": None}, {"to": {"zip": 1}, "items": [{"a": 1}, {"b": [2]}]}]
+    environment = load([{"text": str(at), "answer": answer} for at, answer in enumerate(answers)], rewards=JSON)
+    shape = environment.dataset[0]["prompt"][0]["content"].partition("that apply: ")[2]
+    assert shape == '{"to": {"city": "...", "zip": "..."}, "items": [{"a": "...", "b": ["..."]}]}'
+
+
+def test_keys_that_are_data_are_not_listed(load):
+    environment = load([{"text": str(at), "answer": {f"name {at}": 1}} for at in range(60)], rewards=JSON)
+    assert environment.dataset[0]["prompt"][0]["content"] == TOLD_JSON
 
 
 async def test_an_object_may_be_begun_by_the_prompt_or_stand_in_tags_or_end_a_chat(load):
