@@ -46,7 +46,7 @@ class Task:
 
         instructions = [reward.study(self._row_texts(train)) for reward in self.rewards.values()]
         instructions = [instruction for instruction in instructions if instruction]
-        caveats = [reward.caveat(self._row_texts(held_out)) for reward in self.rewards.values()]
+        caveats = [caveat for reward in self.rewards.values() for caveat in reward.caveats(self._row_texts(held_out))]
         few_shot = choose_few_shot(self.few_shot, train, held_out, self._write_reply)
 
         preamble = Preamble(self._with_instructions(instructions), few_shot.turns)
@@ -55,7 +55,7 @@ class Task:
             held_out=held_out.dataset(preamble) if held_out else None,
             few_shot_rows=len(few_shot.shown_rows),
             instructions=instructions,
-            caveats=[caveat for caveat in caveats if caveat],
+            caveats=caveats,
         )
 
     def _check_answers(self, answers: list[str]) -> None:

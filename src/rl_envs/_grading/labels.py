@@ -7,6 +7,7 @@ neither can a copy of a question that happens to hold the label.
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from fractions import Fraction
+from statistics import median
 
 import regex
 
@@ -17,6 +18,7 @@ from rl_envs._grading.numbers import plain_number
 MAX_LABELS = 200
 MAX_LABEL_CHARACTERS = 100
 MIN_ROWS_TO_SEE_REPEATS = 10  # in a smaller file, even labels may each occur only once
+MIN_ROWS_TO_SEE_STRAYS = 5  # if most labels have this many rows, a label with one row is likely to be a mistake
 MAX_DECORATION_CHARACTERS = 60  # by which a reply may be longer than its label
 
 GAP_BETWEEN_WORDS = regex.compile(r"(?<=[\p{L}\p{M}])[ _-]+(?=\p{L})")  # not beside digits, since "1 2" is not 12
@@ -51,10 +53,22 @@ def find_labels(answers: Iterable[str]) -> dict[str, str]:
     """
     spellings_by_key: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for answer, rows in Counter(answers).items():
-        spellings_by_key[label_key(answer)][answer] = rows
+        spelling = texts.INTEGER_WITH_ZERO_DECIMALS.sub(r"\g<integer>", answer)  # pandas may write 4 as 4.0
+        spellings_by_key[label_key(answer)][spelling] += rows
     labels = [max(sorted(spellings), key=spellings.__getitem__) for spellings in spellings_by_key.values()]
     _check_are_labels(labels, [spellings.total() for spellings in spellings_by_key.values()])
     return {label_key(label): label for label in sorted(labels, key=_sort_key)}
+
+
+def stray_labels(answers: Iterable[str]) -> list[str]:
+    """Returns the answers that stand alone among labels that repeat, as a misspelling or a sheet's "#N/A" does."""
+    rows_by_answer = Counter(answers)
+    rows_by_key: Counter[str] = Counter()
+    for answer, rows in rows_by_answer.items():
+        rows_by_key[label_key(answer)] += rows
+    if median(rows_by_key.values()) < MIN_ROWS_TO_SEE_STRAYS:
+        return []
+    return [answer for answer in rows_by_answer if rows_by_key[label_key(answer)] == 1]
 
 
 def list_labels(labels: Collection[str]) -> str:

@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -33,6 +33,7 @@ MAX_LABELS = 100
 MIN_ROWS_PER_LABEL = 5
 
 CHECKED_PROMPTS = 50  # if this many prompts each name the labels or the keys, the model needs no list of them
+MAX_NAMED_LABELS = 5  # in a warning
 
 
 @dataclass
@@ -80,9 +81,9 @@ class Reward(BaseModel):
         """Takes what it needs from the training rows, and returns any sentence that the system prompt should gain."""
         return ""
 
-    def caveat(self, held_out_rows: Iterable[RowText]) -> str:
-        """Returns a warning about the held-out rows, if it has one."""
-        return ""
+    def caveats(self, held_out_rows: Iterable[RowText]) -> Iterator[str]:
+        """Yields any warnings about the rows that it has studied, and about the held-out ones."""
+        yield from ()
 
     def written(self, reference: str) -> str:
         """Returns a row's answer as a few-shot example is to show it."""
@@ -144,6 +145,7 @@ class Choice(Reward):
     """This gives 1 to a reply that is the right label. The labels are the answers of the training rows."""
 
     _labels: dict[str, str] = PrivateAttr(default_factory=dict)  # by their keys
+    _stray_labels: list[str] = PrivateAttr(default_factory=list)
 
     def check(self, references: list[str]) -> None:
         super().check(references)
@@ -162,20 +164,28 @@ class Choice(Reward):
             if len(prompts) < CHECKED_PROMPTS:
                 prompts.append(row.prompt)
         self._labels = labels.find_labels(answers)
+        self._stray_labels = labels.stray_labels(answers)
         if all(labels.names_all(prompt, self._labels.values()) for prompt in prompts):
             return ""
         return f"Answer with one of these labels: {labels.list_labels(self._labels.values())}."
 
-    def caveat(self, held_out_rows: Iterable[RowText]) -> str:
+    def caveats(self, held_out_rows: Iterable[RowText]) -> Iterator[str]:
+        if self._stray_labels:
+            names = ", ".join(f'"{label}"' for label in self._stray_labels[:MAX_NAMED_LABELS])
+            yield (
+                f"some labels have only one training row: {names}. "
+                "Mend or remove such a row if it is a mistake, and otherwise add rows with its label."
+            )
+
         untold: Counter[str] = Counter()
         for row in held_out_rows:
             is_listed = any(labels.label_key(reference) in self._labels for reference in row.references)
             if not is_listed and not labels.names_all(row.prompt, row.references[:1]):
                 untold[row.references[0]] += 1
         if not untold:
-            return ""
+            return
         commonest, _ = untold.most_common(1)[0]
-        return (
+        yield (
             f'no training row has the label of {untold.total():,} of the held-out rows, such as "{commonest}", so the '
             "model is not told of it. Mend its spelling, add training rows, or name every label in system_prompt."
         )

@@ -80,6 +80,7 @@ async def test_a_cut_off_reply_counts_only_if_it_could_be_nothing_else(load):
     [
         (["spam", "Ham", "ham ", "ham"], {}, "Answer with one of these labels: ham, spam."),
         ([10, 2, 1], {"system_prompt": "Rate 1 to 10."}, "Rate 1 to 10.\nAnswer with one of these labels: 1, 2, 10."),
+        (["2.0", "1.0", "1.50"], {}, "Answer with one of these labels: 1, 1.50, 2."),
         (["b", "a, c"], {}, 'Answer with one of these labels: "a, c", "b".'),
         (["spam", "ham"], {"system_prompt": "Spam or ham?"}, "Spam or ham?"),
         (["spam", "ham"], {"prompt_template": "Spam or ham? {text}"}, None),
@@ -94,6 +95,12 @@ async def test_a_cut_off_reply_counts_only_if_it_could_be_nothing_else(load):
 def test_the_model_is_told_the_labels_unless_the_prompt_names_them(labels, args, expected, load):
     assert system_prompt(load(table(labels), rewards=CHOICE, **args).dataset) == expected
     assert not load.warnings
+
+
+def test_a_label_that_stands_alone_among_common_ones_is_named(load):
+    load(table(["spam", "ham"] * 5 + ["HAM", "#N/A"]), rewards=CHOICE)
+    [warning] = load.warnings
+    assert 'only one training row: "#N/A".' in warning
 
 
 async def test_options_are_labels_by_their_letters(load):
