@@ -113,7 +113,7 @@ def gives_label(reply: str, label: str, known_keys: Collection[str], cut_off: bo
 
 
 def _readings_after_lead_in(readings: list[str]) -> list[str]:
-    shorter = []
+    shorter: list[str] = []
     for reading in readings:
         lead_in = LEAD_IN.match(reading)
         if lead_in:
