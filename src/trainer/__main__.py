@@ -19,6 +19,7 @@ from trainer.model.fast_paths import enable_fast_paths
 from trainer.model.policy import Frozen, Policy
 from trainer.model.sharding import ShardingOptions
 from trainer.modes import Mode, RlMode, SftMode
+from trainer.oom import OomBackoff
 from trainer.optimizer import AdamW
 from trainer.orchestrator_link import OrchestratorLink
 from trainer.step_metrics import StepMeter
@@ -57,9 +58,9 @@ def set_up(config: Config, launch: Launch, device: torch.device, reporter: Repor
         publisher = Publisher(policy, config, launch, mode.has_inference)
         mode.handshake(policy, publisher, orchestrator)
         policy.set_dropout(True)
-        backoff = warm_up_memory(
-            policy, mode.objective, config, mode.max_sampled_tokens, launch.sizes.micro_batch_tokens, reporter
-        )
+        backoff = OomBackoff(policy, launch.sizes.micro_batch_tokens, config.max_seq_len, reporter.warn)
+        if device.type == "cuda":
+            warm_up_memory(policy, mode.objective, config, mode.max_sampled_tokens, backoff, reporter)
 
     optimizer = AdamW(policy.trained().values(), config.optimizer)
     if launch.step:

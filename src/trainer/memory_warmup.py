@@ -1,4 +1,8 @@
-"""Tries the largest micro-batch at start-up, so that a run does not run out of memory in its hundredth step."""
+"""Tries the largest micro-batch as a GPU run starts, so that it does not run out of memory in its hundredth step.
+
+That also compiles the blocks. A CPU run has no trial. There it can take a minute, and the back-off would learn nothing
+from it, since the kernel kills a process that takes too much memory instead of refusing it.
+"""
 
 import time
 
@@ -7,11 +11,10 @@ import torch.distributed as dist
 from rl_core.config import Config
 from rl_core.events import Reporter
 from rl_core.messages import Batch, Group, Rollout, TrainBatch, Turn
-from trainer.batching.packing import to_sequences
 from trainer.gradient import accumulate_gradient
 from trainer.losses.objective import Objective
 from trainer.model.policy import Policy
-from trainer.oom import OomBackoff, failing_together
+from trainer.oom import OomBackoff
 from trainer.token_batch import TokenBatch
 
 NOTICEABLE_SECONDS = 10
@@ -19,27 +22,22 @@ ID_BASE, ID_DIGITS = 64, 4  # every vocabulary has this many tokens
 
 
 def warm_up_memory(
-    policy: Policy, objective: Objective, config: Config, max_sampled_tokens: int, budget: int, reporter: Reporter
-) -> OomBackoff:
-    """Returns the back-off, with the budget that has proved to fit. It runs while the first rollouts are sampled."""
+    policy: Policy,
+    objective: Objective,
+    config: Config,
+    max_sampled_tokens: int,
+    backoff: OomBackoff,
+    reporter: Reporter,
+) -> None:
+    """Leaves the back-off with a budget that has proved to fit. It runs while the first rollouts are sampled."""
     reporter.status("trying the largest micro-batch")
-
-    def forward_only(budget: int) -> None:
-        batch = TrainBatch.of(largest_batch(budget, config.max_seq_len, max_sampled_tokens, ranks=1))
-        sequences = [sequence for rollout in batch.rollouts for sequence in to_sequences(rollout)]
-        with policy.sharding.passes(), failing_together(policy):
-            policy(sequences, config.sampling)
 
     def forward_and_backward(budget: int) -> None:
         batch = TrainBatch.of(largest_batch(budget, config.max_seq_len, max_sampled_tokens, dist.get_world_size()))
         accumulate_gradient(policy, batch, TokenBatch.of(batch), objective, config.sampling, budget)
 
     began = time.monotonic()
-    backoff = OomBackoff(policy, budget, config.max_seq_len, reporter.warn)
-    if policy.device.type == "cpu" and not policy.sharding.in_lockstep:
-        backoff.run(forward_only)  # the backward pass would take most of the time, and add only one block's memory
-    else:
-        backoff.run(forward_and_backward)
+    backoff.run(forward_and_backward)
     policy.zero_grad()
 
     seconds = time.monotonic() - began
@@ -47,7 +45,6 @@ def warm_up_memory(
         reporter.stage(
             f"the largest micro-batch fits. Trying it took {seconds:.0f} s of step 1; a lower max_seq_len takes less"
         )
-    return backoff
 
 
 def largest_batch(budget: int, max_seq_len: int, max_sampled_tokens: int, ranks: int) -> Batch:

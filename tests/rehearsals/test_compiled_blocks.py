@@ -16,6 +16,7 @@ from trainer.memory_warmup import warm_up_memory
 from trainer.model.attention import FlashTreeAttention
 from trainer.model.fast_paths import enable_fast_paths
 from trainer.model.policy import Policy
+from trainer.oom import OomBackoff
 from trainer.weights.probe import Probe
 
 ON_A_GPU = ["chunked head", "fused adapter", "packing", "FlashAttention", "compilation"]
@@ -50,7 +51,8 @@ def rehearse(one_rank, tiny, adapter):
         with flash_attention_on_the_cpu(), torch.compiler.set_stance(force_backend=graphs):
             assert enable_fast_paths(policy, ON_A_GPU) == []
             Probe(policy)
-            warm_up_memory(policy, GRPO, CONFIG, CONFIG.sampling.max_tokens, 300, Mock())
+            backoff = OomBackoff(policy, 300, CONFIG.max_seq_len, pytest.fail)
+            warm_up_memory(policy, GRPO, CONFIG, CONFIG.sampling.max_tokens, backoff, Mock())
             at_start_up = graphs.compiled
             graphs.runs.clear()
             for batch in map(random_trees, range(steps)):

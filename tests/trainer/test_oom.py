@@ -1,4 +1,5 @@
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,12 +9,12 @@ from rl.planning.memory import GAPS, MemoryModel
 from rl_checks import reference
 from rl_checks.batches import random_trees
 from rl_checks.models import build
-from rl_checks.training import gradient, start_policy
+from rl_checks.training import GRPO, gradient, start_policy
 from rl_core.config import Config
 from rl_core.errors import RunError
 from rl_core.sizes import Sizes
 from support.training import run_out_of_memory
-from trainer.memory_warmup import largest_batch
+from trainer.memory_warmup import largest_batch, warm_up_memory
 from trainer.oom import OomBackoff
 
 
@@ -24,6 +25,15 @@ def test_a_step_that_runs_out_of_memory_starts_again_and_gives_the_same_gradient
     found, _ = backoff.run(partial(gradient, policy, batch))
     assert reference.relative_error(found, reference.grpo_gradient(reference.load(tiny(), adapter()), batch)) < 1e-4
     assert (backoff.budget, policy.recomputed, len(warnings)) == (64, 1, 2)
+
+
+def test_the_trial_finds_a_budget_that_fits_and_leaves_no_gradient(one_rank, tiny):
+    policy, warnings = start_policy(tiny()), []
+    run_out_of_memory(policy, lambda positions: positions > 200)
+    backoff = OomBackoff(policy, 512, 64, warnings.append)
+    warm_up_memory(policy, GRPO, Config(model="m", env=[{"id": "e"}], max_seq_len=64), 8, backoff, Mock())
+    assert (backoff.budget, len(warnings)) == (128, 2)
+    assert all(weight.grad is None for weight in policy.trained().values())
 
 
 def test_when_nothing_fits_the_error_names_the_cure(one_rank, tiny):
