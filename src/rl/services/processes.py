@@ -24,6 +24,9 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 DEFAULTS = {
     "GLOO_SOCKET_IFNAME": LOOPBACK,
     "NCCL_SOCKET_IFNAME": LOOPBACK,
+    # How long an OpenMP thread spins for the others before it sleeps. The default of 300,000 is milliseconds. If
+    # another program has the awaited thread's core, every operation takes that long, and a pass has thousands.
+    "GOMP_SPINCOUNT": "1000",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
