@@ -1,6 +1,7 @@
-"""Multiplies by frozen weights. On a CPU it uses oneDNN wherever that is faster than torch's default, MKL."""
+"""Multiplies by frozen weights. On a CPU it uses oneDNN or FBGEMM wherever that beats torch's default, MKL."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,16 @@ from torch import Tensor, nn
 PREPACKS = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 MKL_IS_SLOW = PREPACKS and sys.platform == "linux" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
 USUAL_ROWS = 64  # of the inputs, for which oneDNN chooses the order of a prepacked weight
+# Decoding a few rows waits for the weights to come from memory. FBGEMM keeps them in fp16, and computes in fp32.
+PACKS_IN_FP16 = "fbgemm" in torch.backends.quantized.supported_engines
+BITS_THAT_FP16_LACKS = 2**13 - 1  # the low end of an fp32 significand
+
+Product = Callable[[Tensor], Tensor]  # from a layer's inputs to its outputs
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Computes what `torch.nn.functional.linear` does, but promises a gradient only for `inputs`."""
-    if not (MKL_IS_SLOW and _suits_onednn(weight)):
+    if not (MKL_IS_SLOW and _is_fp32_on_cpu(weight)):
         return nn.functional.linear(inputs, weight, bias)
     if inputs.requires_grad:
         return _OneDnnLinear.apply(inputs, weight, bias)
@@ -23,22 +29,27 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def prepack(layer: nn.Linear) -> None:
-    """Trades the layer's weight for one in the order that oneDNN reads, which matters most for few rows."""
-    if not (PREPACKS and _suits_onednn(layer.weight)):
+    """Trades the layer's weight for one in the form that a faster library reads, which matters most for few rows."""
+    if not _is_fp32_on_cpu(layer.weight):
         return
-    packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), USUAL_ROWS)
-    bias = layer.bias
-    layer.forward = lambda inputs: _onednn_linear(inputs, packed, bias)  # type: ignore[method-assign, assignment]
+    if PREPACKS:
+        product = _prepacked_for_onednn(layer.weight.detach(), layer.bias)
+    elif PACKS_IN_FP16 and _fits_fp16(layer.weight):
+        product = _prepacked_for_fbgemm(layer.weight.detach(), layer.bias)
+    else:
+        return
+    layer.forward = product  # type: ignore[method-assign, assignment]
     # The placeholder takes no memory. A model that reads the weight itself gets NaN, and so fails the start-up check.
     placeholder = torch.tensor(torch.nan).expand(layer.weight.shape)
     layer.weight = nn.Parameter(placeholder, requires_grad=False)
 
 
 def set_weight(module: nn.Module, name: str, value: Tensor) -> None:
-    """Overwrites one of the module's tensors. If that is a prepacked weight, the new one is packed too."""
+    """Overwrites one of the module's tensors. If that is a prepacked weight, the new one is packed if it can be."""
     old = getattr(module, name)
     if isinstance(module, nn.Linear) and name == "weight" and _is_placeholder(old):
-        module.weight = nn.Parameter(value.to(old.dtype), requires_grad=False)
+        del module.forward  # which holds the old weight
+        module.weight = nn.Parameter(value.to(old.dtype, copy=True), requires_grad=False)
         prepack(module)
     else:
         old.copy_(value)
@@ -60,8 +71,31 @@ def _is_placeholder(weight: Tensor) -> bool:
     return weight.stride() == (0, 0)
 
 
-def _suits_onednn(weight: Tensor) -> bool:
+def _is_fp32_on_cpu(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype == torch.float32
+
+
+def _fits_fp16(weight: Tensor) -> bool:
+    """Tells whether fp16 has every digit of an fp32 weight, as it does if the model was published in 16 bits.
+
+    Only numbers below fp16's normal range are then rounded, by at most 3e-8.
+    """
+    return (weight.view(torch.int32) & BITS_THAT_FP16_LACKS).max().item() == 0
+
+
+def _prepacked_for_fbgemm(weight: Tensor, bias: Tensor | None) -> Product:
+    packed = torch.ops.quantized.linear_prepack_fp16(weight)
+
+    def product(inputs: Tensor) -> Tensor:
+        outputs = torch.ops.quantized.linear_dynamic_fp16(inputs, packed)
+        return outputs if bias is None else outputs.add_(bias)
+
+    return product
+
+
+def _prepacked_for_onednn(weight: Tensor, bias: Tensor | None) -> Product:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
+    return lambda inputs: _onednn_linear(inputs, packed, bias)
 
 
 def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -12,6 +12,7 @@ from inference.embedded.tree.cuda_graphs import GraphCache
 from inference.embedded.tree.runner import TreeRunner
 from rl_checks import reference
 from rl_checks.models import KINDS, build
+from rl_torch import matmul
 
 
 def start(model_dir, max_rows=64, cache_bytes=2**22, max_seq_len=1024, warn=pytest.fail):
@@ -137,3 +138,18 @@ def test_replaced_weights_reach_prepacked_layers_and_a_salt_parts_the_cache(kind
         while not engine.idle:
             engine.step()
         assert reference.mismatch(reference.load(folder), [request])[0] < 1e-8
+
+
+@pytest.mark.skipif(not matmul.PACKS_IN_FP16, reason="this torch has no FBGEMM")
+def test_weights_are_kept_in_fp16_only_while_that_loses_nothing(tiny, adapter, tmp_path, monkeypatch):
+    monkeypatch.setattr(matmul, "PREPACKS", False)
+    published = build("qwen2", tmp_path, torch.bfloat16)
+    engine, _ = start(published)
+    assert engine.runner.model.lm_head.weight.isnan().all()
+    check_mixed_requests(engine, published, [adapter("qwen2", 0), adapter("qwen2", 1)])
+
+    trained = tiny("qwen2")  # in fp32
+    engine.replace_weights(trained)
+    assert not engine.runner.model.lm_head.weight.isnan().any()
+    run(engine, [request := Request(list(range(40, 60)), None, 5, cache_salt="new")])
+    assert reference.mismatch(reference.load(trained), [request])[0] < 1e-10
