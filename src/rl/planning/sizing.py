@@ -12,6 +12,8 @@ from rl_core.sizes import SHARED_TOKEN_WEIGHT, Sizes
 
 # A micro-batch should hold a group, so that its prompt runs once. Below this range the device idles; above, no gain.
 EFFICIENT_MICRO_BATCH = {"cpu": (512, 2048), "cuda": (8192, 32768)}
+# Each micro-batch computes again what all groups share, such as few-shot examples. This keeps that a small part of it.
+MIN_SEQUENCES = 4  # of max_seq_len
 # Below this many tokens, activation checkpointing costs less than smaller micro-batches do.
 SMALL_MICRO_BATCH = {"cpu": 512, "cuda": 1024}
 MICRO_BATCH_STEP = {"cpu": 128, "cuda": 256}
@@ -51,7 +53,7 @@ def _best_micro_batch(config: Config, device: str) -> int:
     shared_tokens = int(config.rollouts_per_example * config.max_seq_len * SHARED_TOKEN_WEIGHT)
     one_group = _max_group_tokens(config) + shared_tokens
     low, high = EFFICIENT_MICRO_BATCH[device]
-    efficient = min(max(one_group, low), high)
+    efficient = min(max(one_group, MIN_SEQUENCES * config.max_seq_len, low), high)
     return max(efficient, config.max_seq_len)
 
 
