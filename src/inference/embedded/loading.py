@@ -99,10 +99,10 @@ def _check_logits(runner: Runner, expected: Tensor, tolerance: float) -> None:
 
 def _plain_logits(model: Any) -> Tensor:
     """Returns the logits after each prompt and after one more token, as [2, prompts, vocabulary]."""
-    last_two = []
-    for prompt in CHECK_PROMPTS:
-        ids = torch.tensor([[*prompt, CHECK_NEXT_TOKEN]], device=model.device)
-        last_two.append(model(input_ids=ids).logits[0, -2:])
+    rows = [torch.tensor([*prompt, CHECK_NEXT_TOKEN]) for prompt in CHECK_PROMPTS]
+    padded = nn.utils.rnn.pad_sequence(rows, batch_first=True)  # on the right, where no real token sees it
+    logits = model(input_ids=padded.to(model.device)).logits
+    last_two = [logits[number, len(row) - 2 : len(row)] for number, row in enumerate(rows)]
     return torch.stack(last_two, dim=1)
 
 

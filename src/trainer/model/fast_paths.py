@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
@@ -54,6 +55,9 @@ class _Deviation:
     length: float  # of the gradient along the plain one, as a share of that
 
 
+NO_NOISE = _Deviation(logprobs=0, gradients=torch.zeros(()), length=1)
+
+
 def enable_fast_paths(policy: Policy, wanted: list[FastPath] | None = None) -> list[str]:
     """Turns on each fast path that agrees with the plain one. Returns a warning for each that should have."""
     wanted = wanted or _candidates(policy)
@@ -97,9 +101,6 @@ class _Comparison:
         self._plain = _run(policy, self._sequences)
         if policy.dtype == torch.float16 and on_any_rank(not self._plain.logprobs.isfinite().all().item()):
             raise InputError('this model overflows in float16. Set dtype = "float32", or "bfloat16" on a newer GPU.')
-        with other_rounding(policy.model):
-            self._noise = _deviation(_run(policy, self._sequences), self._plain)
-        logging.info("rounding alone: %s", self._noise)
 
     def agrees(self, paths: list[FastPath]) -> bool:
         self._policy.use(paths)
@@ -115,16 +116,31 @@ class _Comparison:
             logging.exception("%s failed", " with ".join(paths))
             return False
         logging.info("%s: %s, leak %.2g", ", ".join(paths), deviation, leak)
-        agrees_here = self._is_rounding(deviation) and leak <= MAX_LEAK
-        return not on_any_rank(not agrees_here)
+        if on_any_rank(not leak <= MAX_LEAK):
+            return False
+        # In fp32 the floor is nearly always enough, which spares the pass that measures the noise.
+        return self._is_rounding(deviation, NO_NOISE) or self._is_rounding(deviation, self._noise)
 
-    def _is_rounding(self, deviation: _Deviation) -> bool:
-        dtype, noise = self._policy.dtype, self._noise
-        return (
+    @cached_property
+    def _noise(self) -> _Deviation:
+        policy = self._policy
+        paths = policy.fast_paths
+        policy.use(())
+        with other_rounding(policy.model):
+            noise = _deviation(_run(policy, self._sequences), self._plain)
+        policy.use(paths)
+        logging.info("rounding alone: %s", noise)
+        return noise
+
+    def _is_rounding(self, deviation: _Deviation, noise: _Deviation) -> bool:
+        """Every rank must call it, and gets the same answer."""
+        dtype = self._policy.dtype
+        is_rounding_here = (
             deviation.logprobs <= LOGPROB_FLOOR[dtype] + NOISE_FACTOR * noise.logprobs
             and bool((deviation.gradients <= GRADIENT_FLOOR[dtype] + NOISE_FACTOR * noise.gradients).all())
             and abs(deviation.length - 1) <= MAX_LENGTH_ERROR
         )
+        return not on_any_rank(not is_rounding_here)
 
     def _leak(self, logprobs: Tensor) -> float:
         """With the right mask, a token sees no later token and no other sequence. That holds exactly, in any dtype."""
