@@ -18,7 +18,7 @@ from orchestrator.generation.sampler import Sampler
 from orchestrator.generation.serving import FullModelServing, LoraServing
 from orchestrator.generation.weight_sync_check import check_weight_sync
 from orchestrator.loop import RlLoop
-from orchestrator.metrics.health import HealthMonitor
+from orchestrator.metrics.health.recall import start_monitor
 from orchestrator.metrics.recorder import StepRecorder
 from orchestrator.metrics.wandb_logger import WandbLogger
 from orchestrator.metrics.writer import MetricsWriter
@@ -62,7 +62,7 @@ async def train(startup: Startup, trainer: TrainerClient) -> None:
 
     await loop.run()
     loop.checkpoints.write_final()
-    report_early_end(loop, parts.environments, startup.config, startup.reporter)
+    report_end(loop, startup.config, startup.reporter)
 
 
 async def dry_run(startup: Startup, trainer: TrainerClient) -> None:
@@ -141,6 +141,8 @@ def is_deterministic(config: Config, launch: Launch) -> bool:
 def build_evals(startup: Startup, parts: RolloutParts, evaluator: Evaluator) -> PeriodicEvals:
     config = startup.config
     plans = eval_plans(parts.environments)
+    for plan in plans:
+        plan.announce(startup.reporter)
     patience = (config.eval or Eval()).patience
     early_stopping = EarlyStopping(patience, plans, parts.eval_sampling, config.seed, startup.launch.folder)
     return PeriodicEvals(
@@ -183,24 +185,25 @@ def build_loop(
 
 def build_recorder(startup: Startup, environments: EnvPool, writer: MetricsWriter) -> StepRecorder:
     config = startup.config
-    reward_ranges = {env.label: env.loaded.result().reward_range for env in environments.training}
-    health = HealthMonitor(config.max_flat_steps, reward_ranges, startup.reporter)
-    health.restore(history.steps(startup.launch.folder))
+    health = start_monitor(config, environments.training, startup.launch.folder, startup.reporter)
     filters_examples = bool(config.buffer and config.buffer.filters)
     return StepRecorder(startup.launch.folder, writer, health, filters_examples)
 
 
-def report_early_end(loop: RlLoop, environments: EnvPool, config: Config, reporter: Reporter) -> None:
+def report_end(loop: RlLoop, config: Config, reporter: Reporter) -> None:
     """Says why the run has stopped short, if it has. Raises if it had no signal and the task is not solved."""
     health = loop.recorder.health
+    last_step = loop.schedule.last_step
     if health.has_no_signal:
-        # High rewards mean "solved" only where the top of the range is known to be the full reward.
-        knows_full_reward = all(environment.scale.is_certain for environment in environments.training)
-        if not (health.is_solved and knows_full_reward):
+        if not health.is_solved:
             raise NothingToLearn(health.diagnosis())
-        reporter.stage(f"solved: the model has had high rewards and nothing to learn for {config.max_flat_steps} steps")
-    elif loop.schedule.last_step < config.max_steps:
-        reporter.stage(f"stopped early at step {loop.schedule.last_step}: the evals stopped improving (eval.patience)")
+        health.say_solved(last_step)
+        reason = f"{health.max_flat_steps} steps in a row had nothing left to teach (max_flat_steps)"
+    else:
+        health.say_lasting_collapses(last_step)
+        reason = "the evals stopped improving (eval.patience)"
+    if last_step < config.max_steps:
+        reporter.stage(f"stopped early at step {last_step}: {reason}", last_step)
 
 
 def main(config: Config, launch: Launch, reporter: Reporter) -> None:

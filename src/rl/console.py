@@ -3,9 +3,7 @@
 import math
 import os
 import time
-from collections import deque
 from collections.abc import Iterable
-from datetime import timedelta
 from statistics import fmean
 from typing import Any, Self
 
@@ -15,12 +13,12 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from rl.step_lines import StepLines, duration, headline_name, headline_value
 from rl_core.events import Event
-from rl_core.run import history
 from rl_core.secrets import redact
 
 QUIET_SECONDS = 60  # without a terminal, say what is awaited after this long without a line
-RECENT_STEPS = 10
+MIN_SUMMARY_STEPS = 5  # the last line compares the first and the last tenth of the steps, or this many
 BLOCKS = "▁▂▃▄▅▆▇█"
 
 
@@ -48,9 +46,9 @@ class RunConsole:
         self._statuses: dict[str, Event] = {}
         self._headline = "reward"  # in SFT it is the loss
         self._values: list[float] = []  # the headline's, for each step
-        self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
+        self._step_lines = StepLines(max_steps)
+        self._has_explained_means = False
         self._failed_rollouts = 0
-        self._steps_with_gradient = 0
         self._restarts = 0
         self._caveats: list[str] = []
         self.fallback = ""  # which engine sampled in vLLM's place, and what that cost
@@ -65,7 +63,7 @@ class RunConsole:
 
     def say(self, text: str, style: str = "") -> None:
         self._last_line = time.time()
-        elapsed = f"[{_duration(time.time() - self._began)}] "
+        elapsed = f"[{duration(time.time() - self._began)}] "
         self._console.print(Text.assemble((elapsed, "dim"), (_printable(redact(text)), style)))
 
     def warn(self, text: str) -> None:
@@ -78,12 +76,15 @@ class RunConsole:
     def recall(self, rows: Iterable[dict[str, Any]]) -> None:
         """Takes in the steps that a run has behind it when it resumes."""
         self._values.clear()
+        self.show_remaining_steps()
+        self._step_lines = StepLines(self._max_steps)
         self._failed_rollouts = 0
-        self._steps_with_gradient = 0
         for row in rows:
             self._count(row)
 
     def show_event(self, event: Event) -> None:
+        if event.step is not None and any(row["step"] <= event.step for row in self._step_lines.unshown):
+            self.show_remaining_steps()
         if event.kind == "status":
             self._statuses[event.service] = event
         elif event.kind == "stage":
@@ -94,21 +95,19 @@ class RunConsole:
                 self._caveats.append(event.text)
 
     def show_step(self, row: dict[str, Any]) -> None:
-        self._recent.append(row)
         self._count(row)
-        seconds = sum(recent["time/step"] for recent in self._recent)
-        tokens = sum(recent["tokens/sampled"] or recent["tokens/trained"] for recent in self._recent)
-        seconds_left = seconds / len(self._recent) * (self._max_steps - row["step"])
-        parts = [
-            f"step {row['step']:>{len(str(self._max_steps))}}/{self._max_steps}",
-            f"{self._headline} {self._values[-1]:.3f}",
-            *_details(row),
-            f"{row['time/step']:.1f} s{_who_waited(row)}",
-            f"{tokens / seconds:,.0f} tok/s",
-            f"MFU {row['speed/mfu']:.0%}",
-            f"{_duration(seconds_left)} left",
-        ]
-        self.say("  ".join(parts))
+        self._step_lines.add(row)
+        if self._step_lines.is_due or row.get("val/loss"):
+            self.show_remaining_steps()
+
+    def show_remaining_steps(self) -> None:
+        """Prints one line for the steps that have had none yet."""
+        steps = len(self._step_lines.unshown)
+        if steps > 1 and not self._has_explained_means:
+            self._has_explained_means = True
+            self.say("steps are quick, so each line has the means since the line before; metrics.jsonl has every step")
+        if steps:
+            self.say(self._step_lines.take_line())
 
     def waits(self) -> list[str]:
         """Returns a line for each service, on what it is doing and since when."""
@@ -122,8 +121,6 @@ class RunConsole:
             self.say("; ".join(self.waits()))
 
     def repeat_warnings(self) -> None:
-        if self._values and not self._steps_with_gradient:
-            self.warn("no step had a gradient, so the result is untrained.")
         if self._failed_rollouts:
             self.warn(f"{self._failed_rollouts} rollouts failed. The tracebacks are in logs/orchestrator.log.")
         if self._restarts:
@@ -132,11 +129,12 @@ class RunConsole:
         for text in self._caveats:
             self.warn(text)
 
-    def conclude(self, scores: Iterable[str] = ()) -> None:
+    def conclude(self, outcome: Iterable[str] = (), is_good_news: bool = False) -> None:
         """Prints a run's last line."""
-        clauses = list(scores)
+        clauses = list(outcome)
         if self._values:
-            span = max(1, min(5, len(self._values) // 2))
+            count = len(self._values)
+            span = max(1, min(MIN_SUMMARY_STEPS, count // 2), count // 10)
             first = fmean(self._values[:span])
             last = fmean(self._values[-span:])
             steps = "step" if span == 1 else f"{span} steps"
@@ -144,15 +142,12 @@ class RunConsole:
         if self.fallback:
             clauses.append(self.fallback)
         if clauses:
-            self.say(f"done: {'; '.join(clauses)}", "bold green")
+            self.say(f"done: {'; '.join(clauses)}", "bold green" if is_good_news else "bold")
 
     def _count(self, row: dict[str, Any]) -> None:
-        self._headline = "loss" if history.is_sft_step(row) else "reward"
-        value = row["loss"] if self._headline == "loss" else history.training_reward(row)
-        self._values.append(math.nan if value is None else value)
+        self._headline = headline_name(row)
+        self._values.append(headline_value(row))
         self._failed_rollouts += row.get("rollouts/errors", 0)
-        if row["grad_norm"]:
-            self._steps_with_gradient += 1
 
     def _panel(self) -> Group:
         """Returns the live view: a progress bar with the headline's curve, and what each service waits for."""
@@ -172,26 +167,6 @@ def _printable(text: str) -> str:
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
-def _details(row: dict[str, Any]) -> list[str]:
-    if history.is_sft_step(row):
-        details = [f"pass {row['passes']:.2f}"]
-        if row["val/loss"]:
-            details.append(f"validation {row['val/loss']:.4f}")
-        return details
-    details = [
-        f"length {row['length/mean']:.0f} ({row['rollouts/truncated']:.0%} cut)",
-        f"flat {row['groups/flat']:.0%}",
-    ]
-    if row["rollouts/errors"]:
-        details.append(f"errors {row['rollouts/errors']}")
-    return details
-
-
-def _who_waited(row: dict[str, Any]) -> str:
-    seconds, name = max((row.get(f"time/{name}_waited", 0), name) for name in ("trainer", "inference"))
-    return f" ({name} waited {seconds:.1f})" if seconds >= 0.05 else ""
-
-
 def _sparkline(values: list[float], width: int = 30) -> str:
     values = [value for value in values if math.isfinite(value)]
     if not values:
@@ -201,7 +176,3 @@ def _sparkline(values: list[float], width: int = 30) -> str:
     lowest = min(means)
     spread = (max(means) - lowest) or 1
     return "".join(BLOCKS[round((mean - lowest) / spread * (len(BLOCKS) - 1))] for mean in means)
-
-
-def _duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds))).removeprefix("0:")

@@ -47,6 +47,7 @@ class Event(msgspec.Struct, omit_defaults=True):
     subject: Subject = ""
     address: str = ""  # of the replica that the event is about
     follow_up: str = ""  # of the error that a fatal event reports
+    step: int | None = None  # that the event is about. It is shown after that step's line, and before later ones
 
 
 class Reporter:
@@ -62,15 +63,23 @@ class Reporter:
         """Returns a reporter that writes nothing, for the ranks that would only repeat rank 0."""
         return Reporter(Path(os.devnull), self._service)
 
-    def write(self, kind: Kind, text: str, subject: Subject = "", address: str = "", follow_up: str = "") -> None:
+    def write(
+        self,
+        kind: Kind,
+        text: str,
+        subject: Subject = "",
+        address: str = "",
+        follow_up: str = "",
+        step: int | None = None,
+    ) -> None:
         text = redact(text).encode(errors="replace").decode()
-        event = Event(time.time(), self._service, kind, text, subject, address, follow_up)
+        event = Event(time.time(), self._service, kind, text, subject, address, follow_up, step)
         # It is one write, so the lines of several services never mix. A full disk is for the work itself to report.
         with suppress(OSError), self._path.open("ab", buffering=0) as file:
             file.write(msgspec.json.encode(event) + b"\n")
 
-    def stage(self, text: str) -> None:
-        self.write("stage", text)
+    def stage(self, text: str, step: int | None = None) -> None:
+        self.write("stage", text, step=step)
 
     def status(self, text: str, subject: Subject = "") -> None:
         self._pending_status = None

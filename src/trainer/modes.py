@@ -2,15 +2,18 @@
 
 from typing import Protocol
 
+import msgspec
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rl_core import files
 from rl_core.config import Config, Sampling
 from rl_core.config.training import Loss
 from rl_core.events import Reporter
 from rl_core.launch import Launch
 from rl_core.messages import Metrics, ProbeSamples, Ready, TrainRollout, Validation
+from rl_core.run.history import ExampleLoss
 from trainer.batching.packing import to_sequences
 from trainer.gradient import micro_batches_of_this_rank
 from trainer.losses import LossBatch
@@ -93,7 +96,7 @@ class SftMode:
         self._reporter.status("waiting for the data")
         self._held_out = orchestrator.receive(Validation).examples
         if self._held_out and self._launch.step == 0:
-            loss = self._held_out_loss(policy, self._launch.sizes.micro_batch_tokens)
+            loss = self._held_out_loss(policy, 0, self._launch.sizes.micro_batch_tokens)
             self._reporter.stage(f"validation loss before training: {loss:.4f}")
 
     def objective_for(self, step: int) -> Objective:
@@ -101,19 +104,31 @@ class SftMode:
 
     def validate(self, policy: Policy, step: int, budget: int) -> Metrics:
         self._reporter.status(f"validating step {step}")
-        return {"val/loss": self._held_out_loss(policy, budget)}
+        return {"val/loss": self._held_out_loss(policy, step, budget)}
 
     @torch.no_grad()
-    def _held_out_loss(self, policy: Policy, budget: int) -> float:
-        """Returns the mean cross-entropy over the assistant's tokens."""
+    def _held_out_loss(self, policy: Policy, step: int, budget: int) -> float:
+        """Returns the mean cross-entropy over the assistant's tokens, and records each example's."""
         sequences = {index: to_sequences(example) for index, example in enumerate(self._held_out)}
-        total = torch.zeros((), dtype=torch.float64)
+        tokens = [example.sampled_tokens for example in self._held_out]
+        totals = torch.zeros(len(tokens), dtype=torch.float64)
         policy.set_dropout(False)
         with policy.sharding.passes():
             for micro_batch in micro_batches_of_this_rank(policy, sequences, budget):
                 logprobs = policy(micro_batch.sequences, self.sampling).logprobs
-                if not micro_batch.is_filler:
-                    total -= logprobs.sum().cpu()
+                if micro_batch.is_filler:
+                    continue
+                by_example = logprobs.cpu().split([tokens[index] for index in micro_batch.rollouts])
+                for index, example_logprobs in zip(micro_batch.rollouts, by_example, strict=True):
+                    totals[index] = -example_logprobs.sum()
         policy.set_dropout(True)
-        dist.all_reduce(total)
-        return total.item() / sum(example.sampled_tokens for example in self._held_out)
+        dist.all_reduce(totals)
+        if dist.get_rank() == 0:
+            self._record_losses(step, list(map(ExampleLoss, totals.tolist(), tokens)))
+        return totals.sum().item() / sum(tokens)
+
+    def _record_losses(self, step: int, losses: list[ExampleLoss]) -> None:
+        """From these, the launcher tells whether one step beats another beyond noise."""
+        folder = self._launch.folder
+        folder.validation.mkdir(exist_ok=True)
+        files.replace_file(folder.validation_file(step), msgspec.json.Encoder().encode_lines(losses))

@@ -23,6 +23,7 @@ async def test_a_slow_failing_or_stuck_environment_keeps_its_share(tiny, tmp_pat
     assert Counter(rollout["env"] for rollout in rollouts) == {"slow": 144, "fast": 48}
     metrics = result.rows("metrics.jsonl")
     assert sum(row["rollouts/rewritten"] for row in metrics) == 48
+    assert not [key for key in metrics[-1] if "num_turns" in key]
     first = result.rows("rollouts/step_12.jsonl")
     assert metrics[-1]["env/slow/parts/solved"] == fmean(each["reward"] for each in first if each["env"] == "slow")
 
@@ -55,13 +56,15 @@ async def test_evals_each_hold_one_version_and_stop_the_run_when_they_level_off(
 async def test_a_run_without_signal_saves_and_stops_with_its_verdict(tiny, tmp_path):
     envs = [env("digits", "never", never=1.0, held_out=False), env("digits", "always", always=1.0)]
     evaluated = [envs[0], env("digits", "smaller", size=30, held_out=False)]
-    result = await orchestrate(tmp_path, tiny(), env=envs, max_steps=100, eval={"num_examples": 4, "env": evaluated})
+    settings = {"max_steps": 100, "max_flat_steps": 25, "eval": {"num_examples": 4, "env": evaluated}}
+    result = await orchestrate(tmp_path, tiny(), env=envs, **settings)
     assert (result.status, len(result.rows("metrics.jsonl")), (result.folder / "final").exists()) == (1, 25, True)
     assert 'env "never": 100% of the eval set is the training set' in result.said
     assert 'env "smaller": 100% of the eval set is the training set' in result.said
     never, always = result.said.split("stopped after 25 steps in a row")[1].split('env "always"')
     assert "verdict: too_hard" in never
     assert "verdict: too_easy" in always
+    assert 'baseline of "never": reward 0.000 (95%: 0.00 to 0.11), 32 examples' in result.said  # 8 might be bad luck
 
 
 async def test_a_solved_task_ends_well(tiny, tmp_path):
@@ -120,3 +123,13 @@ async def test_v1_tasksets_call_tools_and_take_turns_on_both_versions(tiny, tmp_
         == [("new", 1, 3)] * 2 + [("old", 1, 3)] * 2
     )
     assert result.rows("metrics.jsonl")[0]["rollouts/rewritten"] == 0
+
+
+async def test_a_resumed_run_still_knows_how_the_model_began_and_names_its_collapse(tiny, tmp_path):
+    settings = {"env": [env("digits")], "batch_size": 64, "eval": None}
+    healthy = await orchestrate(tmp_path, tiny(), max_steps=2, **settings)
+    assert "collapsed" not in healthy.said
+    result = await orchestrate(tmp_path, tiny(), lambda body: [0, END], resume=2, max_steps=5, **settings)
+    assert result.status == 0, result.said
+    assert 'step 3: the model has collapsed on "digits". It gives one answer' in result.said
+    assert "'!' 100%" in result.said

@@ -79,7 +79,7 @@ async def test_a_resume_notices_other_examples_of_the_same_number(tiny, tmp_path
     assert "training examples and eval examples changed after step 2" in result.said
     run = RunFolder(result.folder)
     assert history.best_step(run, run.read_config()) == 3
-    assert final_scores(run)[0].endswith("had other examples or settings, or another version of the environment")
+    assert final_scores(run)[0].text.endswith("had other examples or settings, or another version of the environment")
 
 
 async def test_a_worker_that_keeps_dying_ends_the_run_with_its_last_words(tiny, tmp_path):

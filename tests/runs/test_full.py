@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import signal
 
 import aiohttp
@@ -43,7 +44,8 @@ def test_two_ranks_and_two_replicas_agree_while_one_is_lost_and_returns(settings
         assert live.end() == 130
     metrics = rows(live.run / "metrics.jsonl")
     assert live.said.count("No step is lost") == 2
-    assert live.said.count("] step ") == len(metrics)
+    shown_steps = [int(step) for step in re.findall(r"\] step +(\d+)/", live.said)]
+    assert (shown_steps, shown_steps[-1]) == (sorted(set(shown_steps)), len(metrics))
     assert_engines_agree(metrics)
     assert reference.mismatch(reference.load(tiny()), turns(live.run / "rollouts/step_6.jsonl"))[0] > 1e-3
 

@@ -59,7 +59,7 @@ def test_flat_groups_get_the_users_advantage_and_are_trained(run):
     first = rows(run[0] / "metrics.jsonl")[0]
     assert (first["groups/flat"], first["loss/kl"] > 0, first["grad_norm"] > 0) == (1, True, True)
     assert all(each["advantage"] == each["reward"] + 0.25 for each in rows(run[0] / "rollouts/step_2.jsonl"))
-    assert "every group is flat" not in run[1].stdout
+    assert "no step had a gradient" not in run[1].stdout
 
 
 def test_a_replay_reproduces_the_logged_loss_and_shows_tokens_in_their_text(run):

@@ -67,7 +67,7 @@ def test_losses_are_those_of_plain_transformers_across_ranks_and_a_resume(tiny, 
     )
     assert "rl sft @" in rl(*config, status=2).stderr
     said = rl("sft", *config, "--max-steps", 2, "--trainer.ranks", 2, "--trainer.micro-batch-tokens", 64).stdout
-    rl("--resume", tmp_path / "sft", "--max-steps", 4, "--trainer.ranks", 1)
+    resumed = rl("--resume", tmp_path / "sft", "--max-steps", 4, "--trainer.ranks", 1).stdout
 
     held_out, stream = order_of_an_unbroken_run(config, tiny(), 60)
     size = 30 - len(held_out)
@@ -79,6 +79,9 @@ def test_losses_are_those_of_plain_transformers_across_ranks_and_a_resume(tiny, 
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, weight_decay=0)
     before = float(said.partition("before training: ")[2].split()[0])
     assert before == pytest.approx(plain_loss(model, held_out).item(), abs=1e-3)
+    by_example = [row["total"] / row["tokens"] for row in rows(tmp_path / "sft/validation/step_0.jsonl")]
+    assert by_example == pytest.approx([plain_loss(model, [example]).item() for example in held_out], rel=1e-4)
+    assert f"{before:.4f} before, {metrics[-1]['val/loss']:.4f} after" in resumed.splitlines()[-1]
     for step, row in zip(range(1, 5), metrics, strict=True):
         (loss := plain_loss(model, stream[10 * step - 10 : 10 * step])).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

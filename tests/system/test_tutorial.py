@@ -21,10 +21,10 @@ FILES = ROOT / "configs/tutorial"
 RL = "uv run rl"
 STEP_LINE = re.compile(
     r"step +\d+/\d+  reward (?P<reward>[\d.]+)  length \d+ \(\d+% cut\)  flat (?P<flat>\d+)%  "
-    r"[\d.]+ s( \((trainer|inference) waited [\d.]+\))?  [\d,]+ tok/s  MFU \d+%  [\d:]+ left"
+    r"[\d.]+ s( \((trainer|inference) waited [\d.]+\))?  [\d,]+ tok/s  MFU \d+%(  [\d:]+ left)?"
 )
 LAST_LINE = re.compile(
-    r'done: accuracy on (?P<examples>\d+) held-out examples of "dataset": '
+    r'done: (?P<finding>[^;]+); accuracy on (?P<examples>\d+) held-out examples of "dataset": '
     r"(?P<before>[\d.]+)% before, (?P<after>[\d.]+)% after, difference \S+ \(95%: (?P<low>\S+)% to \S+\)"
 )
 
@@ -80,7 +80,8 @@ def check_the_run_that_learns(output):
     rewards = [float(step["reward"]) for step in STEP_LINE.finditer(output)]
     assert rewards[-1] > rewards[0]
     score = LAST_LINE.search(output)
-    assert int(score["examples"]) == 37
+    assert (score["finding"], int(score["examples"])) == ("the model improved", 37)
+    assert "warning" not in output
     assert float(score["before"]) < 20
     assert float(score["after"]) > 70
     assert float(score["low"]) > 30
@@ -90,7 +91,8 @@ def check_the_run_with_the_wrong_column(output):
     assert "warning: baseline" in output
     assert "verdict: too_hard" in output
     assert {(step["reward"], step["flat"]) for step in STEP_LINE.finditer(output)} == {("0.000", "100")}
-    assert "no step had a gradient" in output
+    assert re.search(r"\(expected '[A-Z]{2}', reward 0\)", output)
+    assert LAST_LINE.search(output)["finding"].startswith("no step had a gradient")
     assert float(LAST_LINE.search(output)["after"]) == 0
 
 

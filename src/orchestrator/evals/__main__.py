@@ -32,6 +32,7 @@ async def evaluate(config: Config, launch: Launch, reporter: Reporter) -> None:
 
         evaluator = Evaluator(launch.folder, config.seed, reporter)
         for plan in eval_plans(environments):
+            plan.announce(reporter)
             report = await evaluator.run(plan, generate_turn, config.eval_sampling, step=0)
             reporter.stage(f'"{report.env}": {report.figures()}\n{report.diagnosis()}')
 

@@ -25,7 +25,8 @@ async def try_environments(
 
 
 async def _try_plan(plan: EvalPlan, sampler: Sampler, evaluator: Evaluator) -> None:
-    report = await diagnose(plan, sampler, evaluator, in_history=True)
+    outcomes = await evaluator.roll_out(plan, sampler.answer)
+    report = diagnose(plan, outcomes, sampler, evaluator, in_history=True)
     text = f'dry run ({plan.split}) of "{report.env}": {report.figures()}\n{report.diagnosis()}'
     if report.verdict == "broken":
         raise RunError(text)

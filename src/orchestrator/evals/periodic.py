@@ -104,6 +104,8 @@ class PeriodicEvals:
 
     def _show(self, report: EvalReport, step: int) -> None:
         reporter = self._evaluator.reporter
-        reporter.stage(f'eval of "{report.env}" at step {step}: {report.figures()}')
+        # Training goes on beside an eval, so that of step 0 may end after the lines of the first steps.
+        title = f'eval of "{report.env}" at step {step}' + (", before training" if step == 0 else "")
+        reporter.stage(f"{title}: {report.figures()}", step)
         if report.is_flawed or report.reward is None:
-            reporter.warn(f'eval of "{report.env}":\n{report.diagnosis()}', f"eval {report.env}")
+            reporter.warn(f"{title}:\n{report.diagnosis()}", f"eval {report.env}")

@@ -10,6 +10,7 @@ from orchestrator.envs.client import EnvClient
 from orchestrator.envs.pool import EnvPool
 from orchestrator.worker.protocol import Split
 from rl_core.config import Sampling
+from rl_core.events import Reporter
 from rl_core.secrets import by_name
 
 ALL_EXAMPLES = -1
@@ -39,6 +40,13 @@ class EvalPlan:
         settings = [env_args, self._example_count(), self.rollouts_per_example, sampling.model_dump(), seed]
         digest = zlib.crc32(msgspec.json.encode(settings, order="sorted"))
         return f"{fingerprints['source']}-{fingerprints[self.split]}-{digest:08x}"
+
+    def announce(self, reporter: Reporter) -> None:
+        """Says so if the eval takes only some of the examples that its environment was reported to have."""
+        count = self._example_count()
+        size = self._split_size()
+        if count < size:
+            reporter.stage(f'evals of "{self.label}" use {count:,} of its {size:,} {self.split} examples')
 
     def _split_size(self) -> int:
         return self.environment.loaded.result().sizes[self.split]

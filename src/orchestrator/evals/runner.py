@@ -13,12 +13,14 @@ import msgspec
 
 from orchestrator.envs.scores import Exchanges, GroupOutcome
 from orchestrator.evals.plan import EvalPlan
+from orchestrator.metrics.env_facts import EnvFacts
 from orchestrator.metrics.rollout_files import write_rollouts
-from orchestrator.metrics.verdict import ADVICE, EvalReport, assess
+from orchestrator.metrics.verdict import EvalReport, assess
 from orchestrator.metrics.wandb_logger import WandbLogger
 from orchestrator.worker.protocol import Reply, TurnRequest
 from rl_core.config import Sampling
 from rl_core.events import Reporter
+from rl_core.messages import Group
 from rl_core.run.folder import RunFolder
 
 GenerateTurn = Callable[[str, TurnRequest, Exchanges], Awaitable[Reply]]  # its first argument names the group
@@ -37,20 +39,21 @@ class Evaluator:
     reporter: Reporter
     wandb: WandbLogger | None = None
 
-    async def run(
-        self, plan: EvalPlan, generate_turn: GenerateTurn, sampling: Sampling, step: int, in_history: bool = True
-    ) -> EvalReport:
-        """Runs an eval and saves its rollouts. With `in_history`, it also gets a row in `evals.jsonl`.
+    async def run(self, plan: EvalPlan, generate_turn: GenerateTurn, sampling: Sampling, step: int) -> EvalReport:
+        """Runs an eval and records it.
 
         Every step gets the same examples and seeds, so that a difference is the model's.
         """
-        outcomes = await self._roll_out(plan, generate_turn)
-        scale = plan.environment.scale
-        groups = scale.score(outcomes)
-        failures = [failure for outcome in outcomes for failure in outcome.failures]
-        for failure in failures:
-            logger.error('eval of "%s": %s\n%s', plan.label, failure.error, failure.details)
-        report = assess(plan.label, groups, failures, scale.is_certain)
+        return self.record(plan, await self.roll_out(plan, generate_turn), sampling, step)
+
+    def record(
+        self, plan: EvalPlan, outcomes: list[GroupOutcome], sampling: Sampling, step: int, in_history: bool = True
+    ) -> EvalReport:
+        """Saves an eval's rollouts, and returns its report. With `in_history`, that gets a row in `evals.jsonl`."""
+        for outcome in outcomes:
+            for failure in outcome.failures:
+                logger.error('eval of "%s": %s\n%s', plan.label, failure.error, failure.details)
+        groups, report = judge(plan, outcomes)
 
         rollouts_file = self.folder.eval_rollouts / f"{_file_name(plan.label)}-{plan.split}-step_{step}.jsonl"
         rollouts_file.parent.mkdir(exist_ok=True)
@@ -61,7 +64,7 @@ class Evaluator:
             self.wandb.log_eval(step, report)
         return report
 
-    async def _roll_out(self, plan: EvalPlan, generate_turn: GenerateTurn) -> list[GroupOutcome]:
+    async def roll_out(self, plan: EvalPlan, generate_turn: GenerateTurn) -> list[GroupOutcome]:
         rows = plan.rows(self.seed)
         slots = asyncio.Semaphore(max(1, MAX_CONCURRENT_ROLLOUTS // plan.rollouts_per_example))
         remaining = len(rows)
@@ -85,7 +88,6 @@ class Evaluator:
             "step": step,
             "split": plan.split,
             **asdict(report),
-            "advice": ADVICE[report.cause] if report.cause else None,
             "held_out": plan.held_out,
             "fingerprint": plan.fingerprint(sampling, self.seed),
             "sampling": sampling.model_dump(),
@@ -93,6 +95,13 @@ class Evaluator:
         }
         with self.folder.evals.open("ab") as file:
             file.write(msgspec.json.encode(row) + b"\n")
+
+
+def judge(plan: EvalPlan, outcomes: list[GroupOutcome]) -> tuple[list[Group], EvalReport]:
+    """Returns an eval's scored groups, and the report on them."""
+    groups = plan.environment.scale.score(outcomes)
+    failures = [failure for outcome in outcomes for failure in outcome.failures]
+    return groups, assess(plan.label, groups, failures, EnvFacts.of(plan.environment))
 
 
 def _file_name(label: str) -> str:

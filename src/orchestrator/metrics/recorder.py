@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.metrics.batch_metrics import batch_metrics
-from orchestrator.metrics.health import HealthMonitor
+from orchestrator.metrics.health.monitor import HealthMonitor
 from orchestrator.metrics.rollout_files import write_rollouts
 from orchestrator.metrics.writer import MetricsWriter
 from orchestrator.worker.protocol import Failure
@@ -47,7 +47,7 @@ class StepRecorder:
         path = self._rollouts_file(batch.step)
         written = asyncio.get_running_loop().run_in_executor(None, write_rollouts, path, batch.groups + replaced)
         self._sent[batch.step] = SentBatch(batch, metrics, written)
-        self.health.note_batch(batch, failures)
+        self.health.note_batch(batch, replaced, failures)
 
     async def note_step(self, done: StepDone) -> None:
         """Writes the row of a step that the trainer has finished, once its rollouts are on disk."""

@@ -130,9 +130,9 @@ def status_of(folder: RunFolder) -> Status:
         waiting_for = [explanation]
     elif state == "running":
         waiting_for = _what_services_wait_for(folder)
-        if recent_steps:
-            steps_left = max(max_steps - last_step["step"], 0)
-            seconds_left = steps_left * fmean(row["time/step"] for row in recent_steps)
+        step_seconds = [row["time/step"] for row in recent_steps if row["step"] > 1]  # the first one also warms up
+        if step_seconds:
+            seconds_left = max(max_steps - last_step["step"], 0) * fmean(step_seconds)
     return Status(
         id=id_of(folder),
         name=name,

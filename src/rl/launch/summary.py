@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rl.console import RunConsole
-from rl.launch.final_score import final_scores
+from rl.launch.earlier_step import find_better_step
+from rl.launch.final_score import conclude
 from rl_core.config import Config
-from rl_core.errors import Interrupted, RunError
+from rl_core.errors import Interrupted, NothingToLearn, RunError
 from rl_core.run import history, state
 from rl_core.run.folder import RunFolder
 from rl_core.service import is_disk_full
@@ -18,13 +19,16 @@ from rl_core.service import is_disk_full
 def summarised(config: Config, folder: RunFolder, console: RunConsole) -> Iterator[None]:
     """Records the run's state around the block. It adds what remains to an error, or prints the summary."""
     state.write(folder, "running")
-    with state.recording_outcome(folder), _explained(folder):
-        yield
+    with state.recording_outcome(folder), _explained(config, folder):
+        try:
+            yield
+        finally:
+            console.show_remaining_steps()
     _print_summary(config, folder, console)
 
 
 @contextmanager
-def _explained(folder: RunFolder) -> Iterator[None]:
+def _explained(config: Config, folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
@@ -33,6 +37,9 @@ def _explained(folder: RunFolder) -> Iterator[None]:
         raise Interrupted(f"{error} {_what_remains(folder) or 'No step was saved.'}") from None
     except RunError as error:
         error.follow_up = f"{error.follow_up}\n{_what_remains(folder)}".strip()
+        if isinstance(error, NothingToLearn) and folder.final.exists():  # it has a result, which may be good or bad
+            lines = [error.follow_up, _offer_better_step(config, folder), "; ".join(conclude(folder).clauses)]
+            error.follow_up = "\n".join(line for line in lines if line)
         raise
     except OSError as error:
         if not is_disk_full(error):
@@ -44,10 +51,23 @@ def _print_summary(config: Config, folder: RunFolder, console: RunConsole) -> No
     console.repeat_warnings()
     if folder.final.exists():
         console.say(f"{'adapter' if config.lora.enabled else 'model'}: {shown(folder.final)}")
-    best = history.best_step(folder, config)
-    if best and (config.eval or config.is_sft):  # otherwise only the last step was evaluated
-        console.say(f"best by {'validation' if config.is_sft else 'eval'}: {shown(folder.checkpoint(best))}")
-    console.conclude(final_scores(folder))
+    offer = _offer_better_step(config, folder)
+    if offer:
+        console.say(offer)
+    conclusion = conclude(folder)
+    console.conclude(conclusion.clauses, is_good_news=conclusion.has_improved)
+
+
+def _offer_better_step(config: Config, folder: RunFolder) -> str:
+    better = find_better_step(folder, config)
+    if not better:
+        return ""
+    run = shown(folder.path)
+    command = ["rl", "export", str(run), "--step", str(better.step), "--output", f"{run}-step-{better.step}"]
+    return (
+        f"step {better.step} beats the last step beyond noise ({better.figures}). "
+        f"final/ holds the last. Export step {better.step} with: {shlex.join(command)}"
+    )
 
 
 def _what_remains(folder: RunFolder) -> str:

@@ -1,5 +1,6 @@
 """Shows what the services report, and finds out when one has failed or all have stalled."""
 
+from collections import deque
 from collections.abc import Mapping
 
 import msgspec
@@ -81,14 +82,14 @@ class Monitor:
         event_lines = [line for tail in self._event_files.values() for line in tail.lines()]
         step_lines = self._metrics_file.lines()
 
+        rows = deque(map(msgspec.json.decode, step_lines))
         for event in decode_events(event_lines):
+            while rows and event.step is not None and rows[0]["step"] <= event.step:
+                self._show_step(rows.popleft())
             self._console.show_event(event)
             self._note(event)
-        for row in map(msgspec.json.decode, step_lines):
-            self._console.show_step(row)
-            self.step = row["step"]
-            self.has_trained = True
-            self._saw_server_error = False
+        for row in rows:
+            self._show_step(row)
         if event_lines or step_lines:
             self._watchdog.feed()
         self._console.refresh()
@@ -127,6 +128,12 @@ class Monitor:
         if failure:
             self._console.warn(failure.text)
         return failure is not None
+
+    def _show_step(self, row: history.StepRow) -> None:
+        self._console.show_step(row)
+        self.step = row["step"]
+        self.has_trained = True
+        self._saw_server_error = False
 
     def _note(self, event: Event) -> None:
         if event.kind == "suspect":

@@ -33,6 +33,7 @@ def rewind(folder: RunFolder, step: int) -> None:
             rows = [row for row in files.read_rows(table) if row["step"] <= last_kept]
             files.replace_file(table, msgspec.json.Encoder().encode_lines(rows))
     _remove_steps_after(last_kept, folder.rollouts, r"step_(\d+)\.jsonl")
+    _remove_steps_after(last_kept, folder.validation, r"step_(\d+)\.jsonl")
     _remove_steps_after(last_kept, folder.tokens, r"step_(\d+)\.safetensors")
     _remove_steps_after(last_kept, folder.adapters, r"step_(\d+)")
     _remove_steps_after(last_kept, folder.eval_rollouts, r".*-(?:train|eval)-step_(\d+)\.jsonl")

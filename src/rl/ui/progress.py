@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from orchestrator.metrics.verdict import ADVICE
+from orchestrator.metrics.advice import ADVICE
 from rl_core import files
 from rl_core.events import WARNING_KINDS, decode_events
 from rl_core.run import history, state
@@ -55,7 +55,7 @@ def plain_verdict(report: dict[str, Any]) -> dict[str, Any]:
     sentences = [VERDICTS.get(report["verdict"]), report["placing"]]
     example = ""
     if not is_good:
-        sentences.append(ADVICE.get(report["cause"]))
+        sentences.append(report.get("advice") or ADVICE.get(report["cause"]))  # older baselines hold no advice
         example = report["example"]
     text = " ".join(sentence for sentence in sentences if sentence)
     return {"env": report["env"], "good": is_good, "text": text, "example": report["error"] or example}

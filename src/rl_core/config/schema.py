@@ -58,9 +58,9 @@ class Config(BaseSettings):
     max_staleness: int = Field(2, ge=0, le=64)
     """How far off-policy a rollout may be: by how many versions its sampler may lag the weights that it trains.
     0 is synchronous, on-policy training."""
-    max_flat_steps: int = Field(25, ge=0)
+    max_flat_steps: int | None = Field(None, ge=0)
     """Save, stop and say why after this many steps in a row in which every group is flat (its rewards are all equal).
-    0: never."""
+    0: never. Unset: as many steps as hold 400 groups, and at least 25."""
     seed: int = Field(0, ge=0, lt=2**63)
     """The seed for the order of examples, the sampling and the adapter's initial weights."""
     output_dir: Text | None = None

@@ -40,6 +40,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.evals = self.path / "evals.jsonl"
         self.eval_rollouts = self.path / "evals"
+        self.validation = self.path / "validation"
         self.rollouts = self.path / "rollouts"
         self.tokens = self.path / "tokens"
         self.weights = self.path / "weights"
@@ -92,6 +93,9 @@ class RunFolder:
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step_{step}"
+
+    def validation_file(self, step: int) -> Path:
+        return self.validation / f"step_{step}.jsonl"
 
     def log(self, name: str) -> Path:
         return self.logs / f"{name}.log"

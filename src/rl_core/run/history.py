@@ -60,6 +60,13 @@ class EvalRecord(msgspec.Struct):
         return self.fingerprint == other.fingerprint
 
 
+class ExampleLoss(msgspec.Struct):
+    """A row of `validation/step_N.jsonl`, which has one for each of SFT's validation examples."""
+
+    total: float  # the cross-entropy, summed over the assistant's tokens
+    tokens: int
+
+
 def steps(folder: RunFolder) -> Iterator[StepRow]:
     """Yields the row of each finished step, oldest first."""
     return files.read_rows(folder.metrics)
@@ -109,6 +116,14 @@ def evals(folder: RunFolder) -> list[EvalRecord]:
 
 def eval_rollouts(folder: RunFolder, record: EvalRecord) -> Iterator[dict[str, Any]]:
     return files.read_rows(folder.path / record.file)
+
+
+def validation_losses(folder: RunFolder, step: int) -> list[ExampleLoss]:
+    """Returns the losses after a step, or before training for step 0. It is empty if any is unknown or not finite."""
+    try:
+        return msgspec.convert(list(files.read_rows(folder.validation_file(step))), list[ExampleLoss])
+    except msgspec.ValidationError:
+        return []
 
 
 def evals_since_best(folder: RunFolder, env: str, fingerprint: str) -> int:

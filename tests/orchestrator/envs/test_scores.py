@@ -13,6 +13,7 @@ from aiohttp.test_utils import TestServer
 from datasets import Dataset
 
 from orchestrator.algorithm.assign import load_advantage
+from orchestrator.metrics.env_facts import EnvFacts
 from orchestrator.metrics.verdict import assess
 from orchestrator.worker import blame
 from orchestrator.worker.limits import Limits
@@ -47,7 +48,7 @@ async def group(environment, *scripts, limits=None):
 
 async def report(environment, replies):
     result = await scripted.evaluate(environment, [[[reply]] for reply in replies])
-    return assess("task", result.groups, result.failures, result.scale.is_certain)
+    return assess("task", result.groups, result.failures, EnvFacts(result.scale))
 
 
 async def test_a_model_that_makes_the_reward_raise_does_not_outrank_a_better_one():

@@ -29,7 +29,7 @@ async def test_the_same_held_out_rows_are_scored_greedily_before_and_after(tiny,
     assert result.status == 0, result.said
     assert 'env "no eval set" has no eval examples' in result.said
     # 10 gains and 2 losses in 32 pairs. With one more of each, the mean is 8/34, and t = 2.035 gives 0.211 around it.
-    assert final_scores(RunFolder(result.folder)) == [
+    assert [score.text for score in final_scores(RunFolder(result.folder))] == [
         'accuracy on 32 held-out examples of "digits": 31.2% before, 56.2% after, '
         "difference +25.0% (95%: +2.4% to +44.7%)"
     ]
@@ -39,12 +39,13 @@ async def test_a_longer_run_evaluates_more_examples_at_a_twentieth_of_its_rollou
     result = await orchestrate(tmp_path, tiny(), env=[env("digits", size=500)], eval=None, max_steps=10, batch_size=80)
     evals = [(row["step"], row["rollouts"]) for row in result.rows("evals.jsonl") if row["split"] == "eval"]
     assert evals == [(0, 40), (10, 40)]
+    assert 'evals of "digits" use 40 of its 500 eval examples' in result.said
 
 
 async def test_training_rows_are_never_called_held_out(tiny, tmp_path):
     result = await orchestrate(tmp_path, tiny(), env=[env("digits", held_out=False)], eval={"num_examples": 8})
     (score,) = final_scores(RunFolder(result.folder))
-    assert score.startswith('accuracy on 8 training examples of "digits"')
+    assert score.text.startswith('accuracy on 8 training examples of "digits"')
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,12 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from orchestrator.envs.scores import RewardScale
+from orchestrator.metrics.env_facts import EnvFacts
 from orchestrator.metrics.verdict import assess
 from orchestrator.worker.protocol import Failure
 from support.batches import group_of
+from support.labelling import labelled_group
 
 
 def groups(rewards, count=20, **fields):
@@ -20,7 +23,10 @@ def groups(rewards, count=20, **fields):
     ("given", "verdict", "cause"),
     [
         (groups((0, 1)), "learnable", None),
-        (groups((0, 0), 18) + groups((0, 1), 2), "learnable", "wrong"),
+        (groups((0, 0), 17) + groups((0, 1), 3), "learnable", "wrong"),
+        (groups((0,) * 8, 14) + groups((1,) + (0,) * 7, 2), "too_hard", "wrong"),  # two lucky rollouts
+        (groups((0,) * 8, 80) + groups((1,) + (0,) * 7, 20), "learnable", "wrong"),  # as rare, but no luck
+        (groups((0, 0), 6) + groups((0, 1), 2), "no_signal", "few_examples"),
         (groups((0, 0), 19) + groups((0, 1), 1), "too_hard", "wrong"),
         (groups((0, 0), truncated=True, parsed=False), "too_hard", "cut_off"),
         (groups((0, 0), parsed=False), "too_hard", "never_parsed"),
@@ -70,3 +76,59 @@ def test_the_interval_covers_the_true_mean_when_examples_differ_in_difficulty(sh
         ).interval
         covered += low <= shape[0] / sum(shape) <= high
     assert 0.9 <= covered / 300 <= 0.995
+
+
+def facts_of(dataset_args=None, **weights):
+    scale = RewardScale((0, sum(weights.values())), is_stated=False)
+    scale.weights = weights
+    return EnvFacts(scale, dataset_args)
+
+
+def with_parts(*parts):
+    """Each part is a rollout's (correct, format). They weigh 0.8 and 0.2."""
+    group = group_of(*(0.8 * correct + 0.2 * form for correct, form in parts))
+    for rollout, (correct, form) in zip(group.rollouts, parts, strict=True):
+        rollout.reward_parts = {"correct": correct, "format_reward_func": form, "tool_calls": 2}
+    return group
+
+
+def test_reward_from_the_format_alone_is_not_learnable():
+    facts = facts_of(correct=0.8, format_reward_func=0.2)
+    report = assess("task", [with_parts((0, 0), (0, 1))] * 20, [], facts)
+    assert (report.verdict, report.cause) == ("too_hard", "format_only")
+    assert report.diagnosis().endswith("parts: correct 0, format_reward_func 0.5\n  other metrics: tool_calls 2")
+    assert assess("task", [with_parts((0, 0), (1, 1))] * 20, [], facts).verdict == "learnable"
+    assert assess("task", [with_parts((1, 0), (1, 1))] * 20, [], facts).verdict == "learnable"  # only the form is left
+
+
+WORKING = "Six boxes hold seven pens each, and two are lost, which leaves us with..."
+
+
+@pytest.mark.parametrize(
+    ("replies", "question", "dataset_args", "cause"),
+    [
+        (["and so on, " * 20 + "..."] * 4, "How many?", None, "rambling"),
+        (["41", WORKING, WORKING, WORKING], "How many?", None, "rambling"),
+        ([WORKING] * 4, "How many?", None, "cut_off"),
+        (["Six boxes of seven pens are 42 pens, and one less is 41", *[WORKING] * 3], "How many?", None, "cut_off"),
+        ([WORKING] * 4, "How many?", {}, "rambling"),
+        ([WORKING] * 4, "How many? Think step by step.", {}, "cut_off"),
+        (["4..."] * 4, "How many?", {}, "cut_off"),
+    ],
+)
+def test_a_rambling_model_is_told_from_a_tight_limit(replies, question, dataset_args, cause):
+    given = [labelled_group("40", replies, question)] * 8
+    assert assess("task", given, [], facts_of(dataset_args, exact=1.0)).cause == cause
+
+
+def test_the_example_shows_the_expected_answer_beside_the_reply():
+    report = assess("task", [labelled_group("CN", ["China"] * 4, "Chengdu?")], [])
+    assert report.example == "'Chengdu?' -> 'China' (expected 'CN', reward 0)"
+
+
+def test_the_advice_for_a_table_names_its_settings():
+    given = [labelled_group(label, ["It is a request"] * 4) for label in ["music", "weather"] * 4]
+    advice = assess("task", given, [], facts_of({}, exact=1.0)).advice
+    assert "few_shot = 4" in advice
+    assert "rewards = { choice = 1 }" in advice
+    assert "few_shot" not in assess("task", given, [], facts_of({"few_shot": 2}, choice=1.0)).advice

@@ -317,3 +317,17 @@ def test_a_save_that_never_comes_is_waited_for_only_so_long(world, trainer_statu
     with pytest.raises(Interrupted):
         world.run()
     assert world.now == pytest.approx(5 + patience, rel=0.1)
+
+
+def test_messages_about_steps_are_shown_in_order_with_the_steps_lines(world):
+    def train_and_report():
+        world.train(3)
+        for step in (0, 2):
+            Reporter(world.folder.events, "orchestrator").stage(f"about {step}", step)
+
+    world.at(10, train_and_report)
+    world.at(20, world.complete)
+    world.run()
+    calls = [call for call in world.console.method_calls if call[0] in ("show_step", "show_event")]
+    shown = [arguments[0]["step"] if name == "show_step" else arguments[0].text for name, arguments, _ in calls]
+    assert shown == ["about 0", 1, 2, "about 2", 3]

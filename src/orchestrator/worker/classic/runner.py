@@ -182,6 +182,8 @@ class ClassicRunner:
 def _metrics(state: Any, parts: list[RewardPart]) -> dict[str, float]:
     """Returns the rubric's metrics, without the 0 that stands in for a function that failed or returned None."""
     names_with_value = {part.name for part in parts if part.value is not None}
-    names_without_value = {part.name for part in parts} - names_with_value
+    left_out = {part.name for part in parts} - names_with_value
+    if not any(part.weight for part in parts if part.name == "num_turns"):
+        left_out.add("num_turns")  # verifiers adds this count to every rubric, and a rollout's turns already give it
     metrics = state["metrics"] or {}
-    return {name: float(value) for name, value in metrics.items() if name not in names_without_value}
+    return {name: float(value) for name, value in metrics.items() if name not in left_out}
