@@ -9,6 +9,7 @@ from rl.launch.resume import find_run, run_to_resume, stored_settings
 from rl_core.config import Config
 from rl_core.config.load import merge_sources
 from rl_core.errors import InputError
+from rl_core.run import history
 from rl_core.run.folder import RunFolder
 
 
@@ -26,7 +27,12 @@ def read_request(
     """Loads the config. `resume` is None for a new run, and otherwise the run's folder, or "" if it is not named."""
     if dry_run and (resume is not None or resume_if_any):
         raise InputError("--dry-run trains nothing, so it has nothing to resume. Leave one of them out.")
-    config = load_or_refuse(arguments.sources()) if resume is None else _config_to_resume(arguments, resume)
+    if resume is not None:
+        config = _config_to_resume(arguments, resume)
+    elif resume_if_any:
+        config = _config_to_resume_if_any(arguments)
+    else:
+        config = load_or_refuse(arguments.sources())
     if resume_if_any and not config.output_dir:
         raise InputError("--resume-if-any needs a run folder. Add: --output-dir DIR")
     return TrainRequest(config, dry_run, resume is not None, resume_if_any)
@@ -47,6 +53,14 @@ def _config_to_resume(arguments: ConfigArguments, named_run: str) -> Config:
         return load_or_refuse(arguments.sources())
     stored = stored_settings(find_run(stated), stated)
     return load_or_refuse([stored, *arguments.sources()])
+
+
+def _config_to_resume_if_any(arguments: ConfigArguments) -> Config:
+    """A run that has a checkpoint keeps each setting that the command line does not name, as with --resume."""
+    output_dir = merge_sources(arguments.sources()).config.output_dir
+    if output_dir and history.last_saved_step(RunFolder(Path(output_dir).expanduser())):
+        return _config_to_resume(arguments, output_dir)
+    return load_or_refuse(arguments.sources())
 
 
 def _run_to_resume(arguments: ConfigArguments, named_run: str) -> str | None:

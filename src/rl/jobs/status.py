@@ -104,10 +104,13 @@ def settings_of(folder: RunFolder) -> Config:
     stored = run_state.read(folder)
     if not stored:
         return folder.read_config()
-    is_being_extended = folder.submitted.exists() and folder.final.exists() and stored.state != "completed"
-    if stored.state == "queued" or is_being_extended:
+    if stored.state == "queued":
         return folder.read_config(folder.submitted)
-    return folder.read_config()
+    config = folder.read_config()
+    # A job that is extended loses its final/ just before it gets its new config, and may be killed in between.
+    had_ended = folder.final.exists() or history.last_saved_step(folder) >= config.max_steps
+    is_being_extended = folder.submitted.exists() and had_ended and stored.state != "completed"
+    return folder.read_config(folder.submitted) if is_being_extended else config
 
 
 def status_of(folder: RunFolder) -> Status:
