@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import click
 from click.shell_completion import CompletionItem
 
-from rl_core.config import Config
+from rl_core.config import Config, hosted
 from rl_core.config.keys import all_fields, dotted
 from rl_core.config.sources import ConfigSource, read_sources
 
@@ -143,7 +143,8 @@ def _refuse_misspelt_options(ctx: click.Context, arguments: ConfigArguments, opt
 
     Every other unknown flag is left to the config's validation, which suggests a key.
     """
-    settings = [_flag_for((key,)) for key in Config.model_fields]
+    keys = [*Config.model_fields, *hosted.RENAMED, *hosted.IGNORED, *hosted.REFUSED]
+    settings = [_flag_for((key,)) for key in keys]
     for flag in arguments.flags:
         name = flag.partition("=")[0].replace("_", "-")
         if name in settings or "." in name:

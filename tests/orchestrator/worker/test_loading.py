@@ -111,11 +111,11 @@ def grade(completion):
     assert (outcome.reward, bool(warnings)) == (reward, warned)
 
 
-def test_a_file_that_is_only_evaluated_says_how_much_of_it_is_used(tmp_path):
+def test_a_file_that_is_only_evaluated_says_how_much_of_it_is_used(tmp_path, capsys):
     write(tmp_path / "test.csv", "question,answer\n" + "".join(f"q{n},1\n" for n in range(50)))
-    load, warnings = Load("dataset", {"path": "test.csv"}, splits=["eval"]), []
-    load_examples(load_environment(load, pytest.fail), load, warnings.append)
-    assert "4 of the file's 50 rows" in warnings[0]
+    load = Load("dataset", {"path": "test.csv"}, splits=["eval"])
+    load_examples(load_environment(load, pytest.fail), load, pytest.fail)
+    assert "4 of the file's 50 rows" in capsys.readouterr().out
 
 
 def test_an_environments_own_sampling_args_are_not_ignored_silently(tmp_path):

@@ -74,6 +74,7 @@ def test_a_key_from_a_variable_is_not_written_down(tmp_path, monkeypatch):
     assert "hunter2" not in (tmp_path / "rebuilt.py").read_text()
 
 
+@pytest.mark.tier(2)
 def test_tercets_own_classes_are_written_by_their_public_names(tmp_path):
     script = (
         "from rl_envs._search import Corpus, SearchEnv\nfrom trainer.losses.api import LossBatch\n"
