@@ -14,6 +14,12 @@ from rl_envs._words import NAMES
 SYSTEM_PROMPT = (
     "Keep a list of names in alphabetical order. Each time, write all of it like this: <list>Ann, Bob</list>"
 )
+WORKED_EXAMPLE = [
+    {"role": "user", "content": "Start with: Liam, Bob, Eve"},
+    {"role": "assistant", "content": "<list>Bob, Eve, Liam</list>"},
+    {"role": "user", "content": "Add: Dan"},
+    {"role": "assistant", "content": "<list>Bob, Dan, Eve, Liam</list>"},
+]
 POWER = 4  # the likeness is raised to this, so that a list which is nearly right earns little
 FIRST_TURN_NAMES = 3
 MAX_ADDED_NAMES = 3
@@ -35,7 +41,9 @@ class AlphabetSort(vf.MultiTurnEnv):
 
 
 @validate_arguments
-def load_environment(min_turns: TurnCount = 1, max_turns: TurnCount = 3, power_per_turn: bool = True) -> Any:
+def load_environment(
+    min_turns: TurnCount = 1, max_turns: TurnCount = 3, power_per_turn: bool = True, worked_example: bool = False
+) -> Any:
     """`power_per_turn` raises each turn's likeness to the power before averaging; else the average is raised."""
     if min_turns > max_turns:
         raise ValueError(f"min_turns = {min_turns} is more than max_turns = {max_turns}.")
@@ -56,7 +64,13 @@ def load_environment(min_turns: TurnCount = 1, max_turns: TurnCount = 3, power_p
 
     parser = tag_parser("list")
     rubric = vf.Rubric(funcs=[order], parser=parser)
-    return AlphabetSort(**generate_datasets(make_example), system_prompt=SYSTEM_PROMPT, parser=parser, rubric=rubric)
+    return AlphabetSort(
+        **generate_datasets(make_example),
+        system_prompt=SYSTEM_PROMPT,
+        few_shot=WORKED_EXAMPLE if worked_example else None,
+        parser=parser,
+        rubric=rubric,
+    )
 
 
 def _likeness_by_turn(model_replies: list[str], names_by_turn: list[list[str]]) -> list[float]:
