@@ -12,7 +12,7 @@ from rl.bundling.bundle import Bundle, Rows
 from rl.bundling.modules import Module
 from rl.config_loading import load_or_refuse
 from rl.eval.child_process import evaluate_in_child
-from rl.eval.request import EvalRequest
+from rl.eval.request import EvalRequest, default_rollouts_per_example
 from rl.jobs.dry_run import dry_run as run_dry
 from rl.jobs.run import Run
 from rl.jobs.submit import check_names, submit
@@ -95,7 +95,11 @@ def evaluate(
         model = model.path
     resolved = _resolve_config(config, bundle, settings | {"model": model, "name": name})
     output_dir = resolved.output_dir if "output_dir" in settings else None  # a file's output_dir is for training
-    request = EvalRequest(num_examples=int(num_examples), output_dir=output_dir)  # it may be one of NumPy's
+    request = EvalRequest(
+        num_examples=int(num_examples),  # it may be one of NumPy's
+        rollouts_per_example=default_rollouts_per_example(resolved),
+        output_dir=output_dir,
+    )
     with tempfile.TemporaryDirectory() as scratch:
         bundled = bundle.write(resolved, Path(scratch, "bundle"))
         return evaluate_in_child(bundled, request, Path(scratch))

@@ -143,7 +143,7 @@ def _time_training(testbed: Testbed, name: str, shape: _BatchShape, share_prefix
     def step() -> TokenBatch:
         tokens = TokenBatch.of(batch)
         accumulate_gradient(policy, batch, tokens, GRPO, config.sampling, sizes.micro_batch_tokens)
-        optimizer.update(config.learning_rate)
+        optimizer.update(learning_rate=1e-5)
         return tokens
 
     seconds, tokens = _time_second_call(testbed, step)

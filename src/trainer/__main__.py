@@ -13,6 +13,8 @@ from rl_torch.cores import Cores
 from rl_torch.precision import fast_cpu_products
 from trainer import distributed
 from trainer.batching.flops import matmul_rate
+from trainer.learning_rate.auto import AutoRate
+from trainer.learning_rate.stated import LearningRate, StatedRate
 from trainer.loop import Trainer
 from trainer.memory_warmup import warm_up_memory
 from trainer.model.fast_paths import enable_fast_paths
@@ -70,6 +72,7 @@ def set_up(config: Config, launch: Launch, device: torch.device, reporter: Repor
         mode=mode,
         policy=policy,
         optimizer=optimizer,
+        learning_rate=choose_learning_rate(config, launch, policy, optimizer, backoff),
         backoff=backoff,
         orchestrator=orchestrator,
         publisher=publisher,
@@ -79,6 +82,17 @@ def set_up(config: Config, launch: Launch, device: torch.device, reporter: Repor
         step=launch.step,
         saved_step=launch.step,
     )
+
+
+def choose_learning_rate(
+    config: Config, launch: Launch, policy: Policy, optimizer: AdamW, backoff: OomBackoff
+) -> LearningRate:
+    if config.learning_rate != "auto":
+        return StatedRate([config.learning_rate], config.max_steps, config.optimizer)
+    if config.optimizer.replayed_rates:
+        return StatedRate(config.optimizer.replayed_rates, config.max_steps, config.optimizer)
+    resumed_peak = checkpoint.read_peak_rate(launch.folder.checkpoint(launch.step)) if launch.step else None
+    return AutoRate(policy, optimizer, backoff, config, resumed_peak)
 
 
 def load_policy(config: Config, launch: Launch, device: torch.device, reporter: Reporter) -> Policy:

@@ -13,11 +13,12 @@ from rl_core.messages import TrainBatch
 from rl_torch.cores import Cores
 from trainer import distributed
 from trainer.gradient import accumulate_gradient
+from trainer.learning_rate.stated import LearningRate
 from trainer.losses.objective import Objective
 from trainer.model.policy import Policy
 from trainer.modes import Mode
 from trainer.oom import OomBackoff
-from trainer.optimizer import AdamW, learning_rate_at
+from trainer.optimizer import AdamW
 from trainer.orchestrator_link import OrchestratorLink
 from trainer.step_metrics import StepMeter
 from trainer.token_batch import TokenBatch
@@ -32,6 +33,7 @@ class Trainer:
     mode: Mode  # RL or SFT
     policy: Policy
     optimizer: AdamW
+    learning_rate: LearningRate  # stated, or "auto"
     backoff: OomBackoff  # knows how large a micro-batch may be
     orchestrator: OrchestratorLink
     publisher: Publisher
@@ -47,17 +49,18 @@ class Trainer:
         while batch := self._wait_for_batch():
             with self._working_on(batch.step):
                 objective = self.mode.objective_for(batch.step)
-                learning_rate = learning_rate_at(batch.step, config.learning_rate, config.max_steps, config.optimizer)
+                rate = self.learning_rate.begin_step(batch.step)
                 tokens = TokenBatch.of(batch)  # the first update adds the old logprobs, and later ones reuse them
 
                 grad_norms = []
                 for _ in range(config.optimizer.updates_per_step):
                     self._accumulate_gradient(batch, tokens, objective)
                     with self.meter.timing_optimizer():
-                        grad_norms.append(self.optimizer.update(learning_rate))
+                        grad_norms.append(self.optimizer.update(rate))
+                metrics = self.learning_rate.end_step(batch)  # "auto" measures the update, and resizes it
 
                 self.meter.check_gradient(tokens, grad_norms)
-                metrics = self.meter.metrics(tokens, grad_norms, learning_rate)
+                metrics |= self.meter.metrics(tokens, grad_norms)
                 if batch.validate:
                     metrics |= self.mode.validate(self.policy, batch.step, self.backoff.budget)
                 self.publisher.publish_step(tokens, metrics)  # writes version `step`, and tells the orchestrator
@@ -91,7 +94,7 @@ class Trainer:
 
     def _save_checkpoint(self) -> None:
         self.reporter.status(f"saving step {self.step}")
-        self.publisher.save_checkpoint(self.step, self.optimizer)
+        self.publisher.save_checkpoint(self.step, self.optimizer, self.learning_rate.peak)
         self.saved_step = self.step
 
     def _finish(self) -> None:

@@ -1,4 +1,4 @@
-"""Updates the weights by AdamW, with gradient clipping and a schedule for the learning rate."""
+"""Updates the weights by AdamW, with gradient clipping."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,19 +9,6 @@ from torch import Tensor, nn
 
 from rl_core.config import Optimizer
 from trainer.distributed import local_shard, shard_count
-
-
-def learning_rate_at(step: int, peak: float, max_steps: int, settings: Optimizer) -> float:
-    """Steps count from 1. Decay would reach 0 one step after the last, so that every step trains."""
-    if step <= settings.warmup_steps:
-        return peak * step / settings.warmup_steps
-    progress = (step - 1 - settings.warmup_steps) / (max_steps - settings.warmup_steps)
-    factors = {
-        "none": 1.0,
-        "linear": 1 - progress,
-        "cosine": (1 + math.cos(math.pi * progress)) / 2,
-    }
-    return peak * factors[settings.decay]
 
 
 class AdamW:
@@ -52,6 +39,11 @@ class AdamW:
             self._adam.step()
         self._adam.zero_grad()
         return norm.item()
+
+    @property
+    def update_count(self) -> int:
+        """Counts the updates that have changed the weights, also before a resume."""
+        return max((int(state["step"]) for state in self._adam.state.values()), default=0)
 
     def state(self) -> list[dict[str, Tensor]]:
         """Returns each parameter's count of updates and this rank's rows of its moments, or nothing before any."""

@@ -59,13 +59,12 @@ class StepMeter:
             raise RunError(f"the gradient was not finite {MAX_NON_FINITE_STEPS} steps in a row. Lower learning_rate.")
         self._reporter.warn(f"step {step}: a gradient is not finite, so its update is skipped.")
 
-    def metrics(self, tokens: TokenBatch, grad_norms: list[float], learning_rate: float) -> Metrics:
+    def metrics(self, tokens: TokenBatch, grad_norms: list[float]) -> Metrics:
         """Every rank must call it."""
         seconds = time.monotonic() - self._step_began
         return {
             "grad_norm": sum(grad_norms) / len(grad_norms),
             "updates/non_finite": sum(not math.isfinite(norm) for norm in grad_norms),
-            "learning_rate": learning_rate,
             "time/trainer_waited": self._step_began - self._wait_began,
             "time/train": seconds,
             "time/gradient": seconds - self._optimizer_seconds,

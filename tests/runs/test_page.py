@@ -137,7 +137,7 @@ def launched(link, folder, tiny):
         page.keyboard.press("Enter")
         page.wait_for_url(re.compile("/rollouts/1$"))
         page.get_by_role("link", name="Group 0").click()
-        expect(page.locator(".completion")).to_have_count(8)
+        expect(page.locator(".completion")).to_have_count(4)
         expect(page.locator(".soft:text-is('expected answer') + .text")).to_have_text(re.compile("^[aé]$"))
         expect(page.locator(".completion .text", has_text=HTML)).to_be_visible()
         assert (page.locator("main img, main .text b").count(), page.title()) == (0, "Tercet")

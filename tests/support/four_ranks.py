@@ -35,7 +35,7 @@ if __name__ == "__main__":
                 checkpoint.restore(earlier, policy, optimizer)
             gradient(policy, random_batch(step), 60)
             norm = optimizer.update(RATE)
-            checkpoint.write(folder / f"{kind}-{step}", policy, optimizer)
+            checkpoint.write(folder / f"{kind}-{step}", policy, optimizer, RATE)
             finish = ModelWriter(policy, base).stage(folder / f"{kind}-{step}", served=False)
             if dist.get_rank() == 0:
                 finish()

@@ -5,20 +5,7 @@ from rl_checks import reference
 from rl_checks.training import gradient, start_policy
 from rl_core.config import Optimizer
 from support.batches import random_batch
-from trainer.optimizer import AdamW, learning_rate_at
-
-
-@pytest.mark.parametrize(
-    ("decay", "expected"),
-    [
-        ("none", [0.5, 1, 1, 1, 1, 1]),
-        ("linear", [0.5, 1, 1, 0.75, 0.5, 0.25]),
-        ("cosine", [0.5, 1, 1, 0.85355, 0.5, 0.14645]),
-    ],
-)
-def test_the_learning_rate_warms_up_then_decays(decay, expected):
-    settings = Optimizer(warmup_steps=2, decay=decay)
-    assert [learning_rate_at(step, 1.0, 6, settings) for step in range(1, 7)] == pytest.approx(expected, abs=1e-5)
+from trainer.optimizer import AdamW
 
 
 def weights_of(policy):

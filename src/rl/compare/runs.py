@@ -96,7 +96,13 @@ Arms = dict[str, dict[int, FinishedRun]]  # by name and seed. The first is the b
 
 def stored_settings(folder: RunFolder) -> dict[str, Any]:
     """Returns the run's config.toml by dotted key, without the defaults that loading it would add."""
-    return flatten(tomllib.loads(folder.config.read_text(encoding="utf-8")))
+    return settings_of(folder.config.read_text(encoding="utf-8"))
+
+
+def settings_of(config_text: str) -> dict[str, Any]:
+    settings = flatten(tomllib.loads(config_text))
+    settings.pop("optimizer.replayed_rates", None)  # they are the first arm's, so they do not tell arms apart
+    return settings
 
 
 def all_runs_of(arms: Arms) -> list[FinishedRun]:

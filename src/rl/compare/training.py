@@ -3,7 +3,6 @@
 import math
 import re
 import tempfile
-import tomllib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -13,12 +12,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from rl.compare.fairness import check_comparable
-from rl.compare.runs import Arms, FinishedRun, all_runs_of, stored_settings
+from rl.compare.runs import Arms, FinishedRun, all_runs_of, settings_of, stored_settings
+from rl.compare.schedule import with_shared_schedule
 from rl.printing import print_warning
 from rl_core import files
 from rl_core.config import Config
 from rl_core.config.evals import Eval
-from rl_core.config.keys import flatten
 from rl_core.config.load import apply_env_files
 from rl_core.errors import InputError, NothingToLearn
 from rl_core.plugins import PluginKind, PluginSource, bind, declared_by
@@ -56,11 +55,14 @@ def train_arms(folder: Path, configs: dict[str, list[Config]]) -> Arms:
         for planned in planned_runs:
             _check_stored_run(planned)
         for number, planned in enumerate(planned_runs, 1):
+            planned.config = with_shared_schedule(planned.config, all_runs_of(arms))
+            _check_schedule(planned)
             title = f"run {number} of {len(planned_runs)}: {planned.arm}, seed {planned.config.seed}"
             if planned.folder.final.exists():
                 print(f"{title}: already done", flush=True)
             else:
-                print(title, flush=True)
+                is_replay = bool(planned.config.optimizer.replayed_rates)
+                print(f"{title}, at the first arm's learning rates" if is_replay else title, flush=True)
                 _check_plugins_unedited(planned)
                 _train(planned)
                 _check_stored_run(planned)
@@ -122,16 +124,30 @@ def _check_plugins_unedited(planned: PlannedRun) -> None:
 def _check_stored_run(planned: PlannedRun) -> None:
     """Keeps an old result from standing in for other settings, or for a loss that has since been edited."""
     folder = planned.folder
-    if not (folder.final.exists() or files.by_step(folder.checkpoints)):
+    if not _has_trained(folder):
         return
     changed = _changed_settings(planned) or _changed_plugins(planned)
     if changed:
         raise InputError(f"{folder.path} was trained with another {' and '.join(changed)}. Choose a new --output-dir.")
 
 
+def _check_schedule(planned: PlannedRun) -> None:
+    """The run whose rates this one replayed may since have been deleted, and trained again."""
+    folder = planned.folder
+    if (
+        _has_trained(folder)
+        and folder.read_config().optimizer.replayed_rates != planned.config.optimizer.replayed_rates
+    ):
+        raise InputError(f"{folder.path} had other learning rates than the first arm. Choose a new --output-dir.")
+
+
+def _has_trained(folder: RunFolder) -> bool:
+    return folder.final.exists() or bool(files.by_step(folder.checkpoints))
+
+
 def _changed_settings(planned: PlannedRun) -> list[str]:
     old = stored_settings(planned.folder)
-    new = flatten(tomllib.loads(planned.config.to_toml()))
+    new = settings_of(planned.config.to_toml())
     return sorted(key for key in old | new if old.get(key) != new.get(key))
 
 

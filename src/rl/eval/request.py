@@ -8,6 +8,7 @@ from rl_core.config import Config
 from rl_core.config.evals import Eval, EvalEnv
 from rl_core.errors import InputError
 
+DEFAULT_ROLLOUTS_PER_EXAMPLE = 8
 MAX_ROLLOUTS_PER_EXAMPLE = 4096
 
 
@@ -23,11 +24,17 @@ class EvalRequest(msgspec.Struct):
     output_dir: str | None = None
 
 
+def default_rollouts_per_example(config: Config) -> int:
+    """Returns the group size that the config states. Otherwise it is more than training's, for a finer score."""
+    is_stated = "rollouts_per_example" in config.model_fields_set
+    return config.rollouts_per_example if is_stated else DEFAULT_ROLLOUTS_PER_EXAMPLE
+
+
 def config_for_eval(config: Config, request: EvalRequest) -> Config:
     """Returns the config with an [eval] that is just what the request asks for."""
     rollouts = request.rollouts_per_example
     if rollouts is None:
-        rollouts = config.rollouts_per_example
+        rollouts = default_rollouts_per_example(config)
     examples_are_valid = request.num_examples == -1 or request.num_examples >= 1
     if not (examples_are_valid and 1 <= rollouts <= MAX_ROLLOUTS_PER_EXAMPLE):
         raise InputError(f"-n must be 1 or more, or -1 for all, and -r from 1 to {MAX_ROLLOUTS_PER_EXAMPLE}.")

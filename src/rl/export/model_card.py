@@ -51,7 +51,7 @@ def model_card(run: RunFolder, config: Config, step: int, standalone: bool) -> s
         "Trained on": trained_on,
         "Loss": loss,
         "LoRA": f"rank {config.lora.r}, alpha {config.lora.alpha:g}" if config.lora.enabled else "none",
-        "Learning rate": f"{config.learning_rate:g}",
+        "Learning rate": "auto" if config.learning_rate == "auto" else f"{config.learning_rate:g}",
         "Batch": batch,
     }
     for record in _comparable_evals(run, step):

@@ -29,6 +29,8 @@ def cautions(config: Config) -> dict[str, str]:
     messages = {}
     if config.buffer and not config.buffer.filters and config.buffer != Buffer():
         messages["buffer"] = "[buffer] has no effect without online_difficulty_filtering = true or a threshold."
+    if config.optimizer.replayed_rates and config.learning_rate != "auto":
+        messages["optimizer.replayed_rates"] = 'optimizer.replayed_rates has no effect unless learning_rate is "auto".'
     if any("\\n" in stop for stop in config.sampling.stop):
         messages["sampling.stop"] = """sampling.stop holds a backslash and an n. For a new line, write '["\\n"]'."""
     if not config.lora.enabled and config.lora != Lora(enabled=False):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rl_core.config.keys import flatten
 from rl_core.errors import InputError
 
 TomlTable = dict[str, Any]
@@ -32,6 +33,18 @@ REFUSED = (
     "sampling.repetition_penalty",
     "sampling.temp_scheduler",
 )
+# The other keys that only Hosted Training has.
+TRANSLATED = ("val", "buffer.env_ratios", "eval.skip_first_step")
+# Another tool's file expects a fixed learning rate and large batches, so it gets these where it states none.
+LEARNING_RATE = 1e-5
+BATCH_SETTINGS = {"batch_size": 128, "rollouts_per_example": 8}
+
+
+def is_hosted(table: TomlTable) -> bool:
+    """Tells whether a table, before it is translated, has a key that only Hosted Training has."""
+    keys = flatten(table)
+    prefixes = tuple(f"{name}." for name in (*RENAMED, *IGNORED, *TRANSLATED))
+    return table.get("loss") == "rl" or any(f"{key}.".startswith(prefixes) for key in keys)
 
 
 def translate(table: TomlTable, earlier_envs: list[TomlTable]) -> list[str]:

@@ -44,7 +44,8 @@ def load_config(arguments: Sequence[str], beneath: ConfigSource | None = None) -
 def merge_sources(sources: Sequence[ConfigSource]) -> LoadedConfig:
     """Merges the sources, of which a later one wins, and validates the result."""
     notices = [f"the variable {name} names no setting, and is ignored." for name in unknown_variables()]
-    merged: dict[str, Any] = {}
+    hosted_files = [source.name for source in sources if source.is_file and hosted.is_hosted(source.table)]
+    merged: dict[str, Any] = dict(hosted.BATCH_SETTINGS) if hosted_files else {}
     for source in sources:
         earlier_envs = merged["env"] if isinstance(merged.get("env"), list) else []
         try:
@@ -59,6 +60,12 @@ def merge_sources(sources: Sequence[ConfigSource]) -> LoadedConfig:
         config = Config.model_validate(merged)
     except ValidationError as error:
         raise InputError(explain(error, sources)) from None
+    if hosted_files and config.learning_rate == "auto" and "learning_rate" not in merged:
+        config = Config.model_validate(merged | {"learning_rate": hosted.LEARNING_RATE})
+        notices.append(
+            f"{hosted_files[0]} is a Hosted Training file with no learning_rate, so that is {hosted.LEARNING_RATE:g}. "
+            'With learning_rate = "auto", the rate sets itself.'
+        )
     notices += _name_sources(cautions(config), sources)
     blockers = _name_sources(missing_plugins(config), sources)
     return LoadedConfig(config, notices, blockers)

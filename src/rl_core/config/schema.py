@@ -1,10 +1,10 @@
 """`Config` holds every setting of a run. The docstring under each key is what `rl --help` and the reference print."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import tomli_w
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from rl_core import secrets
@@ -15,7 +15,14 @@ from rl_core.config.section import Count, Text, Texts, conflict
 from rl_core.config.sft import Sft
 from rl_core.config.training import Adapters, Advantage, Checkpoints, Lora, Loss, Optimizer, Wandb
 
-RL_LORA_LEARNING_RATE = 1e-5
+# `scripts/bench learning` chose these, for RL with LoRA.
+GROUP_SIZE = 4
+GROUPS_PER_BATCH = 8
+AUTO_RATE_BETAS = [0.5, 0.999]
+AUTO_RATE_STALENESS = 1
+# These are the field's usual values.
+FULL_FINETUNE_GROUP_SIZE = 8
+LARGE_BATCH_SIZE = 128  # for SFT, and for RL on all weights
 RL_FULL_FINETUNE_LEARNING_RATE = 1e-6
 SFT_LORA_LEARNING_RATE = 1e-4
 SFT_FULL_FINETUNE_LEARNING_RATE = 1e-5
@@ -47,17 +54,21 @@ class Config(BaseSettings):
     """Start from the weights of this run, checkpoint or PEFT adapter. The optimizer starts afresh."""
     max_steps: Count = 100
     """The number of steps to train. A step is one batch and one new version of the weights."""
-    batch_size: int = Field(128, ge=1, le=2**20)
-    """The number of rollouts in a batch, a multiple of rollouts_per_example. For `rl sft`, the number of examples."""
-    rollouts_per_example: int = 8
-    """The group size. The rewards of a group's rollouts are compared with each other, so it is at least 2."""
-    learning_rate: float = Field(RL_LORA_LEARNING_RATE, ge=0)
-    """AdamW's peak learning rate. Without LoRA the default is a tenth of this, and for `rl sft` ten times as much."""
+    batch_size: int = Field(GROUPS_PER_BATCH * GROUP_SIZE, ge=1, le=2**20)
+    """The number of rollouts in a batch, a multiple of rollouts_per_example. For `rl sft`, the number of examples.
+    The default is 8 groups. For `rl sft`, and for RL on all weights, it is 128."""
+    rollouts_per_example: int = GROUP_SIZE
+    """The group size. The rewards of a group's rollouts are compared with each other, so it is at least 2.
+    For RL on all weights, the default is 8."""
+    learning_rate: Annotated[float, Field(ge=0)] | Literal["auto"] = "auto"
+    """AdamW's peak learning rate: a number, or "auto".
+    For RL with LoRA, "auto" sets itself by how far each update moves the policy.
+    Otherwise it is 1e-6 for RL on all weights, 1e-4 for `rl sft` with LoRA, and 1e-5 for `rl sft` on all weights."""
     max_seq_len: int = Field(4096, ge=64)
     """The most tokens in a rollout, counting the prompt and all turns (the context length)."""
     max_staleness: int = Field(2, ge=0, le=64)
     """How far off-policy a rollout may be: by how many versions its sampler may lag the weights that it trains.
-    0 is synchronous, on-policy training."""
+    0 is synchronous, on-policy training. With a learning rate that sets itself, the default is 1."""
     max_flat_steps: int | None = Field(None, ge=0)
     """Save, stop and say why after this many steps in a row in which every group is flat (its rewards are all equal).
     0: never. Unset: as many steps as hold 400 groups, and at least 25."""
@@ -179,6 +190,14 @@ class Config(BaseSettings):
             raise ValueError("a rollout learns by comparison with the others of its group. Use 2 or more; 8 is usual")
         return size
 
+    @field_validator("learning_rate", mode="wrap")
+    @classmethod
+    def _check_learning_rate(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:  # it would give one message for each of the two forms
+            raise ValueError('it must be "auto", or a finite number of 0 or more, without quotes') from None
+
     @model_validator(mode="before")
     @classmethod
     def _let_sft_omit_env(cls, table: Any) -> Any:
@@ -190,8 +209,8 @@ class Config(BaseSettings):
     def _complete_and_check(self) -> Self:
         if not self.env and not self.sft:
             raise conflict('nothing to train on. RL needs an [[env]] table, and `rl sft`: [sft] data = "FILE"', "env")
-        if "learning_rate" not in self.model_fields_set:
-            self.learning_rate = self._default_learning_rate()
+        self._choose_batch_defaults()
+        self._choose_update_defaults()
         if not self.is_sft:
             _check_whole_groups(self.batch_size, self.rollouts_per_example)
         _check_labels_differ(self.env, "env")
@@ -199,10 +218,27 @@ class Config(BaseSettings):
             _check_labels_differ(self.eval.env, "eval.env")
         return self
 
-    def _default_learning_rate(self) -> float:
+    def _choose_batch_defaults(self) -> None:
+        stated = self.model_fields_set
+        if "rollouts_per_example" not in stated and not self.lora.enabled:
+            self.rollouts_per_example = FULL_FINETUNE_GROUP_SIZE
+        if "batch_size" not in stated:
+            is_lora_rl = self.lora.enabled and not self.is_sft
+            self.batch_size = GROUPS_PER_BATCH * self.rollouts_per_example if is_lora_rl else LARGE_BATCH_SIZE
+
+    def _choose_update_defaults(self) -> None:
+        """Replaces "auto" by a fixed rate where it cannot set itself. Where it can, two defaults change to suit it."""
+        if self.learning_rate != "auto":
+            return
         if self.is_sft:
-            return SFT_LORA_LEARNING_RATE if self.lora.enabled else SFT_FULL_FINETUNE_LEARNING_RATE
-        return RL_LORA_LEARNING_RATE if self.lora.enabled else RL_FULL_FINETUNE_LEARNING_RATE
+            self.learning_rate = SFT_LORA_LEARNING_RATE if self.lora.enabled else SFT_FULL_FINETUNE_LEARNING_RATE
+        elif not self.lora.enabled:
+            self.learning_rate = RL_FULL_FINETUNE_LEARNING_RATE
+        else:
+            if "max_staleness" not in self.model_fields_set:
+                self.max_staleness = AUTO_RATE_STALENESS
+            if "betas" not in self.optimizer.model_fields_set:
+                self.optimizer = self.optimizer.model_copy(update={"betas": list(AUTO_RATE_BETAS)})
 
 
 def _check_whole_groups(batch_size: int, group_size: int) -> None:

@@ -33,6 +33,7 @@ class ConfigSource:
     name: str  # as an error message calls it
     table: dict[str, Any]
     folder: Path = Path()  # where its env_file entries are looked for first
+    is_file: bool = False
 
 
 def read_sources(arguments: Sequence[str]) -> list[ConfigSource]:
@@ -67,7 +68,7 @@ def read_file(path: Path) -> ConfigSource:
     """Reads a config file, which is TOML unless its name ends in .json."""
     text = read_text(path)
     parse = _parse_json_file if path.suffix.lower() == ".json" else _parse_toml_file
-    return ConfigSource(str(path), parse(path, text), path.parent)
+    return ConfigSource(str(path), parse(path, text), path.parent, is_file=True)
 
 
 def read_text(path: Path) -> str:

@@ -49,7 +49,7 @@ class Optimizer(Section):
     weight_decay: float = Field(0.0, ge=0)
     """AdamW's weight decay."""
     betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field([0.9, 0.999], min_length=2, max_length=2)
-    """AdamW's two decay rates."""
+    """AdamW's two decay rates. With a learning rate that sets itself, the default is [0.5, 0.999]."""
     max_grad_norm: float = Field(1.0, gt=0)
     """Gradient clipping: a gradient with a larger norm is scaled down to this one."""
     warmup_steps: int = Field(0, ge=0)
@@ -58,6 +58,9 @@ class Optimizer(Section):
     """The schedule by which the learning rate falls toward 0 after the warm-up: "none", "linear" or "cosine"."""
     updates_per_step: int = Field(1, ge=1, le=1000)
     """Optimizer updates on each batch (PPO epochs). Each uses the whole batch, and the same old logprobs."""
+    replayed_rates: Annotated[list[Annotated[float, Field(ge=0)]], Field(min_length=1)] | None = None
+    """With learning_rate = "auto": take these peak rates, one a step, instead of measuring. The last one then holds.
+    `rl compare` sets it, to give its arms one schedule."""
 
 
 class Checkpoints(Section):

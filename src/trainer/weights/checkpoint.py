@@ -14,15 +14,17 @@ from torch import Tensor
 
 from rl_core import files
 from rl_core.run.checkpoints import OPTIMIZER
+from rl_core.run.folder import RunFolder
 from rl_torch.saving import save_tensors
 from trainer.distributed import holds_a_copy, local_rows
 from trainer.model.policy import Policy
 from trainer.optimizer import AdamW
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+PEAK_RATE = "learning_rate"  # its key in each file's metadata
 
 
-def write(checkpoint: Path, policy: Policy, optimizer: AdamW) -> None:
+def write(checkpoint: Path, policy: Policy, optimizer: AdamW, peak_rate: float) -> None:
     """Writes this rank's file into the checkpoint's hidden, unfinished folder."""
     parameters = policy.trained()
     if holds_a_copy(next(iter(parameters.values()))):
@@ -33,7 +35,7 @@ def write(checkpoint: Path, policy: Policy, optimizer: AdamW) -> None:
             tensors[f"{name}.{key}"] = tensor.cpu()
     unfinished = files.partial(checkpoint)
     unfinished.mkdir(exist_ok=True)
-    save_tensors(tensors, unfinished / f"{OPTIMIZER}{dist.get_rank():05}.safetensors")
+    save_tensors(tensors, unfinished / f"{OPTIMIZER}{dist.get_rank():05}.safetensors", {PEAK_RATE: repr(peak_rate)})
 
 
 def restore(checkpoint: Path, policy: Policy, optimizer: AdamW) -> None:
@@ -50,6 +52,15 @@ def restore(checkpoint: Path, policy: Policy, optimizer: AdamW) -> None:
                     state[moment] = _read_rows(shard_files, f"{name}.{moment}", local_rows(parameter))
             states.append(state)
         optimizer.load(states)
+
+
+def read_peak_rate(checkpoint: Path) -> float:
+    """Returns the learning rate that the run had reached."""
+    stated = RunFolder(checkpoint).read_config().learning_rate
+    if stated != "auto":
+        return stated
+    with safe_open(min(checkpoint.glob(f"{OPTIMIZER}*")), "pt") as file:
+        return float(file.metadata()[PEAK_RATE])
 
 
 def _read_rows(shard_files: list[Any], key: str, wanted: range) -> Tensor:

@@ -68,10 +68,10 @@ class Publisher:
 
         self._in_background(write_and_report)
 
-    def save_checkpoint(self, step: int, optimizer: AdamW) -> None:
+    def save_checkpoint(self, step: int, optimizer: AdamW, peak_rate: float) -> None:
         """Writes the trainer's part of a checkpoint, and sends Saved. The orchestrator adds its own, and commits."""
         folder = self._folder.checkpoint(step)
-        checkpoint.write(folder, self._policy, optimizer)
+        checkpoint.write(folder, self._policy, optimizer, peak_rate)
         write_weights = self._writer.stage(folder, served=False)  # it also waits until every rank has written
 
         def write_and_report(channel: Channel) -> None:

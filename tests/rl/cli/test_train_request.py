@@ -54,6 +54,17 @@ def test_a_setting_that_nobody_names_stays_as_the_run_had_it(resumed, tmp_path):
     assert (named.loss.name, named.loss.args) == ("gspo", {})
 
 
+def test_a_requeued_run_keeps_its_learning_rate_and_batch_whatever_the_defaults_are(monkeypatch, tmp_path):
+    run = saved_run(tmp_path / "run", learning_rate=1e-5, batch_size=128, rollouts_per_example=8)
+    (tmp_path / "a.toml").write_text('model = "m"\n[[env]]\nid = "task"\n')
+    configs = []
+    monkeypatch.setattr("rl.launch.launcher.launch", lambda config, *_: configs.append(config))
+    for folder in (run.path, tmp_path / "new"):
+        main.run(["@", str(tmp_path / "a.toml"), "--output-dir", str(folder), "--resume-if-any"])
+    settings = [(config.learning_rate, config.batch_size, config.max_staleness) for config in configs]
+    assert settings == [(1e-5, 128, 2), ("auto", 32, 1)]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -83,8 +83,13 @@ def test_the_reference_model_and_every_lora_slot_are_counted():
 
 def test_a_recurrent_model_gets_no_more_requests_than_its_cache_has_states_for():
     state = 2**21  # of one layer and one request
-    found = placed(gpus(1), replace(QWEN, recurrent_state_bytes=state))
-    assert 8 <= found.sizes.requests <= found.sizes.cache_bytes // (28 * state) < placed(gpus(1)).sizes.requests
+    found = placed(gpus(1), replace(QWEN, recurrent_state_bytes=state), batch_size=256)
+    assert (
+        8
+        <= found.sizes.requests
+        <= found.sizes.cache_bytes // (28 * state)
+        < placed(gpus(1), batch_size=256).sizes.requests
+    )
 
 
 def test_the_base_is_sharded_only_when_it_must_be():

@@ -47,7 +47,10 @@ def test_flags_reach_lists_and_free_tables_and_keep_their_types():
         ("[lora]\nmax_steps = 1", "belongs at the top of the file"),
         ('max_steps = "3"', 'a.toml: max_steps = "3": it must be a whole number, without quotes.'),
         ("learning_rate = nan", "a.toml: learning_rate = NaN"),
-        ("batch_size = 20", "a.toml: batch_size = 20 is not whole groups of rollouts_per_example = 8. Set batch_size"),
+        (
+            "batch_size = 20\nrollouts_per_example = 8",
+            "a.toml: batch_size = 20 is not whole groups of rollouts_per_example = 8. Set batch_size",
+        ),
         ("rollouts_per_example = 1", "a.toml: rollouts_per_example = 1: a rollout learns by comparison"),
         ("[sampling]\ntemperature = 0", "a.toml: sampling.temperature = 0: a group's rollouts must differ"),
         ("[sampling]\ntop_k = 1", "Use 2 or more"),
@@ -98,6 +101,34 @@ def test_the_printed_config_loads_to_the_same():
 def test_a_feature_that_is_not_built_is_never_ignored_silently():
     assert load("[lora]\nenabled = false").config.learning_rate == 1e-6
     assert "[buffer] has no effect" in load("[buffer]\neasy_fraction = 0.5").notices[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", ("auto", 32, 4)),
+        ("rollouts_per_example = 64", ("auto", 512, 64)),
+        ("learning_rate = 0\nbatch_size = 8", (0, 8, 4)),
+        ('loss = "dapo"', ("auto", 32, 4)),
+        ("[lora]\nenabled = false", (1e-6, 128, 8)),
+        ('learning_rate = "auto"\n[lora]\nenabled = false', (1e-6, 128, 8)),
+        ("max_async_level = 1", (1e-5, 128, 8)),
+        ("[val]\ninterval = 4", (1e-5, 128, 8)),
+        ('max_async_level = 1\nlearning_rate = "auto"\nbatch_size = 16', ("auto", 16, 8)),
+    ],
+)
+def test_only_tercets_own_lora_runs_get_small_batches_and_a_rate_that_sets_itself(text, expected):
+    config = load(text).config
+    assert (config.learning_rate, config.batch_size, config.rollouts_per_example) == expected
+    is_auto = config.learning_rate == "auto"
+    assert config.optimizer.betas[0] == (0.5 if is_auto else 0.9)
+    if "max_async_level" not in text:
+        assert config.max_staleness == (1 if is_auto else 2)
+
+
+def test_stated_betas_and_staleness_are_obeyed_with_a_rate_that_sets_itself():
+    config = load("max_staleness = 2\n[optimizer]\nbetas = [0.9, 0.999]").config
+    assert (config.learning_rate, config.max_staleness, config.optimizer.betas) == ("auto", 2, [0.9, 0.999])
 
 
 def test_hosted_training_spellings_become_ours():

@@ -68,7 +68,7 @@ def rehearse(arguments, gpus, gib, capability=89, fault=None):
         optimizer = AdamW(policy.trained().values(), config.optimizer)
         for weight in policy.trained().values():  # so that the optimizer has its moments, as in any later step
             weight.grad = torch.zeros_like(weight)
-        optimizer.update(config.learning_rate)
+        optimizer.update(1e-5)
 
         # Two micro-batches for each rank: the second runs beside the gradient of the first.
         budget = sizes.micro_batch_tokens
@@ -79,7 +79,7 @@ def rehearse(arguments, gpus, gib, capability=89, fault=None):
         tracker.track_external(*policy.parameters(), *(each for state in optimizer.state() for each in state.values()))
         with tracker:
             accumulate_gradient(policy, batch, TokenBatch.of(batch), GRPO, config.sampling, budget)
-            optimizer.update(config.learning_rate)
+            optimizer.update(1e-5)
     planned = placement.needs["trainer"]
     return {
         "peak_gib": tracker.get_tracker_snapshot("peak")[DEVICE]["Total"] / GIB,

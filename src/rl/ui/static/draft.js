@@ -7,8 +7,8 @@ const DEFAULTS = {
   exact: 1, choice: 0, json: 0, contains: 0, numeric: 0, math: 0, regex: 0, format: 0, length: 0, judge: 0,
   tolerance: 0, pattern: "", max_chars: 500, base_url: "", judgeModel: "", api_key_var: "",
   searchMode: "off", documents: [], maxTurns: 6,
-  model: "HuggingFaceTB/SmolLM2-135M-Instruct", name: "", method: "lora", maxSteps: 30, examples: 4, rollouts: 8,
-  learningRate: 0.0001, maxTokens: 64, maxSeqLen: 512,
+  model: "HuggingFaceTB/SmolLM2-135M-Instruct", name: "", method: "lora", maxSteps: 30, examples: 8, rollouts: 4,
+  learningRate: "", maxTokens: 64, maxSeqLen: 512,
   withData: true,
 };
 

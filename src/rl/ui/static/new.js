@@ -139,7 +139,7 @@ function model() {
     field("Name of the run", control("name", "input", { placeholder: "optional" })),
     field("What trains", choice("method", { lora: "A LoRA adapter", full: "All weights (lower the learning rate tenfold)" })),
     h("div.row", {}, field("Steps", count("maxSteps")), field("Examples a step", count("examples")), field("Rollouts of each", count("rollouts"))),
-    h("div.row", {}, field("Learning rate", count("learningRate")), field("Tokens a reply", count("maxTokens"), "max_tokens"), field("Tokens a rollout", count("maxSeqLen"), "max_seq_len, with the prompt")),
+    h("div.row", {}, field("Learning rate", count("learningRate", { placeholder: "auto" })), field("Tokens a reply", count("maxTokens"), "max_tokens"), field("Tokens a rollout", count("maxSeqLen"), "max_seq_len, with the prompt")),
   ];
 }
 

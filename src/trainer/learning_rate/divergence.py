@@ -1,0 +1,65 @@
+"""Measures how far an update has moved the policy, on some rollouts of the batch that made it."""
+
+from statistics import fmean
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rl_core.config import Sampling
+from rl_core.messages import TrainBatch, TrainRollout
+from trainer.batching.packing import to_sequences
+from trainer.gradient import micro_batches_of_this_rank
+from trainer.model.policy import Policy
+from trainer.oom import OomBackoff, failing_together
+
+MAX_GROUPS = 8
+MAX_LOG_RATIO = 2.0  # one rare token, whose probability has changed a thousandfold, must not decide the rate
+
+
+def groups_with_signal(batch: TrainBatch) -> list[list[TrainRollout]]:
+    """Returns the groups in which some advantage is not 0."""
+    return [group for group in batch.groups if any(rollout.advantage != 0 for rollout in group)]
+
+
+class DivergenceMeter:
+    """Scores some rollouts of a batch, and later tells how far the policy has moved on them."""
+
+    def __init__(self, policy: Policy, backoff: OomBackoff, batch: TrainBatch, sampling: Sampling) -> None:
+        """The policy must have its weights from before the update. Every rank must make a meter, and call it."""
+        self._policy = policy
+        self._backoff = backoff
+        self._sampling = sampling
+        # An update moves the groups with signal most. With a KL penalty or an entropy bonus, there may be none.
+        groups = groups_with_signal(batch) or batch.groups
+        self._rollouts = [rollout for group in groups[:MAX_GROUPS] for rollout in group]
+        self.mean_length = fmean(rollout.sampled_tokens for rollout in self._rollouts)
+        self._old_logprobs = backoff.run(self._logprobs)
+
+    def measure(self) -> float:
+        """Estimates the KL a rollout by Schulman's k2: half the squared log-ratio of each token, summed."""
+        log_ratio = self._backoff.run(self._logprobs) - self._old_logprobs
+        log_ratio = log_ratio.nan_to_num(nan=MAX_LOG_RATIO).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+        return log_ratio.double().square().sum().item() / 2 / len(self._rollouts)
+
+    @torch.no_grad()
+    def _logprobs(self, budget: int) -> Tensor:
+        """Returns those of all sampled tokens, on every rank. Dropout is off, as its noise would pass for movement."""
+        policy = self._policy
+        sequences = {index: to_sequences(rollout) for index, rollout in enumerate(self._rollouts)}
+        lengths = [rollout.sampled_tokens for rollout in self._rollouts]
+        logprobs = torch.zeros(sum(lengths))
+        by_rollout = logprobs.split(lengths)
+
+        policy.set_dropout(False)
+        with policy.sharding.passes(), failing_together(policy):
+            for micro_batch in micro_batches_of_this_rank(policy, sequences, budget):
+                computed = policy(micro_batch.sequences, self._sampling).logprobs.cpu()
+                if micro_batch.is_filler:
+                    continue
+                pieces = computed.split([lengths[index] for index in micro_batch.rollouts])
+                for index, piece in zip(micro_batch.rollouts, pieces, strict=True):
+                    by_rollout[index].copy_(piece)
+        policy.set_dropout(True)
+        dist.all_reduce(logprobs)
+        return logprobs
