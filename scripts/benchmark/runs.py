@@ -23,6 +23,7 @@ from rl.services.commands import KEEP_MEMORY
 
 HERE = Path(__file__).parent
 RL = [sys.executable, "-m", "rl"]
+NO_SIGNAL = 3  # the exit status of a run that stopped since all its groups were flat, which is a result too
 
 
 class ProcessPeak(NamedTuple):
@@ -44,12 +45,12 @@ class MeasuredRun:
 def run_tercet(workload, until=lambda rows: False, **changes):
     """Trains until the run ends, or `until` is true of its metrics so far. `changes` override the workload's config."""
     with tempfile.TemporaryDirectory() as folder:
-        noise_env = {"id": str(HERE / "task.py"), "args": {"examples": _write_examples(workload, folder)}}
+        noise_env = {"id": str(HERE / "task.py"), "args": {"examples": _write_examples(workload.examples, folder)}}
         defaults = {"env": [noise_env], "device": "cpu"}
         output_dir = Path(folder, "run")
         config = Path(folder, "config.toml")
         config.write_text(tomli_w.dumps(defaults | workload.config | changes | {"output_dir": str(output_dir)}))
-        run = _watch([*RL, "@", config], output_dir / "metrics.jsonl", until)
+        run = watch([*RL, "@", config], output_dir / "metrics.jsonl", until)
         run.plan = json.loads(subprocess.check_output([*RL, "plan", "@", config, "--json"]))
         return run
 
@@ -59,24 +60,28 @@ def run_trl(workload, until=lambda rows: False, **changes):
     with tempfile.TemporaryDirectory() as folder:
         job = {
             "config": workload.config | changes | {"model": str(fetch_folder(workload.config["model"]))},
-            "examples": _write_examples(workload, folder),
             "reward": "right_word" if "env" in workload.config else "noise",
             "micro_batch": workload.trl_micro_batch,
         }
-        job_file = Path(folder, "job.json")
-        job_file.write_text(json.dumps(job))
-        command = [sys.executable, HERE / "trl_run.py", job_file]
-        # Our allocator settings help TRL too, so it gets them.
-        return _watch(command, Path(folder, "metrics.jsonl"), until, GLIBC_TUNABLES=KEEP_MEMORY)
+        return run_trl_job(job, workload.examples, folder, until)
 
 
-def _write_examples(workload, folder):
+def run_trl_job(job, examples, folder, until=lambda rows: False):
+    """Runs `trl_run.py`, which leaves its adapter in folder/final."""
+    job_file = Path(folder, "job.json")
+    job_file.write_text(json.dumps(job | {"examples": _write_examples(examples, folder)}))
+    command = [sys.executable, HERE / "trl_run.py", job_file]
+    # Our allocator settings help TRL too, so it gets them.
+    return watch(command, Path(folder, "metrics.jsonl"), until, GLIBC_TUNABLES=KEEP_MEMORY)
+
+
+def _write_examples(examples, folder):
     file = Path(folder, "examples.json")
-    file.write_text(json.dumps(workload.examples))
+    file.write_text(json.dumps(examples))
     return str(file)
 
 
-def _watch(command, metrics_file, until, **variables):
+def watch(command, metrics_file, until=lambda rows: False, **variables):
     run = MeasuredRun()
     began = time.monotonic()
     with (
@@ -94,7 +99,7 @@ def _watch(command, metrics_file, until, **variables):
                     run.peaks[member.pid] = _peak_of(member)
         if status is None:
             process.terminate()
-        elif status != 0:
+        elif status not in (0, NO_SIGNAL):
             log.seek(0)
             sys.exit(log.read()[-4000:])
     return run

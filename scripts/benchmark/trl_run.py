@@ -1,11 +1,13 @@
 """Trains with TRL's GRPOTrainer as a job file says, and appends a row to metrics.jsonl beside it for each step."""
 
 import json
+import math
 import sys
 import time
 from pathlib import Path
 
 import task
+from learning import scorers
 from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -27,10 +29,18 @@ class MetricsCallback(TrainerCallback):
             with JOB_FILE.with_name("metrics.jsonl").open("a") as file:
                 print(json.dumps(row | {"time/elapsed": time.monotonic() - self.began}), file=file)
 
+    def on_step_end(self, args, state, control, **_):
+        if time.monotonic() - self.began > JOB.get("seconds", math.inf):
+            control.should_training_stop = True
+
 
 def reward(completions, answer, **_):
+    pairs = zip(completions, answer, strict=True)
+    if hasattr(scorers, JOB["reward"]):
+        score = getattr(scorers, JOB["reward"])
+        return [score([completion[-1]["content"]], {"answer": right}) for completion, right in pairs]
     score = getattr(task, JOB["reward"])
-    return [score(completion, right_answer) for completion, right_answer in zip(completions, answer, strict=True)]
+    return [score(completion, right) for completion, right in pairs]
 
 
 settings = GRPOConfig(
@@ -52,11 +62,13 @@ settings = GRPOConfig(
     report_to="none",
     disable_tqdm=True,
 )
-GRPOTrainer(
+trainer = GRPOTrainer(
     CONFIG["model"],
     reward,
     settings,
     task.read_examples(JOB["examples"]),
     peft_config=LoraConfig(task_type="CAUSAL_LM", r=CONFIG["lora"]["r"], lora_alpha=32, target_modules="all-linear"),
     callbacks=[MetricsCallback()],
-).train()
+)
+trainer.train()
+trainer.save_model(JOB_FILE.with_name("final"))

@@ -69,4 +69,5 @@ def grade_school(data_dir):
 
 
 def quickstart():
-    return Workload(QUICKSTART, _examples_of(one_word.load_environment()), trl_micro_batch=16)
+    """TRL needs a learning rate, so both frameworks get the same one."""
+    return Workload(QUICKSTART | {"learning_rate": 3e-4}, _examples_of(one_word.load_environment()), trl_micro_batch=16)
