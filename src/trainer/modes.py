@@ -14,13 +14,12 @@ from rl_core.events import Reporter
 from rl_core.launch import Launch
 from rl_core.messages import Metrics, ProbeSamples, Ready, TrainRollout, Validation
 from rl_core.run.history import ExampleLoss
-from trainer.batching.packing import to_sequences
-from trainer.gradient import micro_batches_of_this_rank
 from trainer.losses import LossBatch
 from trainer.losses.objective import Objective
 from trainer.losses.reload import LossReloader
 from trainer.model.policy import Policy
 from trainer.orchestrator_link import OrchestratorLink
+from trainer.scoring import score_this_ranks_share
 from trainer.weights.probe import Probe
 from trainer.weights.publish import Publisher
 
@@ -106,22 +105,11 @@ class SftMode:
         self._reporter.status(f"validating step {step}")
         return {"val/loss": self._held_out_loss(policy, step, budget)}
 
-    @torch.no_grad()
     def _held_out_loss(self, policy: Policy, step: int, budget: int) -> float:
         """Returns the mean cross-entropy over the assistant's tokens, and records each example's."""
-        sequences = {index: to_sequences(example) for index, example in enumerate(self._held_out)}
+        by_example = score_this_ranks_share(policy, self._held_out, self.sampling, budget)
         tokens = [example.sampled_tokens for example in self._held_out]
-        totals = torch.zeros(len(tokens), dtype=torch.float64)
-        policy.set_dropout(False)
-        with policy.sharding.passes():
-            for micro_batch in micro_batches_of_this_rank(policy, sequences, budget):
-                logprobs = policy(micro_batch.sequences, self.sampling).logprobs
-                if micro_batch.is_filler:
-                    continue
-                by_example = logprobs.cpu().split([tokens[index] for index in micro_batch.rollouts])
-                for index, example_logprobs in zip(micro_batch.rollouts, by_example, strict=True):
-                    totals[index] = -example_logprobs.sum()
-        policy.set_dropout(True)
+        totals = torch.stack([-logprobs.sum() for logprobs in by_example]).double()
         dist.all_reduce(totals)
         if dist.get_rank() == 0:
             self._record_losses(step, list(map(ExampleLoss, totals.tolist(), tokens)))

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from rl_core.config import Sampling
 from rl_core.messages import TrainBatch, TrainRollout
-from trainer.batching.packing import to_sequences
-from trainer.gradient import micro_batches_of_this_rank
 from trainer.model.policy import Policy
 from trainer.oom import OomBackoff, failing_together
+from trainer.scoring import score_this_ranks_share
 
 MAX_GROUPS = 8
 MAX_LOG_RATIO = 2.0  # one rare token, whose probability has changed a thousandfold, must not decide the rate
@@ -42,24 +41,9 @@ class DivergenceMeter:
         log_ratio = log_ratio.nan_to_num(nan=MAX_LOG_RATIO).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
         return log_ratio.double().square().sum().item() / 2 / len(self._rollouts)
 
-    @torch.no_grad()
     def _logprobs(self, budget: int) -> Tensor:
-        """Returns those of all sampled tokens, on every rank. Dropout is off, as its noise would pass for movement."""
-        policy = self._policy
-        sequences = {index: to_sequences(rollout) for index, rollout in enumerate(self._rollouts)}
-        lengths = [rollout.sampled_tokens for rollout in self._rollouts]
-        logprobs = torch.zeros(sum(lengths))
-        by_rollout = logprobs.split(lengths)
-
-        policy.set_dropout(False)
-        with policy.sharding.passes(), failing_together(policy):
-            for micro_batch in micro_batches_of_this_rank(policy, sequences, budget):
-                computed = policy(micro_batch.sequences, self._sampling).logprobs.cpu()
-                if micro_batch.is_filler:
-                    continue
-                pieces = computed.split([lengths[index] for index in micro_batch.rollouts])
-                for index, piece in zip(micro_batch.rollouts, pieces, strict=True):
-                    by_rollout[index].copy_(piece)
-        policy.set_dropout(True)
+        """Returns the logprobs of all sampled tokens, on every rank."""
+        with failing_together(self._policy):
+            logprobs = torch.cat(score_this_ranks_share(self._policy, self._rollouts, self._sampling, budget))
         dist.all_reduce(logprobs)
         return logprobs
