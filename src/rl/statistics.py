@@ -53,8 +53,13 @@ def is_clearly_above(scores: Scores, baseline: Scores, tries: int = 1) -> bool:
     if len(gaps_by_example) < 2:
         return False
     example_means = [fmean(gaps) for gaps in gaps_by_example]
-    widening = NormalDist().inv_cdf(0.025 / tries) / NormalDist().inv_cdf(0.025)
-    return fmean(example_means) > widening * _padded_margin(example_means, _spread(scores, baseline))
+    return fmean(example_means) > bonferroni_factor(tries) * _padded_margin(example_means, _spread(scores, baseline))
+
+
+def bonferroni_factor(tries: int) -> float:
+    """Returns by how much a 95% margin widens for the best of so many tries."""
+    tail = 0.025  # the chance that lies beyond one end of the interval
+    return NormalDist().inv_cdf(tail / tries) / NormalDist().inv_cdf(tail)
 
 
 def paired_interval(gaps: list[float], largest_gap: float) -> tuple[float, float]:

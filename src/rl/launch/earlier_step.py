@@ -1,15 +1,14 @@
 """Finds out whether a checkpoint from earlier in a run is really better than its last step."""
 
 import math
-from statistics import NormalDist, fmean
+from statistics import fmean
 from typing import NamedTuple
 
 from rl.launch.gains import PairedGain, eval_gain, validation_gain
+from rl.statistics import bonferroni_factor
 from rl_core.config import Config
 from rl_core.run import history
 from rl_core.run.folder import RunFolder
-
-TAIL = 0.025  # the chance that lies beyond one end of a 95% interval
 
 
 class BetterStep(NamedTuple):
@@ -55,6 +54,5 @@ def _compare_losses(folder: RunFolder, best: int, last: int) -> BetterStep | Non
 
 def _is_beyond_noise(gains: list[PairedGain], candidates: int) -> bool:
     """The best of several steps is likely to have been lucky, so the margin widens with their number (Bonferroni)."""
-    widening = NormalDist().inv_cdf(TAIL / candidates) / NormalDist().inv_cdf(TAIL)
     margin = math.hypot(*(gain.mean - gain.least for gain in gains)) / len(gains)
-    return fmean(gain.mean for gain in gains) > widening * margin
+    return fmean(gain.mean for gain in gains) > bonferroni_factor(candidates) * margin
