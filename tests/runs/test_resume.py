@@ -65,7 +65,6 @@ def broken(tiny, tmp_path_factory):
     return live.run, said
 
 
-@pytest.mark.tier(1)
 def test_a_killed_and_resumed_run_samples_and_ends_as_an_unbroken_one(calm, broken):
     run, _ = broken
     for step in range(1, STEPS + 1):
@@ -84,7 +83,6 @@ def test_a_killed_and_resumed_run_samples_and_ends_as_an_unbroken_one(calm, brok
     assert reference.relative_error(ours, theirs) < 1e-4
 
 
-@pytest.mark.tier(1)
 def test_ctrl_c_saves_the_last_step_and_a_live_folder_is_refused(broken):
     _, said = broken
     assert f"Step {said['stopped at']} is saved. Continue with: rl --resume" in said["stop"]
@@ -126,7 +124,6 @@ def test_a_checkpoint_moves_from_one_rank_to_two_and_back(calm, broken, tmp_path
     assert reference.relative_error(*moves) < 1e-3
 
 
-@pytest.mark.tier(1)
 def test_the_last_checkpoints_the_best_and_the_snapshots_are_kept(calm):
     evals = {row["step"]: row["reward"] for row in rows(calm / "evals.jsonl") if row["step"]}
     assert list(evals) == [10, 20, 30]

@@ -13,7 +13,7 @@ from rl_envs import alphabet_sort
 
 SORT_EVAL_EXAMPLES = 80
 STORY_CHARACTERS = 40  # SVAMP's variations of one story begin with the same words
-ONE_STORY_IN = 7  # is held out
+ONE_STORY_IN = 3  # is held out
 WORKED_EXAMPLES = {
     "Tom has 9 pens and loses 2. How many are left?": "9 - 2",
     "Ann has 3 cats and 5 dogs. How many pets does she have?": "3 + 5",
@@ -33,6 +33,7 @@ def _sort():
 
 
 def _svamp(path):
+    """Only the problems with two numbers and one operation are used. The others are beyond a model of this size."""
     preamble = [{"role": "system", "content": "Reply with the calculation only."}]
     for question, reply in WORKED_EXAMPLES.items():
         preamble += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
@@ -41,6 +42,8 @@ def _svamp(path):
     for line in path.read_text().splitlines():
         row = json.loads(line)
         question = {"role": "user", "content": f"{row['body'].removesuffix('.')}. {row['question']}"}
+        if len(re.findall(r"\d+", question["content"])) != 2 or len(re.findall(r"[-+*/]", row["equation"])) != 1:
+            continue
         story = " ".join(sorted(set(re.findall("[a-z]{4,}", row["body"][:STORY_CHARACTERS].lower()))))
         split = train if zlib.crc32(story.encode()) % ONE_STORY_IN else held_out
         split.append({"prompt": [*preamble, question], "answer": str(row["answer"])})

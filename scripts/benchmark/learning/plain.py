@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl_core.prefixes import common_prefix_length
 
-BATCH_SIZE = 20
+BATCH_SIZE = 70
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from statistics import fmean
 
 NUMBER = r"\d+(?:\.\d+)?"
-CALCULATION = re.compile(rf"{NUMBER}(?: ?[-+*/] ?{NUMBER}){{1,2}}")
+CALCULATION = re.compile(rf"({NUMBER} ?[-+*/] ?{NUMBER})(?: ?= ?{NUMBER})?")
 
 
 def label(replies, example):
@@ -28,10 +28,10 @@ def fields(replies, example):
 
 
 def calculation(replies, example):
-    """Returns 1 if the reply's first calculation has the right value. A bare number earns nothing."""
-    found = CALCULATION.search(replies[0].replace("$", ""))
+    """Returns 1 if the reply is a calculation that has the right value. Any result after it is ignored."""
+    found = CALCULATION.fullmatch(replies[0].replace("$", "").strip())
     with suppress(ZeroDivisionError, SyntaxError):  # such as a number with a leading zero
-        if found and abs(eval(found[0]) - float(example["answer"])) < 1e-6:  # it holds only digits and operators
+        if found and abs(eval(found[1]) - float(example["answer"])) < 1e-6:  # it holds only digits and operators
             return 1.0
     return 0.0
 
