@@ -13,6 +13,7 @@ from statistics import fmean
 from typing import Any, Literal, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rl_core.prefixes import common_prefix_length
 
@@ -46,6 +47,7 @@ class Rollout(Struct):
     completion: list[ChatMessage] = []
     tools: list[dict[str, Any]] = []  # that its first turn was offered
     error: str = ""  # why it, or one of its reward functions, took the worst score
+    extra: bool = False  # whether it was sampled only because its group's first round had found nothing
 
     @property
     def sampled_tokens(self) -> int:
@@ -89,6 +91,11 @@ class Group(Struct):
         """Tells whether all rewards are equal. An advantage that only compares rewards is then 0."""
         rewards = self.rewards
         return not rewards or math.isclose(min(rewards), max(rewards), abs_tol=1e-12)  # 0.1 + 0.2 is not 0.3
+
+    @property
+    def first_round(self) -> Self:
+        """Returns the group without its extra rollouts. Only hard examples get those, so they would bias a mean."""
+        return replace(self, rollouts=[rollout for rollout in self.rollouts if not rollout.extra])
 
 
 class Batch(Struct):

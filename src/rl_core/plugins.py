@@ -33,7 +33,7 @@ BUILT_IN = {
     "loss": BuiltInPlugins("trainer/losses/builtin.py", ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "dppo")),
     "advantage": BuiltInPlugins(
         "orchestrator/algorithm/advantages.py",
-        ("grpo", "mean", "leave_one_out", "batch_std", "length_penalty"),
+        ("grpo", "max_rl", "mean", "leave_one_out", "batch_std", "length_penalty"),
     ),
 }
 

@@ -24,6 +24,7 @@ FIXED_RATES = {f"fixed {rate}": float(rate) for rate in ("1e-5", "1e-4", "3e-4",
 ARMS = {name: PLAIN_GRPO | {"learning_rate": rate} for name, rate in FIXED_RATES.items()} | {
     "auto rate": {"batch_size": 128, "rollouts_per_example": 8},
     "auto rate, small batches": {"batch_size": 32, "rollouts_per_example": 8},
+    "auto rate, groups of 4": {"rollouts_per_example": 4},
     "defaults": {},
     "defaults, 360M": {"model": "HuggingFaceTB/SmolLM2-360M-Instruct"},
 }
@@ -40,7 +41,7 @@ def measure_tercet(task_name, data_dir, settings, seed):
         task = TASKS[task_name](data_dir, folder)
         output_dir = Path(folder, "run")
         config = _config(task, seed) | settings | {"env": [task.env], "output_dir": str(output_dir)}
-        config["max_steps"] = task.rollouts // Config(**config).batch_size
+        config["max_steps"] = _steps(task, Config(**config))
         config["eval"] = {"interval": config["max_steps"] // CURVE_POINTS, "num_examples": -1, "eval_base_model": False}
         config_file = Path(folder, "config.toml")
         config_file.write_text(tomli_w.dumps(config))
@@ -73,6 +74,12 @@ def measure_trl(task_name, data_dir, rate, seed, seconds):
             row["tokens/sampled"] = round(row["length/mean"] * config["batch_size"])
         reward = _plain_reward(SMALL_MODEL, Path(folder, "final"), task)
         return {"curve": _curve(rows, {len(rows): reward}), "plain": reward}
+
+
+def _steps(task, config):
+    """An arm with extra rollouts gets half the steps, since its batches can be much larger than their stated size."""
+    steps = task.rollouts // config.batch_size
+    return steps // 2 if config.extra_rollouts else steps
 
 
 def _config(task, seed):

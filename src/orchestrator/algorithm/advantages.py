@@ -24,6 +24,16 @@ def grpo(groups: list[Group]) -> list[list[float]]:
     return advantages
 
 
+def max_rl(groups: list[Group]) -> list[list[float]]:
+    """Returns MaxRL's advantage: (reward - group mean) / group mean. The rarer a success, the more it counts."""
+    advantages = []
+    for group in groups:
+        # The formula needs rewards of 0 or more, so a group with a negative one is shifted up.
+        shifted_mean = group.mean - min(0, *group.rewards)
+        advantages.append([value / (shifted_mean + EPSILON) for value in _centred_rewards(group)])
+    return advantages
+
+
 def leave_one_out(groups: list[Group]) -> list[list[float]]:
     """Returns RLOO's advantage: reward - mean of the group's other rewards."""
     advantages = []

@@ -33,10 +33,13 @@ class Sampler:
         """Returns a sampler that keeps to one version, and has its own sampling settings."""
         return replace(self, weights=weights, sampling=sampling)
 
-    async def answer(self, group: int | str, request: TurnRequest, history: Exchanges, cohort: str = "") -> Reply:
+    async def answer(
+        self, group: int | str, request: TurnRequest, history: Exchanges, cohort: str = "", first_rollout: int = 0
+    ) -> Reply:
         """Returns the rollout's next turn, or why there is none.
 
         `group` seeds the turn, and keeps a group on one replica. In training it is the number of the group's draw.
+        `first_rollout` is how many rollouts the group has had in an earlier round.
         """
         try:
             prompt_ids = self.chat.prompt_ids(request, history, self.sampling.enable_thinking)
@@ -52,7 +55,7 @@ class Sampler:
         sample_request = SampleRequest(
             prompt_ids,
             self.sampling.model_copy(update={"max_tokens": min(room, self.sampling.max_tokens)}),
-            self._turn_seed(group, request.rollout, turn=len(history)),
+            self._turn_seed(group, first_rollout + request.rollout, turn=len(history)),
             self.chat.stop_ids,
             cohort="" if history else cohort,  # only first turns start at the same time
         )

@@ -1,7 +1,7 @@
 """These functions compute the metrics that follow from a batch's rollouts: rewards, lengths and staleness.
 
 Groups that dynamic sampling has replaced count in every figure but staleness and the environments' shares, since
-they were sampled but not trained on.
+they were sampled but not trained on. Extra rollouts count in the totals, but not in the mean rewards and lengths.
 """
 
 from collections import defaultdict
@@ -14,16 +14,18 @@ from rl_core.messages import Batch, Group, Metrics, Rollout
 def batch_metrics(batch: Batch, replaced: list[Group], filters_examples: bool) -> Metrics:
     groups = batch.groups + replaced
     rollouts = rollouts_of(groups)
+    first_rounds = rollouts_of(group.first_round for group in groups)
     lengths = [rollout.sampled_tokens for rollout in rollouts]
     staleness = [_staleness(rollout, batch.step) for rollout in rollouts_of(batch.groups)]
     metrics: Metrics = {
-        "reward/mean": fmean(rollout.reward for rollout in rollouts),
+        "reward/mean": fmean(rollout.reward for rollout in first_rounds),
         "groups/flat": fmean(group.flat for group in groups),
         "rollouts/scored": len(rollouts),
-        "rollouts/truncated": fmean(rollout.truncated for rollout in rollouts),
+        "rollouts/extra": len(rollouts) - len(first_rounds),
+        "rollouts/truncated": fmean(rollout.truncated for rollout in first_rounds),
         "rollouts/rewritten": sum(rollout.rewritten for rollout in rollouts),
-        "length/prompt": fmean(len(rollout.turns[0].prompt_ids) for rollout in rollouts),
-        "length/mean": fmean(lengths),
+        "length/prompt": fmean(len(rollout.turns[0].prompt_ids) for rollout in first_rounds),
+        "length/mean": fmean(rollout.sampled_tokens for rollout in first_rounds),
         "length/max": max(lengths),
         "staleness/mean": fmean(staleness),
         "staleness/max": max(staleness),
@@ -73,7 +75,7 @@ def _staleness(rollout: Rollout, step: int) -> int:
 
 
 def _env_metrics(groups: list[Group]) -> dict[str, float]:
-    rollouts = rollouts_of(groups)
+    rollouts = rollouts_of(group.first_round for group in groups)
     metrics = {
         "reward": fmean(rollout.reward for rollout in rollouts),
         "flat": fmean(group.flat for group in groups),
@@ -88,6 +90,6 @@ def _env_metrics(groups: list[Group]) -> dict[str, float]:
 
 def _unfiltered_reward(groups: list[Group]) -> float:
     """Returns the mean reward had no example been skipped. A skipped one counts with the reward that it last had."""
-    total = sum(group.mean + group.skipped_reward for group in groups)
+    total = sum(group.first_round.mean + group.skipped_reward for group in groups)
     examples = sum(1 + group.skipped for group in groups)
     return total / examples

@@ -1,6 +1,5 @@
 """This module collects the training groups: it draws examples, runs them, and decides which go to the trainer."""
 
-import uuid
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 
@@ -8,7 +7,9 @@ from msgspec import Struct, field
 
 from orchestrator.envs.client import EnvClient
 from orchestrator.generation.sampler import Sampler
+from orchestrator.rollouts.cohort import Cohort
 from orchestrator.rollouts.example_sampler import Draw, EnvProgress, ExampleSampler
+from orchestrator.rollouts.extra import needs_extra_rollouts, with_extra_rollouts
 from orchestrator.rollouts.failures import FailureCounter
 from orchestrator.worker.protocol import Failure
 from rl_core.config import Buffer, Config
@@ -42,6 +43,7 @@ class GroupCollector:
         self._reporter = reporter
         self._use_cohorts = use_cohorts
         self._group_size = config.rollouts_per_example
+        self._extra_rollouts = config.extra_rollouts
         self._buffer = config.buffer or Buffer()
 
         self._env_sizes = {env.label: env.loaded.result().sizes["train"] for env in environments}
@@ -58,7 +60,7 @@ class GroupCollector:
         """
         draws = [self._examples.draw() for _ in range(count)]
         self._running |= {draw.number: draw for draw in draws}
-        cohort = f"{uuid.uuid4().hex}/{count * self._group_size}" if self._use_cohorts else ""
+        cohort = Cohort(count, self._group_size) if self._use_cohorts and draws else None
         return [self._run_group(draw, cohort) for draw in draws]
 
     def close_batch(self, batch: Batch) -> tuple[list[Group], dict[str, list[Failure]]]:
@@ -95,21 +97,25 @@ class GroupCollector:
                 snapshot.append(None)
         self._examples.restore(position.draw_count, snapshot)
 
-    async def _run_group(self, draw: Draw, cohort: str) -> Group | None:
-        environment = self._environments[draw.env]
+    async def _run_group(self, draw: Draw, cohort: Cohort | None) -> Group | None:
         started = self._clock()
-        answer_turn = partial(self._sampler.answer, draw.number, cohort=cohort)
-        outcome = await environment.run_group("train", draw.row, self._group_size, answer_turn)
+        group, failures = await self._run_round(draw, range(self._group_size), cohort.first_round if cohort else "")
+
+        extra_count = self._extra_rollouts if needs_extra_rollouts(group) else 0
+        extra_cohort = await cohort.join_extra_round(extra_count) if cohort and self._extra_rollouts else ""
+        if extra_count:
+            numbers = range(self._group_size, self._group_size + extra_count)
+            extra, extra_failures = await self._run_round(draw, numbers, extra_cohort)
+            group = with_extra_rollouts(group, extra)
+            failures += extra_failures
         del self._running[draw.number]
 
-        (group,) = environment.scale.score([outcome])
-        group.rollouts = [rollout for rollout in group.rollouts if rollout.turns]  # the others have nothing to train
         group.number = draw.number
         group.started = started
         group.finished = self._clock()
         group.skipped = draw.skipped
         group.skipped_reward = draw.skipped_reward
-        self._failures.note(group, outcome.failures)
+        self._failures.note(group, failures)
         self._examples.note_rewards(draw, group)
 
         if len(group.rollouts) < 2:  # a lone survivor has nothing to be compared with
@@ -120,3 +126,12 @@ class GroupCollector:
             self._examples.discard(draw)
             return None
         return group
+
+    async def _run_round(self, draw: Draw, numbers: range, cohort: str) -> tuple[Group, list[Failure]]:
+        """Runs and scores the group's rollouts that have these numbers, which seed them."""
+        environment = self._environments[draw.env]
+        answer_turn = partial(self._sampler.answer, draw.number, cohort=cohort, first_rollout=numbers.start)
+        outcome = await environment.run_group("train", draw.row, len(numbers), answer_turn)
+        (group,) = environment.scale.score([outcome])
+        group.rollouts = [rollout for rollout in group.rollouts if rollout.turns]  # the others have nothing to train
+        return group, outcome.failures

@@ -15,8 +15,10 @@ from rl_core.config.section import Count, Text, Texts, conflict
 from rl_core.config.sft import Sft
 from rl_core.config.training import Adapters, Advantage, Checkpoints, Lora, Loss, Optimizer, Wandb
 
-# `scripts/bench learning` chose these, for RL with LoRA.
+# These are for RL with LoRA. docs/reference/benchmarks.md has the measurements behind them.
 GROUP_SIZE = 4
+EXTRA_ROLLOUTS = 8
+ADVANTAGE = "max_rl"
 GROUPS_PER_BATCH = 8
 AUTO_RATE_BETAS = [0.5, 0.999]
 AUTO_RATE_STALENESS = 1
@@ -60,6 +62,10 @@ class Config(BaseSettings):
     rollouts_per_example: int = GROUP_SIZE
     """The group size. The rewards of a group's rollouts are compared with each other, so it is at least 2.
     For RL on all weights, the default is 8."""
+    extra_rollouts: int = Field(0, ge=0, le=1024)
+    """A group gets this many more rollouts if its rewards are all equal, and in the lower half of their range.
+    They come on top of batch_size.
+    In RL with LoRA the default is 8, unless rollouts_per_example, loss.name or advantage.name is stated."""
     learning_rate: Annotated[float, Field(ge=0)] | Literal["auto"] = "auto"
     """AdamW's peak learning rate: a number, or "auto".
     For RL with LoRA, "auto" sets itself by how far each update moves the policy.
@@ -187,7 +193,9 @@ class Config(BaseSettings):
     @classmethod
     def _check_group_size(cls, size: int) -> int:
         if size < 2:
-            raise ValueError("a rollout learns by comparison with the others of its group. Use 2 or more; 8 is usual")
+            raise ValueError(
+                "a rollout learns by comparison with the others of its group. Use 2 or more, or leave it out"
+            )
         return size
 
     @field_validator("learning_rate", mode="wrap")
@@ -209,7 +217,8 @@ class Config(BaseSettings):
     def _complete_and_check(self) -> Self:
         if not self.env and not self.sft:
             raise conflict('nothing to train on. RL needs an [[env]] table, and `rl sft`: [sft] data = "FILE"', "env")
-        self._choose_batch_defaults()
+        self._choose_group_defaults()
+        self._choose_batch_size()
         self._choose_update_defaults()
         if not self.is_sft:
             _check_whole_groups(self.batch_size, self.rollouts_per_example)
@@ -218,11 +227,21 @@ class Config(BaseSettings):
             _check_labels_differ(self.eval.env, "eval.env")
         return self
 
-    def _choose_batch_defaults(self) -> None:
+    def _choose_group_defaults(self) -> None:
+        """RL with LoRA seeks out and favours rare successes, unless the config says how its groups are to be used."""
         stated = self.model_fields_set
-        if "rollouts_per_example" not in stated and not self.lora.enabled:
+        if "rollouts_per_example" in stated:
+            return
+        states_algorithm = self.advantage.name or "name" in self.loss.model_fields_set
+        if not self.lora.enabled:
             self.rollouts_per_example = FULL_FINETUNE_GROUP_SIZE
-        if "batch_size" not in stated:
+        elif not self.is_sft and not states_algorithm:
+            self.advantage = self.advantage.model_copy(update={"name": ADVANTAGE})
+            if "extra_rollouts" not in stated:
+                self.extra_rollouts = EXTRA_ROLLOUTS
+
+    def _choose_batch_size(self) -> None:
+        if "batch_size" not in self.model_fields_set:
             is_lora_rl = self.lora.enabled and not self.is_sft
             self.batch_size = GROUPS_PER_BATCH * self.rollouts_per_example if is_lora_rl else LARGE_BATCH_SIZE
 

@@ -39,8 +39,8 @@ class Loss(Section):
 
 class Advantage(Section):
     name: Text | None = None
-    """The advantage estimator: grpo, mean, leave_one_out (RLOO), batch_std, length_penalty, or your own function.
-    Unset: as the loss declares."""
+    """The advantage estimator: grpo, max_rl, mean, leave_one_out (RLOO), batch_std, length_penalty, or your own.
+    Unset: as the loss declares. In RL with LoRA it is max_rl, unless loss.name or rollouts_per_example is stated."""
     args: dict[str, Any] = {}
     """Keyword arguments for the advantage, such as { weight = 0.2 } for length_penalty."""
 

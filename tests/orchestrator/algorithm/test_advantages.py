@@ -16,6 +16,7 @@ def launch_in(folder):
     ("name", "expected"),
     [
         ("grpo", [1.5, -0.5, -0.5, -0.5]),
+        ("max_rl", [3, -1, -1, -1]),
         ("mean", [0.75, -0.25, -0.25, -0.25]),
         ("leave_one_out", [1, -1 / 3, -1 / 3, -1 / 3]),
         ("batch_std", [2.0688, -0.6896, -0.6896, -0.6896]),  # the variance is (1.03 - 1.3 ** 2 / 7) / 6
@@ -25,6 +26,14 @@ def test_advantages_are_those_worked_out_by_hand_and_exactly_0_in_a_flat_group(n
     varied, flat = getattr(advantages, name)([group_of(1, 0, 0, 0), group_of(0.1, 0.1, 0.1)])
     assert varied == pytest.approx(expected, abs=1e-4)
     assert flat == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "expected"),
+    [((0.5, 1.0), [-1 / 3, 1 / 3]), ((-1, -1, 1, -1), [-1, -1, 3, -1]), ((-3, -1), [-1, 1]), ((-1, 1), [-1, 1])],
+)
+def test_max_rl_favours_the_better_rollout_whatever_the_signs_of_the_rewards(rewards, expected):
+    assert advantages.max_rl([group_of(*rewards)])[0] == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_length_penalty_prefers_the_shorter_of_two_right_answers():

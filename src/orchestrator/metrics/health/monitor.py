@@ -87,7 +87,7 @@ class HealthMonitor:
         rate = self._learning_rate
         for env, groups in groups_by_env(self._untrained.pop(step)).items():
             history = self._histories[env]
-            history.add_step(row, groups)
+            history.add_step(row, [group.first_round for group in groups])
             self._check_collapse(step, history)
             self._warn_once(step, f"truncation {env}", symptoms.rising_truncation(history, rate))
             if env not in self._collapses and not self._flat_lasts():  # or else the cause is known

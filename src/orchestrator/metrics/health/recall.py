@@ -45,4 +45,5 @@ def recall_history(history: EnvHistory, rows: list[StepRow], folder: RunFolder, 
 
 
 def _groups_in(path: Path, history: EnvHistory) -> list[Group]:
-    return read_groups(path, history.label, (history.lowest_reward, history.highest_reward))
+    groups = read_groups(path, history.label, (history.lowest_reward, history.highest_reward))
+    return [group.first_round for group in groups]
