@@ -32,30 +32,51 @@ def test_a_flat_batch_completes_its_step_with_no_update_and_the_last_line_says_s
 def test_two_ranks_end_with_the_adapter_of_plain_grpo_on_the_same_rollouts(flat_run, tiny, tmp_path):
     settings = {"max_steps": 5, "sampling": {"temperature": 0.7}, "trainer": {"ranks": 2, "micro_batch_tokens": 128}}
     rl(*write_config(tmp_path, tiny(), {"flat_rollouts": 20}, **settings))  # all of step 1, and a group of step 2
-    run = tmp_path / "run"
+    assert_ends_as_plain_adamw(tmp_path / "run", tiny(), flat_run[0], grpo, steps=range(2, 6))
 
-    model = reference.load(tiny(), flat_run[0] / "final")  # that run never left the first weights of this seed
+
+def test_with_extra_rollouts_and_max_rl_a_run_repeats_and_ends_with_the_plain_adapter(flat_run, tiny, tmp_path):
+    settings = {"sampling": {"temperature": 0.7, "max_tokens": 2}, "extra_rollouts": 6, "advantage": {"name": "max_rl"}}
+    samples = []
+    for folder in (tmp_path / "first", tmp_path / "again"):
+        folder.mkdir()
+        rl(*write_config(folder, tiny(), rollouts_per_example=2, **settings))
+        samples.append([each["turns"] for each in rows(folder / "run/rollouts/step_4.jsonl")])
+    assert samples[0] == samples[1]  # to the logprobs' last digit
+    assert len({row["rollouts/extra"] for row in rows(folder / "run/metrics.jsonl")}) > 1
+    assert_ends_as_plain_adamw(folder / "run", tiny(), flat_run[0], max_rl, steps=range(1, 5))
+
+
+def assert_ends_as_plain_adamw(run, base, untrained_run, advantage, steps):
+    model = reference.load(base, untrained_run / "final")  # that run never left the first weights of this seed
     weights = [each for each in model.parameters() if each.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=3e-3, weight_decay=0)
-    for row in rows(run / "metrics.jsonl")[1:]:
+    for row in rows(run / "metrics.jsonl")[steps.start - 1 :]:
         rollouts = rows(run / f"rollouts/step_{row['step']}.jsonl")
         turns = [turns_of(rollout)[0] for rollout in rollouts]
-        terms = zip(advantages(rollouts), reference.logprobs(model, turns, temperature=0.7), strict=True)
+        terms = zip(advantages(rollouts, advantage), reference.logprobs(model, turns, temperature=0.7), strict=True)
         optimizer.zero_grad()
-        torch.cat([-advantage * logprobs for advantage, logprobs in terms]).mean().backward()
+        torch.cat([-value * logprobs for value, logprobs in terms]).mean().backward()
         assert row["grad_norm"] == pytest.approx(torch.nn.utils.clip_grad_norm_(weights, 1.0).item(), rel=1e-3)
-        assert row["reward/mean"] == pytest.approx(fmean(rollout["reward"] for rollout in rollouts))
+        assert row["reward/mean"] == pytest.approx(fmean(each["reward"] for each in rollouts if not each["extra"]))
         optimizer.step()
 
-    assert row["step"] == 5
-    final = dict(reference.load(tiny(), run / "final").named_parameters())
+    assert row["step"] == steps[-1]
+    final = dict(reference.load(base, run / "final").named_parameters())
     expected = {name: each for name, each in model.named_parameters() if each.requires_grad}
     assert reference.relative_error({name: final[name] for name in expected}, expected) < 1e-2
 
 
-def advantages(rollouts):
+def advantages(rollouts, advantage):
     rewards = defaultdict(list)
     for rollout in rollouts:
         rewards[rollout["group"]].append(rollout["reward"])
-    pairs = [(rollout["reward"], rewards[rollout["group"]]) for rollout in rollouts]
-    return [(reward - fmean(group)) / (stdev(group) or 1) for reward, group in pairs]
+    return [advantage(rollout["reward"], rewards[rollout["group"]]) for rollout in rollouts]
+
+
+def grpo(reward, group):
+    return (reward - fmean(group)) / (stdev(group) or 1)
+
+
+def max_rl(reward, group):
+    return (reward - fmean(group)) / (fmean(group) or 1)

@@ -126,6 +126,27 @@ def test_only_tercets_own_lora_runs_get_small_batches_and_a_rate_that_sets_itsel
         assert config.max_staleness == (1 if is_auto else 2)
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", (8, "max_rl")),
+        ("learning_rate = 1e-4\nbatch_size = 64\n[loss]\nkl_weight = 0.01", (8, "max_rl")),
+        ("extra_rollouts = 0", (0, "max_rl")),
+        ("rollouts_per_example = 4", (0, None)),
+        ("rollouts_per_example = 4\nextra_rollouts = 2", (2, None)),
+        ('loss = "grpo"', (0, None)),
+        ('[advantage]\nname = "mean"', (0, "mean")),
+        ("[lora]\nenabled = false", (0, None)),
+        ("max_async_level = 1", (0, None)),
+    ],
+)
+def test_a_stated_group_size_loss_or_advantage_gets_plain_groups(text, expected):
+    config = load(text).config
+    assert (config.extra_rollouts, config.advantage.name) == expected
+    stored = Config(**tomllib.loads(config.to_toml()))
+    assert (stored.extra_rollouts, stored.advantage.name) == expected
+
+
 def test_stated_betas_and_staleness_are_obeyed_with_a_rate_that_sets_itself():
     config = load("max_staleness = 2\n[optimizer]\nbetas = [0.9, 0.999]").config
     assert (config.learning_rate, config.max_staleness, config.optimizer.betas) == ("auto", 2, [0.9, 0.999])
