@@ -4,6 +4,7 @@ from statistics import geometric_mean
 
 import matplotlib.pyplot as plt
 
+from benchmark.learning.results import base_arm
 from benchmark.learning.tasks import TASKS
 
 AXES = {"tokens": "sampled tokens", "seconds": "seconds since the command"}
@@ -20,7 +21,7 @@ def print_report(results):
         print("|---|---|---|---|---|---|")
         for arm in results.arms(task):
             print(_table_row(results, task, arm, best))
-        if results.runs(task, "defaults"):
+        if results.runs(task, "defaults") and _gain(results, task, best) > 0:
             token_shares[task] = _token_share(results, task, "defaults", best)
 
     print("\nTokens and seconds are those until the best baseline's final reward is reached.")
@@ -62,20 +63,30 @@ def _token_share(results, task, arm, best):
     return None if tokens is None else tokens / all_tokens
 
 
-def _table_row(results, task, arm, best):
-    def gain(arm):
-        return results.final_reward(task, arm) - results.base_reward(task, arm)
+def _gain(results, task, arm):
+    return results.final_reward(task, arm) - results.base_reward(task, arm)
 
+
+def _table_row(results, task, arm, best):
     runs = results.runs(task, arm)
-    token_share = _token_share(results, task, arm, best)
-    seconds = results.cost_to_reach(task, arm, _target(results, task, best)[1], "seconds")
-    all_seconds = results.mean_curve(task, arm, "seconds")[0][-1]
     cells = [
         arm,
         ", ".join(f"{run['plain']:.3f}" for run in runs),
-        f"{gain(arm) / gain(best):.0%}" if gain(best) > 0 else "",
-        "not reached" if token_share is None else f"{token_share:.2f}",
-        f"over {all_seconds:.0f}" if seconds is None else f"{seconds:.0f}",
+        *_against_baseline(results, task, arm, best),
         f"{sum(map(results.has_collapsed, runs))} of {len(runs)}",
     ]
     return f"| {' | '.join(cells)} |"
+
+
+def _against_baseline(results, task, arm, best):
+    """Returns the cells of the gain, the tokens and the seconds. They are empty if there is nothing to compare with."""
+    if _gain(results, task, best) <= 0 or base_arm(arm) != base_arm(best):
+        return ["", "", ""]
+    token_share = _token_share(results, task, arm, best)
+    seconds = results.cost_to_reach(task, arm, _target(results, task, best)[1], "seconds")
+    all_seconds = results.mean_curve(task, arm, "seconds")[0][-1]
+    return [
+        f"{_gain(results, task, arm) / _gain(results, task, best):.0%}",
+        "not reached" if token_share is None else f"{token_share:.2f}",
+        f"over {all_seconds:.0f}" if seconds is None else f"{seconds:.0f}",
+    ]

@@ -16,7 +16,7 @@ MAX_SLOTS = 2  # requests with more have long replies, which a CPU samples slowl
 class Task:
     env: dict  # an [[env]] table
     max_tokens: int
-    rollouts: int  # that each run samples
+    rollouts: int  # that a run with plain groups samples
     score: Callable[[list[str], dict], float]
 
     def examples(self):
