@@ -130,6 +130,7 @@ def launched(link, folder, tiny):
         first = rows(run.path / "rollouts/step_1.jsonl")
         encode = models.tokenizer().encode
         first[0]["completion"][0]["content"] = HTML
+        first[0]["extra"] = True
         first[0]["turns"][0] |= {"sampled_ids": encode(HTML), "logprobs": [-1.0] * len(HTML)}
         (run.path / "rollouts/step_1.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(first))
         page.get_by_role("link", name="Rollouts").click()
@@ -137,7 +138,9 @@ def launched(link, folder, tiny):
         page.keyboard.press("Enter")
         page.wait_for_url(re.compile("/rollouts/1$"))
         page.get_by_role("link", name="Group 0").click()
-        expect(page.locator(".completion")).to_have_count(4)
+        group = [row for row in first if row["group"] == 0]
+        expect(page.locator(".completion")).to_have_count(len(group))
+        expect(page.locator(".completion", has_text="extra rollout")).to_have_count(sum(row["extra"] for row in group))
         expect(page.locator(".soft:text-is('expected answer') + .text")).to_have_text(re.compile("^[aé]$"))
         expect(page.locator(".completion .text", has_text=HTML)).to_be_visible()
         assert (page.locator("main img, main .text b").count(), page.title()) == (0, "Tercet")
@@ -153,6 +156,12 @@ def launched(link, folder, tiny):
 def test_a_run_that_was_launched_watched_and_stopped_there_is_downloaded(launched, folder, tiny):
     assert launched.status()["state"] == "stopped"
     assert reference.load(tiny(), folder / "adapter").peft_config["default"].r == 32
+
+
+def test_a_run_from_the_form_gets_the_defaults_for_rare_successes(launched):
+    config = tomllib.loads((launched.path / "config.toml").read_text())
+    assert (config["batch_size"], config["rollouts_per_example"]) == (8, 4)  # the form asked for 2 examples a step
+    assert (config["extra_rollouts"], config["advantage"]["name"]) == (8, "max_rl")
 
 
 class Submitted(Exception):

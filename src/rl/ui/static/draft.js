@@ -7,10 +7,13 @@ const DEFAULTS = {
   exact: 1, choice: 0, json: 0, contains: 0, numeric: 0, math: 0, regex: 0, format: 0, length: 0, judge: 0,
   tolerance: 0, pattern: "", max_chars: 500, base_url: "", judgeModel: "", api_key_var: "",
   searchMode: "off", documents: [], maxTurns: 6,
-  model: "HuggingFaceTB/SmolLM2-135M-Instruct", name: "", method: "lora", maxSteps: 30, examples: 8, rollouts: 4,
+  model: "HuggingFaceTB/SmolLM2-135M-Instruct", name: "", method: "lora", maxSteps: 30, examples: 8, rollouts: "",
   learningRate: "", maxTokens: 64, maxSeqLen: 512,
   withData: true,
 };
+
+// By what trains. The form states no group size unless the user does, since that turns off extra rollouts and MaxRL.
+const DEFAULT_GROUP_SIZES = { lora: 4, full: 8 };
 
 // For each reward: what it means, and its settings as [argument, the draft's key, label].
 export const REWARDS = {
@@ -38,6 +41,7 @@ export const draft = new Proxy({ ...DEFAULTS, ...JSON.parse(localStorage.getItem
 });
 
 export const reset = () => Object.assign(draft, DEFAULTS);
+export const groupSize = () => draft.rollouts || DEFAULT_GROUP_SIZES[draft.method];
 const given = (table) => Object.fromEntries(Object.entries(table).filter(([, value]) => value !== ""));
 
 function ownTask(searches) {
@@ -74,13 +78,13 @@ function existingTask() {
 
 export function setup() {
   const own = draft.source === "data";
-  if (![draft.maxSteps, draft.examples, draft.rollouts].every(Boolean)) throw new Error("Fill in the steps, examples and rollouts, in the step Model.");
+  if (!draft.maxSteps || !draft.examples) throw new Error("Fill in the steps and the examples, in the step Model.");
   const searches = own && draft.searchMode !== "off";
   const settings = given({
     model: draft.model.trim(),
     name: draft.name.trim() || (own && draft.dataset ? draft.dataset.name.replace(/\.\w+$/, "") : ""),
     max_steps: draft.maxSteps,
-    batch_size: draft.examples * draft.rollouts,
+    batch_size: draft.examples * groupSize(),
     rollouts_per_example: draft.rollouts,
     learning_rate: draft.learningRate,
     max_seq_len: draft.maxSeqLen,

@@ -1,7 +1,7 @@
 // The steps of a new run. Every field writes to the draft at once, so moving between them loses nothing.
 
 import { button, fill, get, h, link, notify, post, request, save, table, tabs, verdict } from "./dom.js";
-import { REWARDS, draft, reset, setup } from "./draft.js";
+import { REWARDS, draft, groupSize, reset, setup } from "./draft.js";
 
 const STEPS = { task, dataset, rewards, search, model, launch };
 const titled = (name) => name[0].toUpperCase() + name.slice(1);
@@ -137,8 +137,8 @@ function model() {
   return [
     field("Model", control("model"), "A Hugging Face name or a folder. This one trains on a CPU; with a GPU, try Qwen/Qwen2.5-1.5B-Instruct."),
     field("Name of the run", control("name", "input", { placeholder: "optional" })),
-    field("What trains", choice("method", { lora: "A LoRA adapter", full: "All weights (lower the learning rate tenfold)" })),
-    h("div.row", {}, field("Steps", count("maxSteps")), field("Examples a step", count("examples")), field("Rollouts of each", count("rollouts"))),
+    field("What trains", choice("method", { lora: "A LoRA adapter", full: "All weights" })),
+    h("div.row", {}, field("Steps", count("maxSteps")), field("Examples a step", count("examples")), field("Rollouts of each", count("rollouts", { placeholder: groupSize() }), "If empty, an adapter's hard examples get more")),
     h("div.row", {}, field("Learning rate", count("learningRate", { placeholder: "auto" })), field("Tokens a reply", count("maxTokens"), "max_tokens"), field("Tokens a rollout", count("maxSeqLen"), "max_seq_len, with the prompt")),
   ];
 }
@@ -168,7 +168,7 @@ async function launch() {
   const withData = h("input", { type: "checkbox", checked: draft.withData, onchange: () => (draft.withData = withData.checked) });
   const summary = [
     `${draft.model} trains for ${draft.maxSteps} steps on ${own ? draft.dataset.name : draft.environment},`,
-    `with ${draft.rollouts} rollouts for each of ${draft.examples} examples a step.`,
+    `with ${groupSize()} rollouts for each of ${draft.examples} examples a step.`,
   ];
   return [
     h("p", {}, summary.join(" ")),

@@ -40,7 +40,7 @@ function completions(id, rows) {
   return [h("div.card", {}, heading, prompt.map(message), expected), key, h("div.grid", {}, cards)];
 }
 
-function completion({ reward, advantage, reward_parts, truncated, turns, completion }) {
+function completion({ reward, advantage, reward_parts, truncated, extra, turns, completion }) {
   const parts = Object.entries(reward_parts).map(([name, value]) => `${name} ${number(value, 2)}`);
   const aligned = completion.filter(({ role }) => role === "assistant").length === turns.length;
   let turn = 0;
@@ -50,7 +50,7 @@ function completion({ reward, advantage, reward_parts, truncated, turns, complet
   return h(
     "div.card.completion",
     {},
-    h("h2", {}, `Reward ${number(reward)} `, h("span.soft", {}, `advantage ${number(advantage, 2)}${truncated ? ", cut off" : ""}`)),
+    h("h2", {}, `Reward ${number(reward)} `, h("span.soft", {}, `advantage ${number(advantage, 2)}${truncated ? ", cut off" : ""}${extra ? ", extra rollout" : ""}`)),
     h("p.soft", {}, parts.join(" · ")),
     messages,
     !aligned && turns.map((each, at) => tokens(each, at + 1)),
