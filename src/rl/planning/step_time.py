@@ -42,6 +42,7 @@ MAX_TOKENS_PER_SECOND = 18_000  # that one replica's HTTP server can return
 @dataclass(frozen=True)
 class StepTime:
     seconds: float
+    most_seconds: float  # if every group gets its extra rollouts
     reply_tokens: int  # that it assumes
     device: str  # whose rates it takes
 
@@ -60,7 +61,8 @@ def estimate(config: Config, model: ModelInfo, training: Placement, serving: Pla
     seconds = training_seconds + sampling_seconds if take_turns else max(training_seconds, sampling_seconds)
 
     device = f"NVIDIA's {_nearest_known_gpu(training.trainer_gpus[0])}" if training.trainer_gpus else "a typical CPU"
-    return StepTime(seconds, reply_tokens, device)
+    most_seconds = seconds * (1 + config.extra_rollouts / config.rollouts_per_example)
+    return StepTime(seconds, most_seconds, reply_tokens, device)
 
 
 def _training_seconds(

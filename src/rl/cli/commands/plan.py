@@ -143,13 +143,21 @@ def _format_plan(plan: Plan) -> str:
     if plan["inference"]["parts"]:
         lines += _inference_lines(plan["inference"])
     if plan["fits"]:
-        step = plan["estimated_step"]
-        seconds = float(f"{step['seconds']:.2g}")
-        lines.append(
-            f"a step     roughly {seconds:g} s. That is an estimate from the peak rates of "
-            f"{step['device']}, for replies of {step['reply_tokens']:,} tokens"
-        )
+        lines.append(_step_line(plan["estimated_step"]))
     return "\n".join([*lines, "", _conclusion(plan)])
+
+
+def _step_line(step: dict[str, Any]) -> str:
+    def rounded(seconds: float) -> str:
+        return f"{float(f'{seconds:.2g}'):g} s"
+
+    duration = f"roughly {rounded(step['seconds'])}"
+    if step["most_seconds"] > step["seconds"]:
+        duration += f", or {rounded(step['most_seconds'])} if every group gets extra rollouts"
+    return (
+        f"a step     {duration}. That is an estimate from the peak rates of "
+        f"{step['device']}, for replies of {step['reply_tokens']:,} tokens"
+    )
 
 
 def _trainer_lines(trainer: dict[str, Any], blocks: int) -> list[str]:

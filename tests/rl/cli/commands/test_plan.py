@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -22,7 +23,14 @@ def test_a_plan_for_this_machine_names_the_memory_and_starts_nothing(config, tmp
     assert all(
         words in said for words in ("embedded on", "micro-batches of 512 tokens", "GiB", "an estimate", "It fits.")
     )
+    assert "extra rollouts" not in said
     assert not (tmp_path / "run").exists()
+
+
+def test_a_plan_says_how_long_a_step_takes_with_extra_rollouts(config):
+    said = rl("plan", *config, "--rollouts-per-example", 4, "--extra-rollouts", 8).stdout
+    usual, most = re.search(r"roughly (\S+) s, or (\S+) s if every group gets extra rollouts", said).groups()
+    assert float(most) / float(usual) == pytest.approx(12 / 4, rel=0.1)  # each has two digits
 
 
 def test_a_plan_for_another_machine(config):
