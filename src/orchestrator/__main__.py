@@ -91,6 +91,7 @@ async def start_rollouts(startup: Startup, trainer: TrainerClient, chat: ChatTem
     # The loss declares its advantage. Only the trainer can import the loss, so the name comes in its message.
     advantage_name = config.advantage.name or ready.advantage
     assign_advantages = load_advantage(advantage_name, config.advantage.args, launch, startup.reporter)
+    startup.reporter.stage(f"a batch is {config.describe_batch()}")
     eval_sampling = choose_eval_sampling(config, launch.model_dir, chat.has_reasoning, history.evals(launch.folder))
     return RolloutParts(environments, startup.new_sampler(router, chat), eval_sampling, assign_advantages)
 
@@ -200,7 +201,7 @@ def report_end(loop: RlLoop, config: Config, reporter: Reporter) -> None:
         health.say_solved(last_step)
         reason = f"{health.max_flat_steps} steps in a row had nothing left to teach (max_flat_steps)"
     else:
-        health.say_lasting_collapses(last_step)
+        health.say_lasting_trouble(last_step)
         reason = "the evals stopped improving (eval.patience)"
     if last_step < config.max_steps:
         reporter.stage(f"stopped early at step {last_step}: {reason}", last_step)

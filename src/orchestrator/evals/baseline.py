@@ -31,8 +31,7 @@ async def run_baseline(config: Config, environments: EnvPool, sampler: Sampler, 
     examples = min(max(config.groups_per_batch, MIN_GROUPS), MAX_GROUPS)
     evaluated_labels = {env.label for env in config.eval_envs}
     for plan in training_plans(environments, examples, config.rollouts_per_example):
-        outcomes = await _sample_until_sure(plan, sampler, evaluator)
-        sampled = replace(plan, examples=len(outcomes))
+        sampled, outcomes = await _sample_until_sure(plan, config.extra_rollouts, sampler, evaluator)
         report = diagnose(sampled, outcomes, sampler, evaluator, in_history=plan.label not in evaluated_labels)
         text = f'baseline of "{report.env}": {report.figures()}\n{report.diagnosis()}'
         if report.errors == 1:
@@ -40,15 +39,24 @@ async def run_baseline(config: Config, environments: EnvPool, sampler: Sampler, 
         evaluator.reporter.write("warning" if report.predicts_trouble else "stage", text, subject="baseline")
 
 
-async def _sample_until_sure(plan: EvalPlan, sampler: Sampler, evaluator: Evaluator) -> list[GroupOutcome]:
-    """Returns the plan's groups, and further ones if those would lead to a warning."""
+async def _sample_until_sure(
+    plan: EvalPlan, extra_rollouts: int, sampler: Sampler, evaluator: Evaluator
+) -> tuple[EvalPlan, list[GroupOutcome]]:
+    """Samples the plan's groups, and more if those would lead to a warning. Returns what it sampled, and the groups."""
     outcomes = await evaluator.roll_out(plan, sampler.answer)
     _, report = judge(plan, outcomes)
     if report.predicts_trouble and not report.is_flawed:
         sampled_rows = frozenset(plan.rows(evaluator.seed))
         further = replace(plan, examples=GROUPS_TO_WARN - len(outcomes), skipped_rows=sampled_rows)
         outcomes += await evaluator.roll_out(further, sampler.answer)
-    return outcomes
+        plan = replace(plan, examples=len(outcomes))
+        _, report = judge(plan, outcomes)
+
+    # Where successes are rare, nearly every group in training gets its extra rollouts, and so more groups vary.
+    if extra_rollouts and report.verdict == "too_hard" and report.signal:
+        plan = replace(plan, rollouts_per_example=plan.rollouts_per_example + extra_rollouts)
+        outcomes = await evaluator.roll_out(plan, sampler.answer)
+    return plan, outcomes
 
 
 def diagnose(

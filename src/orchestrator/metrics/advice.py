@@ -25,7 +25,7 @@ ADVICE = {
     "solved": "The model already solves this. Try harder examples, a stricter reward or a smaller model.",
     "few_examples": "So few groups vary that it may be luck. Evaluate more examples.",
     "constant": "Every rollout gets the same reward. Check that the reward depends on the completion.",
-    "alike": "The rollouts of each example all score alike. Raise sampling.temperature or rollouts_per_example, "
+    "alike": "The rollouts of each example all score alike. Raise sampling.temperature or extra_rollouts, "
     "or give partial credit.",
 }
 

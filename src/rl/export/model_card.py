@@ -45,9 +45,7 @@ def model_card(run: RunFolder, config: Config, step: int, standalone: bool) -> s
         tag, method = "reinforcement-learning", "reinforcement learning"
         trained_on = ", ".join(_public_name(env.label) for env in config.env)
         loss = _public_name(config.loss.name)
-        batch = f"{config.groups_per_batch} groups of {config.rollouts_per_example} rollouts"
-        if config.extra_rollouts:
-            batch += f", and {config.extra_rollouts} more for a group that found nothing"
+        batch = config.describe_batch()
         if config.advantage.name:
             loss += f", with the advantage {_public_name(config.advantage.name)}"
 

@@ -23,6 +23,7 @@ GROUPS_PER_BATCH = 8
 AUTO_RATE_BETAS = [0.5, 0.999]
 AUTO_RATE_STALENESS = 1
 # These are the field's usual values.
+STATED_RATE_STALENESS = 2
 FULL_FINETUNE_GROUP_SIZE = 8
 LARGE_BATCH_SIZE = 128  # for SFT, and for RL on all weights
 RL_FULL_FINETUNE_LEARNING_RATE = 1e-6
@@ -62,19 +63,19 @@ class Config(BaseSettings):
     rollouts_per_example: int = GROUP_SIZE
     """The group size. The rewards of a group's rollouts are compared with each other, so it is at least 2.
     For RL on all weights, the default is 8."""
-    extra_rollouts: int = Field(0, ge=0, le=1024)
+    extra_rollouts: int = Field(EXTRA_ROLLOUTS, ge=0, le=1024)
     """A group gets this many more rollouts if its rewards are all equal, and in the lower half of their range.
     They come on top of batch_size.
-    In RL with LoRA the default is 8, unless rollouts_per_example, loss.name or advantage.name is stated."""
+    The default is 0 if rollouts_per_example, loss.name or advantage.name is stated, and for RL on all weights."""
     learning_rate: Annotated[float, Field(ge=0)] | Literal["auto"] = "auto"
     """AdamW's peak learning rate: a number, or "auto".
     For RL with LoRA, "auto" sets itself by how far each update moves the policy.
     Otherwise it is 1e-6 for RL on all weights, 1e-4 for `rl sft` with LoRA, and 1e-5 for `rl sft` on all weights."""
     max_seq_len: int = Field(4096, ge=64)
     """The most tokens in a rollout, counting the prompt and all turns (the context length)."""
-    max_staleness: int = Field(2, ge=0, le=64)
+    max_staleness: int = Field(AUTO_RATE_STALENESS, ge=0, le=64)
     """How far off-policy a rollout may be: by how many versions its sampler may lag the weights that it trains.
-    0 is synchronous, on-policy training. With a learning rate that sets itself, the default is 1."""
+    0 is synchronous, on-policy training. Unless the learning rate sets itself, the default is 2."""
     max_flat_steps: int | None = Field(None, ge=0)
     """Save, stop and say why after this many steps in a row in which every group is flat (its rewards are all equal).
     0: never. Unset: as many steps as hold 400 groups, and at least 25."""
@@ -121,6 +122,10 @@ class Config(BaseSettings):
         return not self.env
 
     @property
+    def _is_lora_rl(self) -> bool:
+        return self.lora.enabled and not self.is_sft
+
+    @property
     def groups_per_batch(self) -> int:
         return self.batch_size // self.rollouts_per_example
 
@@ -163,6 +168,13 @@ class Config(BaseSettings):
         if self.is_sft or self.inference.url:  # the run starts no server
             return MachineCounts(trainer_machines, inference=0)
         return MachineCounts(trainer_machines, inference=self.inference.machines or 1)
+
+    def describe_batch(self) -> str:
+        """Says in words what a batch of RL holds."""
+        groups = f"{self.groups_per_batch} groups of {self.rollouts_per_example} rollouts"
+        if not self.extra_rollouts:
+            return groups
+        return f"{groups}, and {self.extra_rollouts} more for a group that finds nothing"
 
     def with_secrets(self) -> Self:
         """Returns the config with each ${secret:NAME} replaced by that variable, if it is set."""
@@ -230,34 +242,31 @@ class Config(BaseSettings):
     def _choose_group_defaults(self) -> None:
         """RL with LoRA seeks out and favours rare successes, unless the config says how its groups are to be used."""
         stated = self.model_fields_set
-        if "rollouts_per_example" in stated:
-            return
-        states_algorithm = self.advantage.name or "name" in self.loss.model_fields_set
-        if not self.lora.enabled:
-            self.rollouts_per_example = FULL_FINETUNE_GROUP_SIZE
-        elif not self.is_sft and not states_algorithm:
+        states_groups = "rollouts_per_example" in stated or "name" in self.loss.model_fields_set or self.advantage.name
+        favours_rare_successes = self._is_lora_rl and not states_groups
+        if favours_rare_successes:
             self.advantage = self.advantage.model_copy(update={"name": ADVANTAGE})
-            if "extra_rollouts" not in stated:
-                self.extra_rollouts = EXTRA_ROLLOUTS
+        if "extra_rollouts" not in stated:
+            self.extra_rollouts = EXTRA_ROLLOUTS if favours_rare_successes else 0
+        if "rollouts_per_example" not in stated and not self.lora.enabled:
+            self.rollouts_per_example = FULL_FINETUNE_GROUP_SIZE
 
     def _choose_batch_size(self) -> None:
         if "batch_size" not in self.model_fields_set:
-            is_lora_rl = self.lora.enabled and not self.is_sft
-            self.batch_size = GROUPS_PER_BATCH * self.rollouts_per_example if is_lora_rl else LARGE_BATCH_SIZE
+            self.batch_size = GROUPS_PER_BATCH * self.rollouts_per_example if self._is_lora_rl else LARGE_BATCH_SIZE
 
     def _choose_update_defaults(self) -> None:
         """Replaces "auto" by a fixed rate where it cannot set itself. Where it can, two defaults change to suit it."""
-        if self.learning_rate != "auto":
-            return
-        if self.is_sft:
+        if self.learning_rate == "auto" and self.is_sft:
             self.learning_rate = SFT_LORA_LEARNING_RATE if self.lora.enabled else SFT_FULL_FINETUNE_LEARNING_RATE
-        elif not self.lora.enabled:
+        elif self.learning_rate == "auto" and not self.lora.enabled:
             self.learning_rate = RL_FULL_FINETUNE_LEARNING_RATE
-        else:
-            if "max_staleness" not in self.model_fields_set:
-                self.max_staleness = AUTO_RATE_STALENESS
-            if "betas" not in self.optimizer.model_fields_set:
-                self.optimizer = self.optimizer.model_copy(update={"betas": list(AUTO_RATE_BETAS)})
+
+        sets_itself = self.learning_rate == "auto"
+        if "max_staleness" not in self.model_fields_set:
+            self.max_staleness = AUTO_RATE_STALENESS if sets_itself else STATED_RATE_STALENESS
+        if sets_itself and "betas" not in self.optimizer.model_fields_set:
+            self.optimizer = self.optimizer.model_copy(update={"betas": list(AUTO_RATE_BETAS)})
 
 
 def _check_whole_groups(batch_size: int, group_size: int) -> None:

@@ -8,7 +8,7 @@ import pytest
 from orchestrator.algorithm.advantages import max_rl
 from orchestrator.rollouts.extra import needs_extra_rollouts, with_extra_rollouts
 from support.batches import group_of
-from support.instant import orchestrate
+from support.instant import END, orchestrate
 from support.runs import env
 
 GROUP_SIZE = 3
@@ -89,3 +89,13 @@ async def test_by_default_a_run_extends_its_failed_groups_and_counts_them_withou
                 rescued += 1
                 assert max(each["advantage"] for each in group) == pytest.approx(12 / sum(rewards) - 1, rel=1e-4)
     assert rescued
+
+
+@pytest.mark.parametrize(("extra_rollouts", "verdict"), [(0, "too_hard"), (12, "learnable")])
+async def test_the_baseline_allows_for_extra_rollouts_where_successes_are_rare(tiny, tmp_path, extra_rollouts, verdict):
+    def reply(body):  # it is right 3% of the time, so 12% of groups of 4 vary, and 39% of groups of 16
+        return [ord("9" if body["seed"] % 33 == 0 else "0") - ord("!"), END]
+
+    settings = {"env": [env("digits")], "extra_rollouts": extra_rollouts, "eval": None, "max_steps": 1}
+    result = await orchestrate(tmp_path, tiny(), reply, **settings)
+    assert f"verdict: {verdict}" in result.said

@@ -9,6 +9,7 @@ from orchestrator.metrics.batch_metrics import groups_by_env
 from orchestrator.metrics.health import symptoms
 from orchestrator.metrics.health.collapse import Collapse, find_collapse, has_recovered
 from orchestrator.metrics.health.env_history import RECENT_GROUPS, EnvHistory
+from orchestrator.metrics.health.lost_answers import lost_answers
 from orchestrator.metrics.health.no_signal import explain_no_signal
 from orchestrator.metrics.verdict import TOO_EASY_ABOVE, normalised_reward
 from orchestrator.worker.protocol import Failure
@@ -102,11 +103,15 @@ class HealthMonitor:
         if self._is_new("solved"):
             self._reporter.stage(f"solved by step {step}: rewards are so high that more steps will teach little", step)
 
-    def say_lasting_collapses(self, step: int) -> None:
-        """Repeats at the run's end each collapse that it has not recovered from."""
-        for env, collapse in self._collapses.items():
-            text = f'the run ends with the model collapsed on "{env}". {collapse.description}'
-            self._reporter.write("warning", text, step=step)
+    def say_lasting_trouble(self, step: int) -> None:
+        """Names at the run's end each collapse that it has not recovered from, and any answer that it has lost."""
+        for env, history in self._histories.items():
+            if env in self._collapses:
+                text = f'the run ends with the model collapsed on "{env}". {self._collapses[env].description}'
+            else:
+                text = lost_answers(history)
+            if text:
+                self._reporter.write("warning", text, step=step)
 
     def diagnosis(self) -> str:
         """Says for each environment why its latest batches had no signal."""

@@ -50,7 +50,7 @@ def _cause_in_training(history: EnvHistory, flat: list[Group], collapse: Collaps
         return (
             f"Training has raised the reward from {start.mean:.2f} to {now.mean:.2f}, and the model now scores the "
             f"same on every try of an example. {commonest} "
-            "To go further, raise sampling.temperature or rollouts_per_example."
+            "To go further, raise sampling.temperature or extra_rollouts."
         )
     return (
         f"The training is to blame, not the task. {at_start} Now none does, and the reward has gone from "

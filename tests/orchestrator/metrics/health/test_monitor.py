@@ -28,6 +28,7 @@ def test_a_run_that_learns_gets_no_warning(labels, first, last, shape, tmp_path)
     for step in range(steps):
         chance = min(first + (last - first) * 2 * step / steps, last)
         run.train(right_with(chance, labels), mismatch_kl=0.2 if step > 2 else 0.01)
+    run.monitor.say_lasting_trouble(run.step)
     assert (run.warnings, run.step) == ([], steps)
 
 
@@ -101,14 +102,26 @@ def test_a_stop_after_a_collapse_blames_the_training_and_not_the_task(tmp_path):
     assert "verdict" not in diagnosis
 
 
+def test_a_label_that_the_model_never_gives_is_named_at_the_end(tmp_path):
+    def mistakes_cinema_for_search(rng, answer, count):
+        return right_with(0.9)(rng, answer, count) if answer != "cinema" else ["search"] * count
+
+    run = ScriptedRun(tmp_path, right_with(0.3))
+    run.train(mistakes_cinema_for_search, 20)
+    assert run.warnings == []  # a label may come back, so nothing is said during the run
+    run.monitor.say_lasting_trouble(run.step)
+    (warning,) = run.warnings
+    assert "fails whenever the answer is 'cinema'. " in warning
+
+
 def test_a_collapse_is_repeated_at_the_end_unless_the_model_has_recovered(tmp_path):
     run = ScriptedRun(tmp_path, right_with(0.3), 128, 8)
     run.train(right_with(0.3), 3)
     run.train(only("music"), 4)
-    run.monitor.say_lasting_collapses(run.step)
+    run.monitor.say_lasting_trouble(run.step)
     assert "the run ends with the model collapsed" in run.warnings[1]
     run.train(right_with(0.7), 8)
-    run.monitor.say_lasting_collapses(run.step)
+    run.monitor.say_lasting_trouble(run.step)
     assert (len(run.warnings), "has recovered" in run.notes[0]) == (2, True)
 
 
