@@ -71,6 +71,7 @@ async def test_a_solved_task_ends_well(tiny, tmp_path):
     result = await orchestrate(tmp_path, tiny(), env=[env("digits", always=1.0)], max_steps=100, max_flat_steps=3)
     assert (result.status, (result.folder / "final").exists()) == (0, True)
     assert "solved" in result.said
+    assert all(row["time/trainer_waited"] <= row["time/step"] for row in result.rows("metrics.jsonl"))
 
 
 async def test_a_baseline_comes_by_default_and_ends_a_run_whose_reward_always_raises(tiny, tmp_path):

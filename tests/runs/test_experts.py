@@ -43,6 +43,7 @@ def test_it_trains_on_the_embedded_engine_and_routers_stay(kind, lora, tiny, tmp
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.tier(3)
 def test_stock_vllm_on_a_cpu_takes_all_weights_but_the_routed_experts(kind, tiny, tmp_path, on_vllm):
     said, changed = train(tmp_path, tiny(kind), False, inference=on_vllm)
     assert "so they are frozen" in said
@@ -57,6 +58,7 @@ def test_adapters_are_refused_there(tiny, tmp_path, on_vllm):
 
 @pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.tier(3)
 def test_vllm_applies_every_name_once_its_cpu_kernel_is_mended(kind, lora, tiny, tmp_path, on_vllm, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
     args = ["--worker-extension-cls", "support.cpu_experts.Extension"]

@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 
+import pytest
+
 from support.live import Live
 from support.runs import COMMAND, WITHOUT_GPU, assert_vllm_sampled, env, rl, rows, write_config
 
@@ -53,6 +55,7 @@ def test_a_crash_that_returns_ends_the_run_with_its_traceback(tiny, tmp_path):
     assert first.read_bytes() == second.read_bytes()
 
 
+@pytest.mark.tier(3)
 def test_real_vllm_is_restarted_without_a_lost_step_and_outlives_a_rollback(tiny, tmp_path, on_vllm):
     settings = {"max_steps": 10**6, "checkpoints": {"interval": 6}, "inference": on_vllm}
     with Live(tmp_path, write_config(tmp_path, tiny(), learning_rate=1e-3, **settings), deadline=500).start(

@@ -27,6 +27,7 @@ def turns(path):
 
 
 @pytest.mark.parametrize("settings", [{"learning_rate": 1e-3}, FULL], ids=["lora", "full"])
+@pytest.mark.tier(3)
 def test_two_ranks_and_two_replicas_agree_while_one_is_lost_and_returns(settings, tiny, tmp_path):
     spread = {"trainer": {"ranks": 2}, "inference": {"replicas": 2}, "max_steps": 10**6, "max_flat_steps": 0}
     with Live(tmp_path, write_config(tmp_path, tiny(), **settings, **spread)).start(fresh="inference.embedded") as live:

@@ -179,7 +179,7 @@ class InstantTrainer:
             if isinstance(batch, Finish):
                 break
             step = batch.step
-            await steps.send(encode(StepDone(self._publish(step), {"entropy": 1.0})))
+            await steps.send(encode(StepDone(self._publish(step), {"entropy": 1.0, "time/trainer_waited": 1e3})))
             if batch.checkpoint:
                 await self._save(step, steps)
                 saved_step = step

@@ -3,7 +3,8 @@
 1. The default: what one process can test, and whole runs of GRPO and SFT.
 2. `tests/runs`, `tests/rehearsals`, and whatever needs several ranks, real vLLM or another verifiers.
    `.ci/run` adds these.
-3. `tests/system`: Slurm, Kubernetes, network namespaces, chaos and the tutorial. `scripts/system_tests` runs these.
+3. `tests/system`: Slurm, Kubernetes, network namespaces, chaos and the tutorial, and the slowest tests elsewhere.
+   `scripts/system_tests` runs these.
 
 `@pytest.mark.tier(N)` overrides the tier that a test's folder gives it.
 """

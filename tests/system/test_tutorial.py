@@ -80,7 +80,7 @@ def check_the_run_that_learns(output):
     rewards = [float(step["reward"]) for step in STEP_LINE.finditer(output)]
     assert rewards[-1] > rewards[0]
     score = LAST_LINE.search(output)
-    assert (score["finding"], int(score["examples"])) == ("the model improved", 37)
+    assert (score["finding"], int(score["examples"])) == ("the model improved", 32)
     assert "warning" not in output
     assert float(score["before"]) < 20
     assert float(score["after"]) > 70

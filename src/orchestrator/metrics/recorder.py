@@ -62,6 +62,9 @@ class StepRecorder:
             **sent.metrics,
             **done.metrics,
         }
+        if trainer_waited := metrics.get("time/trainer_waited"):
+            # For its first batch the trainer has also waited through the baseline, which is no part of the step.
+            metrics["time/trainer_waited"] = min(trainer_waited, self._writer.step_seconds(now))
         self._idle_seconds = 0.0
         row = self._writer.write_step(sent.batch.step, now, metrics, sent.batch.groups)
         self.health.note_step(row)

@@ -1,5 +1,5 @@
 import math
-from itertools import product
+from itertools import count, product
 from statistics import fmean
 
 import numpy as np
@@ -93,8 +93,10 @@ async def test_by_default_a_run_extends_its_failed_groups_and_counts_them_withou
 
 @pytest.mark.parametrize(("extra_rollouts", "verdict"), [(0, "too_hard"), (12, "learnable")])
 async def test_the_baseline_allows_for_extra_rollouts_where_successes_are_rare(tiny, tmp_path, extra_rollouts, verdict):
-    def reply(body):  # it is right 3% of the time, so 12% of groups of 4 vary, and 39% of groups of 16
-        return [ord("9" if body["seed"] % 33 == 0 else "0") - ord("!"), END]
+    requests = count(1)
+
+    def reply(body):  # every 33rd is right: 3 in 32 groups of 4, and 15 in 32 groups of 16
+        return [ord("9" if next(requests) % 33 == 0 else "0") - ord("!"), END]
 
     settings = {"env": [env("digits")], "extra_rollouts": extra_rollouts, "eval": None, "max_steps": 1}
     result = await orchestrate(tmp_path, tiny(), reply, **settings)
