@@ -1,6 +1,7 @@
 """An arm is one way to train a task. This module trains one, through the framework's real command."""
 
 import json
+import shutil
 import sys
 import tempfile
 from itertools import accumulate
@@ -14,6 +15,8 @@ from rl.models.hub import fetch_folder
 from rl_core.config import Config
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+TEACHERS = Path("outputs/bench-teachers")  # holds the larger model's final adapter for each task
 CURVE_POINTS = 4
 MAX_SEQ_LEN = 512
 TRL_MICRO_BATCH = 4  # rollouts. About 1,000 tokens suit a CPU best
@@ -26,7 +29,7 @@ ARMS = {name: PLAIN_GRPO | {"learning_rate": rate} for name, rate in FIXED_RATES
     "auto rate, small batches": {"batch_size": 32, "rollouts_per_example": 8},
     "auto rate, groups of 4": {"rollouts_per_example": 4},
     "defaults": {},
-    "defaults, 360M": {"model": "HuggingFaceTB/SmolLM2-360M-Instruct"},
+    "defaults, 360M": {"model": LARGER_MODEL},
 }
 
 
@@ -50,6 +53,8 @@ def measure_tercet(task_name, data_dir, settings, seed):
         evals = [json.loads(line) for line in (output_dir / "evals.jsonl").read_text().splitlines()]
         rewards = {record["step"]: record["reward"] for record in evals}
         rates = [row["learning_rate"] for row in rows]
+        if config["model"] == LARGER_MODEL:
+            shutil.copytree(output_dir / "final", TEACHERS / task_name, dirs_exist_ok=True)
         return {
             "curve": _curve(rows, rewards),
             "plain": _plain_reward(config["model"], output_dir / "final", task),

@@ -83,10 +83,16 @@ def _against_baseline(results, task, arm, best):
     if _gain(results, task, best) <= 0 or base_arm(arm) != base_arm(best):
         return ["", "", ""]
     token_share = _token_share(results, task, arm, best)
-    seconds = results.cost_to_reach(task, arm, _target(results, task, best)[1], "seconds")
-    all_seconds = results.mean_curve(task, arm, "seconds")[0][-1]
     return [
         f"{_gain(results, task, arm) / _gain(results, task, best):.0%}",
         "not reached" if token_share is None else f"{token_share:.2f}",
-        f"over {all_seconds:.0f}" if seconds is None else f"{seconds:.0f}",
+        _seconds_to_reach(results, task, arm, _target(results, task, best)[1]),
     ]
+
+
+def _seconds_to_reach(results, task, arm, reward):
+    if not results.runs_for_axis(task, arm, "seconds"):
+        return ""
+    seconds = results.cost_to_reach(task, arm, reward, "seconds")
+    all_seconds = results.mean_curve(task, arm, "seconds")[0][-1]
+    return f"over {all_seconds:.0f}" if seconds is None else f"{seconds:.0f}"

@@ -1,6 +1,7 @@
 """The results are a file with one JSON row for each run, so that a measurement can stop and go on later."""
 
 import json
+import re
 from pathlib import Path
 from statistics import fmean
 
@@ -17,12 +18,17 @@ class Results:
         self.rows = [json.loads(line) for line in self._file.read_text().splitlines()] if self._file.exists() else []
 
     def add(self, row):
+        row = row | {"cpu": _this_cpu()}
         self.rows.append(row)
         with self._file.open("a") as file:
             print(json.dumps(row), file=file)
 
     def runs(self, task, arm):
         return [row for row in self.rows if (row["task"], row["arm"]) == (task, arm)]
+
+    def runs_for_axis(self, task, arm, axis):
+        """Tokens compare between CPUs, but seconds do not. So those come only from the CPU of the newest run."""
+        return [run for run in self.runs(task, arm) if axis == "tokens" or run["cpu"] == self.rows[-1]["cpu"]]
 
     def has(self, task, arm, seed=0):
         return any(run["seed"] == seed for run in self.runs(task, arm))
@@ -45,9 +51,9 @@ class Results:
 
     def mean_curve(self, task, arm, axis):
         """Returns the "tokens" or the "seconds" of each point, and its reward. Both are means over the seeds."""
-        curves = [run["curve"] for run in self.runs(task, arm)]
+        curves = [run["curve"] for run in self.runs_for_axis(task, arm, axis)]
         points = [(0, self.base_reward(task, arm))]
-        for number in range(max(map(len, curves))):
+        for number in range(max(map(len, curves), default=0)):
             # A run that has stopped early stays at its last point.
             of_each_seed = [curve[min(number, len(curve) - 1)] for curve in curves]
             points.append([fmean(point[key] for point in of_each_seed) for key in (axis, "reward")])
@@ -71,3 +77,8 @@ class Results:
 
 def base_arm(arm):
     return "base, 360M" if arm.endswith("360M") else "base"
+
+
+def _this_cpu():
+    fields = dict(re.findall(r"^(model name|cpu family)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    return f"{fields.get('model name')}, family {fields.get('cpu family')}"
