@@ -31,6 +31,7 @@ class Deployment:
     experts: bool
     recurrent: bool
     eager: bool = False  # without compilation and CUDA graphs
+    scores: bool = False  # whether it is asked for the logprobs of given tokens
 
 
 class AdapterServing:
@@ -49,6 +50,9 @@ class AdapterServing:
         }
         if deployment.experts:  # otherwise vLLM would set aside an adapter for every expert
             flags["--lora-target-modules"] = VLLM_LORA_TARGETS_BESIDE_EXPERTS
+        elif deployment.scores and not deployment.gpus:
+            # By default vLLM has an empty adapter on the head too, and the CPU build crashes in it on prompt_logprobs.
+            flags["--lora-target-modules"] = tuple(self._config.lora.target_modules or VLLM_LORA_TARGETS_BESIDE_EXPERTS)
         return flags
 
     def cpu_flags(self) -> Flags:

@@ -1,8 +1,9 @@
 """This program sets up the orchestrator of an RL run, and then hands over to the loop in `loop.py`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from orchestrator.algorithm.assign import AssignAdvantages, load_advantage
+from orchestrator.algorithm.algorithms import Algorithms
+from orchestrator.algorithm.sources import RolloutSources
 from orchestrator.checkpoints import RlCheckpointer
 from orchestrator.envs.pool import EnvPool
 from orchestrator.evals.baseline import run_baseline
@@ -43,7 +44,7 @@ class RolloutParts:
     environments: EnvPool
     sampler: Sampler
     eval_sampling: Sampling
-    assign_advantages: AssignAdvantages
+    sources: RolloutSources
 
 
 async def train(startup: Startup, trainer: TrainerClient) -> None:
@@ -55,7 +56,7 @@ async def train(startup: Startup, trainer: TrainerClient) -> None:
     changed_envs = record_fingerprints(parts.environments, startup.launch, startup.reporter)
     is_resumed = startup.launch.step > 0
     if not is_resumed:
-        await run_baseline(startup.config, parts.environments, parts.sampler, evaluator)
+        await run_baseline(startup.config, with_rewards(parts), parts.sampler, evaluator)
     loop = build_loop(startup, trainer, parts, build_evals(startup, parts, evaluator), wandb)
     if is_resumed:
         await loop.checkpoints.restore(changed_envs)
@@ -73,6 +74,13 @@ async def dry_run(startup: Startup, trainer: TrainerClient) -> None:
     await trainer.finish_without_training()
 
 
+def with_rewards(parts: RolloutParts) -> EnvPool:
+    """Leaves out the environments that need no reward, since a baseline says only whether rewards would teach."""
+    without_reward = parts.sources.algorithms.envs_without_reward
+    training = [env for env in parts.environments.training if env.label not in without_reward]
+    return replace(parts.environments, training=training)
+
+
 def load_chat_template(startup: Startup) -> ChatTemplate:
     chat = startup.load_chat_template()
     if startup.config.sampling.enable_thinking is not None and not chat.has_thinking_switch:
@@ -88,12 +96,14 @@ async def start_rollouts(startup: Startup, trainer: TrainerClient, chat: ChatTem
     environments = await startup.start_environments(config.env)
     ready = await load_first_version(router, trainer, chat, startup.reporter)
 
-    # The loss declares its advantage. Only the trainer can import the loss, so the name comes in its message.
-    advantage_name = config.advantage.name or ready.advantage
-    assign_advantages = load_advantage(advantage_name, config.advantage.args, launch, startup.reporter)
+    sampler = startup.new_sampler(router, chat)
+    algorithms = Algorithms(config, ready.losses, launch, startup.reporter)
+    sources = await RolloutSources.connect(algorithms, sampler, config, launch, startup.stack)
+    for environment in environments.training:
+        environment.with_info = bool(algorithms.of(environment.label).annotator)
     startup.reporter.stage(f"a batch is {config.describe_batch()}")
     eval_sampling = choose_eval_sampling(config, launch.model_dir, chat.has_reasoning, history.evals(launch.folder))
-    return RolloutParts(environments, startup.new_sampler(router, chat), eval_sampling, assign_advantages)
+    return RolloutParts(environments, sampler, eval_sampling, sources)
 
 
 async def load_first_version(router: Router, trainer: TrainerClient, chat: ChatTemplate, reporter: Reporter) -> Ready:
@@ -166,7 +176,7 @@ def build_loop(
     groups = GroupCollector(
         config,
         parts.environments.training,
-        parts.sampler,
+        parts.sources,
         writer.elapsed,
         startup.reporter,
         use_cohorts=is_deterministic(config, launch),
@@ -174,19 +184,20 @@ def build_loop(
     return RlLoop(
         schedule=Schedule(config.groups_per_batch, config.max_steps, config.max_staleness, launch.step),
         groups=groups,
-        assign_advantages=parts.assign_advantages,
+        algorithms=parts.sources.algorithms,
         trainer=trainer,
         router=parts.sampler.router,
         evals=evals,
-        checkpoints=RlCheckpointer(config, launch, groups, evals),
-        recorder=build_recorder(startup, parts.environments, writer),
+        checkpoints=RlCheckpointer(config, launch, groups, parts.sources.algorithms, evals),
+        recorder=build_recorder(startup, parts, writer),
         reporter=startup.reporter,
     )
 
 
-def build_recorder(startup: Startup, environments: EnvPool, writer: MetricsWriter) -> StepRecorder:
+def build_recorder(startup: Startup, parts: RolloutParts, writer: MetricsWriter) -> StepRecorder:
     config = startup.config
-    health = start_monitor(config, environments.training, startup.launch.folder, startup.reporter)
+    without_reward = parts.sources.algorithms.envs_without_reward
+    health = start_monitor(config, parts.environments.training, startup.launch.folder, startup.reporter, without_reward)
     filters_examples = bool(config.buffer and config.buffer.filters)
     return StepRecorder(startup.launch.folder, writer, health, filters_examples)
 

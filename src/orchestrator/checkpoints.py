@@ -9,10 +9,12 @@ from collections.abc import Collection
 
 import msgspec
 
+from orchestrator.algorithm.algorithms import Algorithms
 from orchestrator.evals.periodic import PeriodicEvals
 from orchestrator.rollouts.groups import DataPosition, GroupCollector
 from orchestrator.schedule import BATCHES_AHEAD
 from rl_core import files
+from rl_core.algorithm.state import State
 from rl_core.config import Config
 from rl_core.launch import Launch
 from rl_core.messages import Batch, Weights
@@ -68,16 +70,20 @@ class OrchestratorState(msgspec.Struct):
 
     position: DataPosition
     unevaluated: list[int]  # earlier versions whose evals had not ended. Their weights are under unevaluated/
+    advantage_states: dict[str, State] = {}  # by the algorithm's label
 
 
 class RlCheckpointer(Checkpointer):
-    """Also saves where the data stood when a step's batch left, and the versions whose evals are still pending."""
+    """Also saves the data's position and the advantages' states as a batch left, and the unevaluated versions."""
 
-    def __init__(self, config: Config, launch: Launch, groups: GroupCollector, evals: PeriodicEvals) -> None:
+    def __init__(
+        self, config: Config, launch: Launch, groups: GroupCollector, algorithms: Algorithms, evals: PeriodicEvals
+    ) -> None:
         super().__init__(config, launch)
+        self._algorithms = algorithms
         self._groups = groups
         self._evals = evals
-        self._positions: dict[int, DataPosition] = {}  # for each step at which the trainer could still stop
+        self._states: dict[int, OrchestratorState] = {}  # for each step at which the trainer could still stop
 
     async def restore(self, changed_envs: Collection[str]) -> None:
         """Restores the data's position, and runs the evals that were pending.
@@ -87,6 +93,7 @@ class RlCheckpointer(Checkpointer):
         checkpoint = self._folder.checkpoint(self._launch.step)
         state = msgspec.json.decode((checkpoint / checkpoints.STATE).read_bytes(), type=OrchestratorState)
         self._groups.restore(state.position, changed_envs)
+        self._algorithms.restore(state.advantage_states)
         for version in state.unevaluated:
             (source,) = (checkpoint / UNEVALUATED).glob(f"policy-{version}-*")
             await asyncio.to_thread(checkpoints.copy_weights, source, self._folder.weights / source.name)
@@ -96,16 +103,16 @@ class RlCheckpointer(Checkpointer):
         super().plan_checkpoint(batch)
         if self._evals.due_plans(batch.step):  # an evaluated step may turn out the best
             batch.checkpoint = True
-        self._positions[batch.step] = self._groups.position()
+        self._states[batch.step] = OrchestratorState(self._groups.position(), [], self._algorithms.states())
         # When this batch leaves, the trainer has finished the step BATCHES_AHEAD before it, and may be saving that.
         # One more step is kept as a margin.
         oldest_needed = batch.step - BATCHES_AHEAD - 1
-        self._positions.pop(oldest_needed - 1, None)
+        self._states.pop(oldest_needed - 1, None)
 
     async def commit(self, step: int, also_keep: Collection[int] = ()) -> None:
         partial = files.partial(self._folder.checkpoint(step))
         unevaluated = [weights for weights in self._evals.pending.values() if weights.version < step]
-        state = OrchestratorState(self._positions[step], [weights.version for weights in unevaluated])
+        state = msgspec.structs.replace(self._states[step], unevaluated=[weights.version for weights in unevaluated])
         (partial / checkpoints.STATE).write_bytes(msgspec.json.encode(state))
         with self._evals.keeping_on_disk(unevaluated):
             for weights in unevaluated:

@@ -15,7 +15,7 @@ from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from orchestrator.algorithm.assign import AssignAdvantages
+from orchestrator.algorithm.algorithms import Algorithms
 from orchestrator.checkpoints import RlCheckpointer
 from orchestrator.evals.periodic import PeriodicEvals
 from orchestrator.generation.router import Router
@@ -39,8 +39,8 @@ class RlLoop:
     """Keeps the inference servers and the trainer busy, within the bound on staleness."""
 
     schedule: Schedule  # decides which groups may start, and which make the next batch
-    groups: GroupCollector  # draws examples, and runs and scores their rollouts
-    assign_advantages: AssignAdvantages
+    groups: GroupCollector  # draws examples, and runs, scores and annotates their rollouts
+    algorithms: Algorithms
     trainer: TrainerClient
     router: Router  # reaches the inference servers
     evals: PeriodicEvals
@@ -59,7 +59,7 @@ class RlLoop:
         while weights.version < self.schedule.last_step:
             # Send full batches, while the trainer has fewer than two.
             while batch := self.schedule.take_batch(weights.version):
-                self.assign_advantages(batch.groups)
+                self.algorithms.assign_advantages(batch.groups)
                 await self._send_to_trainer(batch)
                 if self._should_stop_early():
                     self.schedule.end()

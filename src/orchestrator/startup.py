@@ -1,7 +1,7 @@
 """This module holds the set-up that the orchestrator's three programs share: RL, SFT and `rl eval`."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
@@ -46,7 +46,7 @@ class Startup:
         await self.stack.enter_async_context(router.connected(self.launch.server_finder()))
         return router
 
-    async def start_environments(self, training: list[Env]) -> EnvPool:
+    async def start_environments(self, training: Sequence[Env]) -> EnvPool:
         """Starts a worker for each of these environments and for the evaluated ones, and waits until all are loaded."""
         return await self.stack.enter_async_context(start_workers(self.config, training, self.launch, self.reporter))
 

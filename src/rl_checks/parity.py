@@ -46,7 +46,7 @@ def never_waits_for_gpu(testbed: Testbed) -> CheckResult:
     model, adapter = testbed.tiny_model("olmo3")
     policy = start_policy(model, adapter, testbed.device, testbed.dtype)
     sequences = []
-    for rollout in TrainBatch.of(random_trees(1)).groups[0]:
+    for rollout in TrainBatch.of(random_trees(1)).groups[0].rollouts:
         sequences += to_sequences(rollout)
     with policy.sharding.passes():
         for mode in ("default", "error"):  # the first pass may compile

@@ -22,8 +22,8 @@ from rl_core.config import Config
 from rl_core.messages import Batch, Group, Rollout, TrainBatch, Turn
 from trainer.batching.flops import matmul_rate
 from trainer.gradient import accumulate_gradient
-from trainer.optimizer import AdamW
-from trainer.token_batch import TokenBatch
+from trainer.optimizers.updater import Updater
+from trainer.tokens.batch import TokenBatch
 
 AIMS = {"Qwen3-0.6B": 27_000, "Qwen3-4B": 9_400}  # tokens a second on an H100
 LORA_RANK = 16
@@ -137,12 +137,12 @@ def _time_training(testbed: Testbed, name: str, shape: _BatchShape, share_prefix
 
     policy = start_policy(folder, None, testbed.device, testbed.dtype, sizes.recomputed_blocks, config.lora)
     policy.share_prefixes = share_prefixes
-    optimizer = AdamW(policy.trained().values(), config.optimizer)
+    optimizer = Updater(policy.trained(), config.optimizer)
     peak_rate = matmul_rate(policy.device, policy.dtype)
 
     def step() -> TokenBatch:
         tokens = TokenBatch.of(batch)
-        accumulate_gradient(policy, batch, tokens, GRPO, config.sampling, sizes.micro_batch_tokens)
+        accumulate_gradient(policy, batch, tokens, [GRPO], config.sampling, sizes.micro_batch_tokens)
         optimizer.update(learning_rate=1e-5)
         return tokens
 

@@ -16,7 +16,7 @@ from trainer.losses.objective import Objective
 from trainer.model.fast_paths import enable_fast_paths
 from trainer.model.policy import Policy
 from trainer.model.sharding import ShardingOptions
-from trainer.token_batch import TokenBatch
+from trainer.tokens.batch import TokenBatch
 
 
 def objective(function: Callable[..., Any] = grpo, max_tokens: int = 16, **settings: Any) -> Objective:
@@ -53,7 +53,7 @@ def gradient(
     policy.zero_grad()
     train_batch = TrainBatch.of(batch)
     tokens = TokenBatch.of(train_batch)
-    accumulate_gradient(policy, train_batch, tokens, loss, Sampling(**sampling), budget)
+    accumulate_gradient(policy, train_batch, tokens, [loss], Sampling(**sampling), budget)
     return gradient_of(policy), tokens
 
 

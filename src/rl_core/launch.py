@@ -7,11 +7,14 @@ from typing import Literal
 import msgspec
 
 from rl_core import files
+from rl_core.config import Config, Lora
 from rl_core.errors import InputError
 from rl_core.network.heartbeat import HeartbeatReader, MachineStatus
 from rl_core.run.checkpoints import BaseIdentity
 from rl_core.run.folder import RunFolder
 from rl_core.sizes import Dtype, Sizes
+
+TEACHER = "teacher"  # the name of its service
 
 
 class EvalTask(msgspec.Struct, frozen=True):
@@ -21,6 +24,19 @@ class EvalTask(msgspec.Struct, frozen=True):
     adapter: str = ""  # a folder under weights/
     endpoint: str = ""  # an OpenAI-compatible URL, which takes the place of the inference server
     api_key_var: str = ""  # the variable that holds the endpoint's key
+
+
+class TeacherLaunch(msgspec.Struct, frozen=True):
+    """Describes the server that the run starts for its teacher."""
+
+    model_dir: str
+    max_seq_len: int
+    device: str
+    dtype: Dtype
+    sizes: Sizes
+    adapter_dir: str = ""  # if the teacher is an adapter on that model
+    rank: int = 1  # of that adapter
+    adapted_layers: list[str] = []  # the last parts of their names
 
 
 class Launch(msgspec.Struct):
@@ -42,6 +58,7 @@ class Launch(msgspec.Struct):
     restarted: bool = False  # whether this start follows a failure, and not the user's command
     attempt: str = ""  # a random id, which is new whenever the trainer and the orchestrator start
     eval_task: EvalTask = EvalTask()
+    teacher: TeacherLaunch | None = None
     # A run that spans machines also has these:
     machine: str = ""  # this machine's name, which is empty for the orchestrator's
     channels: dict[str, str] = {}  # the orchestrator's TCP addresses
@@ -55,6 +72,31 @@ class Launch(msgspec.Struct):
     @property
     def file(self) -> Path:
         return Path(self.socket_dir, "launch.json")
+
+    @property
+    def teacher_dir(self) -> Path:
+        """The private folder of the teacher's server."""
+        return Path(self.socket_dir, "for-teacher")
+
+    @property
+    def teacher_address(self) -> str:
+        return str(Path(self.socket_dir, TEACHER))
+
+    def as_teacher(self, config: Config) -> tuple[Config, "Launch"]:
+        """Returns the config and the launch with which an inference engine serves the teacher instead of the policy."""
+        teacher = self.teacher
+        assert teacher
+        launch = msgspec.structs.replace(
+            self,
+            model_dir=teacher.model_dir,
+            socket_dir=str(self.teacher_dir),
+            servers={TEACHER: self.teacher_address},
+            inference_device=teacher.device,
+            dtype=teacher.dtype,
+            sizes=teacher.sizes,
+        )
+        lora = Lora(r=teacher.rank, target_modules=teacher.adapted_layers or None)
+        return config.as_teacher(TEACHER, teacher.max_seq_len, lora), launch
 
     @property
     def spans_machines(self) -> bool:

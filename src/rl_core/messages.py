@@ -24,7 +24,15 @@ Metrics = dict[str, int | float | None]
 # The domain, as the orchestrator and an advantage function see it.
 
 
-class Turn(Struct):
+class EnvironmentSpan(Struct, array_like=True):
+    """Marks the tokens of a prompt that are the body of a message which the environment wrote."""
+
+    start: int
+    end: int
+    from_tool: bool  # otherwise the environment spoke as the user
+
+
+class Turn(Struct, omit_defaults=True):
     """Holds one request to the inference server, and its reply."""
 
     prompt_ids: list[int]
@@ -32,6 +40,10 @@ class Turn(Struct):
     logprobs: list[float]  # the sampler's, one for each sampled id
     finish_reason: Literal["stop", "length"]
     version: int  # that it began with. In a full fine-tune, newer weights may take over in the middle of a turn
+    reward: float | None = None  # that the environment gave this turn alone
+    advantages: list[float] = []  # one for each sampled id. It is empty if they all have the rollout's
+    values: dict[str, list[float]] = {}  # from an algorithm's `annotate`. Each has one number for each sampled id
+    environment_spans: list[EnvironmentSpan] = []  # that are new in this turn. Only if the algorithm trains on them
 
 
 class Rollout(Struct):
@@ -41,13 +53,19 @@ class Rollout(Struct):
     reward: float
     reward_parts: dict[str, float] = {}  # by reward function, before weighting
     truncated: bool = False
-    advantage: float = 0.0
+    advantage: float = 0.0  # if its turns have advantages of their own, this is their mean over the tokens
     parsed: bool = True  # whether the environment's parser found an answer
     prompt: list[ChatMessage] = []
     completion: list[ChatMessage] = []
     tools: list[dict[str, Any]] = []  # that its first turn was offered
     error: str = ""  # why it, or one of its reward functions, took the worst score
     extra: bool = False  # whether it was sampled only because its group's first round had found nothing
+    feedback: str = ""  # what the environment has to say about it, beyond its reward
+    by_teacher: bool = False  # whether the teacher wrote its replies. Their logprobs are then placeholders
+
+    @property
+    def has_advantage(self) -> bool:
+        return self.advantage != 0 or any(any(turn.advantages) for turn in self.turns)
 
     @property
     def sampled_tokens(self) -> int:
@@ -77,6 +95,13 @@ class Group(Struct):
     answer: str = ""  # the example's, for people to read
     missing: int = 0  # rollouts that an outage has taken
     reward_range: tuple[float, float] = (0.0, 1.0)  # of this example
+    info: dict[str, Any] = {}  # the example's, for an algorithm that has `annotate`. "answer" is the whole answer
+    algorithm: int = 0  # which of the config's algorithms trains it
+    always_teaches: bool = False  # whether that algorithm learns from it even if all its advantages are 0
+
+    @property
+    def has_signal(self) -> bool:
+        return self.always_teaches or any(rollout.has_advantage for rollout in self.rollouts)
 
     @property
     def rewards(self) -> list[float]:
@@ -125,6 +150,25 @@ class TrainTurn(Struct, array_like=True):
     sampled_ids: list[int]
     logprobs: list[float]
     version: int
+    advantages: list[float] = []
+    values: dict[str, list[float]] = {}
+    environment_spans: list[EnvironmentSpan] = []
+
+    @classmethod
+    def of(cls, turn: Turn, history: list[int]) -> Self:
+        kept = common_prefix_length(history, turn.prompt_ids)
+        if turn.environment_spans:  # a rewritten history may happen to agree with their first tokens
+            kept = min(kept, turn.environment_spans[0].start)
+        return cls(
+            kept,
+            turn.prompt_ids[kept:],
+            turn.sampled_ids,
+            turn.logprobs,
+            turn.version,
+            turn.advantages,
+            turn.values,
+            turn.environment_spans,
+        )
 
 
 class TrainRollout(Struct, array_like=True):
@@ -134,39 +178,50 @@ class TrainRollout(Struct, array_like=True):
     reward: float
     advantage: float
     truncated: bool
+    by_teacher: bool = False
 
     @classmethod
     def of(cls, rollout: Rollout) -> Self:
         turns = []
         history: list[int] = []
         for turn in rollout.turns:
-            kept = common_prefix_length(history, turn.prompt_ids)
-            turns.append(TrainTurn(kept, turn.prompt_ids[kept:], turn.sampled_ids, turn.logprobs, turn.version))
+            turns.append(TrainTurn.of(turn, history))
             history = turn.prompt_ids + turn.sampled_ids
-        return cls(turns, rollout.reward, rollout.advantage, rollout.truncated)
+        return cls(turns, rollout.reward, rollout.advantage, rollout.truncated, rollout.by_teacher)
 
     @property
     def sampled_tokens(self) -> int:
         return sum(len(turn.sampled_ids) for turn in self.turns)
 
 
+class TrainGroup(Struct, array_like=True):
+    """Holds what the trainer needs of a group."""
+
+    rollouts: list[TrainRollout]
+    algorithm: int
+    has_signal: bool
+
+    @classmethod
+    def of(cls, group: Group) -> Self:
+        return cls([TrainRollout.of(rollout) for rollout in group.rollouts], group.algorithm, group.has_signal)
+
+
 class TrainBatch(Struct, tag=True):
     """Asks the trainer for one step."""
 
     step: int
-    groups: list[list[TrainRollout]]
+    groups: list[TrainGroup]
     checkpoint: bool = False
     validate: bool = False
 
     @classmethod
     def of(cls, batch: Batch) -> Self:
-        groups = [[TrainRollout.of(rollout) for rollout in group.rollouts] for group in batch.groups]
-        return cls(batch.step, groups, batch.checkpoint, batch.validate)
+        return cls(batch.step, [TrainGroup.of(group) for group in batch.groups], batch.checkpoint, batch.validate)
 
     @property
     def rollouts(self) -> list[TrainRollout]:
         """Lists the rollouts of all groups. The trainer refers to a rollout by its index in this list."""
-        return [rollout for group in self.groups for rollout in group]
+        return [rollout for group in self.groups for rollout in group.rollouts]
 
 
 # The other messages.
@@ -182,12 +237,19 @@ class Validation(Struct, tag=True):
         return cls([TrainRollout.of(rollout) for group in groups for rollout in group.rollouts])
 
 
+class LoadedLoss(Struct, frozen=True):
+    """Tells the orchestrator what a loss declares, so that it need not load one that may import torch."""
+
+    advantage: str = "grpo"
+    source: str = ""  # the text of its file, if it declares more for the orchestrator than an advantage's name
+
+
 class Ready(Struct, tag=True):
     """Says that the trainer has published its first version."""
 
     weights: Weights
     probe: Weights  # the same weights with a random change, for the weight-sync check
-    advantage: str = "grpo"  # that the loss declares. Only the trainer can import a loss, since that needs torch
+    losses: tuple[LoadedLoss, ...] = (LoadedLoss(),)  # one for each of the config's algorithms
 
 
 class ProbeSamples(Struct, tag=True):

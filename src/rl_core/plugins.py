@@ -1,5 +1,6 @@
-"""This module finds and loads a loss or an advantage by its name: built in, `file.py:function` or `module:function`.
+"""This module finds and loads a loss, an advantage or an optimizer by its name.
 
+That is a built-in name, `file.py:function` or `module:function`.
 Built-in functions are loaded from their source file just as a user's are.
 """
 
@@ -7,52 +8,30 @@ import inspect
 import sys
 import tokenize
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from rl_core.errors import InputError, suggest
 
-PluginKind = Literal["loss", "advantage"]
-Average = Literal["token", "rollout", "example", "constant"]
-Need = Literal["ref_logprobs", "entropy"]
+PluginKind = Literal["loss", "advantage", "optimizer"]
 
-
-class BuiltInPlugins(NamedTuple):
-    file: str  # relative to the folder that holds Tercet's packages
-    names: tuple[str, ...]
-
-
-BUILT_IN = {
-    "loss": BuiltInPlugins("trainer/losses/builtin.py", ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "dppo")),
-    "advantage": BuiltInPlugins(
-        "orchestrator/algorithm/advantages.py",
-        ("grpo", "max_rl", "mean", "leave_one_out", "batch_std", "length_penalty"),
-    ),
+CLIPPED_LOSSES = ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "dppo")
+ALGORITHMS = ("ipo", "sapo", "top_entropy", "adaptive_kl", "echo", "opd", "opsd", "sft", "judge")
+GROUP_ADVANTAGES = ("grpo", "max_rl", "mean", "leave_one_out", "batch_std", "length_penalty", "discounted")
+# The file of each built-in function, relative to the folder that holds Tercet's packages.
+BUILT_IN: dict[PluginKind, dict[str, str]] = {
+    "loss": dict.fromkeys(CLIPPED_LOSSES, "trainer/losses/builtin.py")
+    | {name: f"trainer/algorithms/{name}.py" for name in ALGORITHMS},
+    "advantage": dict.fromkeys((*GROUP_ADVANTAGES, "none"), "orchestrator/algorithm/advantages.py"),
+    "optimizer": dict.fromkeys(("adamw", "sgd", "muon"), "trainer/optimizers/builtin.py"),
 }
-
-
-@dataclass(frozen=True)
-class LossDeclaration:
-    """A declaration holds the arguments of a loss's `@loss` decorator."""
-
-    average: Average = "token"
-    advantage: str = "grpo"
-    needs: frozenset[Need] = frozenset()
-    zero_on_flat: bool = False
-
-
-def declared_by(function: Callable[..., Any]) -> LossDeclaration:
-    """Returns what a loss declares with `@loss`, or the defaults if it has no decorator."""
-    if isinstance(function, partial):
-        function = function.func
-    return getattr(function, "declared", LossDeclaration())
 
 
 @dataclass(frozen=True)
@@ -67,15 +46,15 @@ class PluginSource:
     @classmethod
     def find(cls, kind: PluginKind, name: str) -> Self:
         built_in = BUILT_IN[kind]
-        if name in built_in.names:
-            return cls(kind, Path(__file__).parents[1] / built_in.file, name)
+        if name in built_in:
+            return cls(kind, Path(__file__).parents[1] / built_in[name], name)
 
         location, _, function = name.rpartition(":")
         if not location or not function.isidentifier():
             if name.endswith(".py"):
                 hint = f'Name the function too, as in "{name}:my_{kind}".'
             else:
-                hint = suggest(name, built_in.names)
+                hint = suggest(name, built_in)
             raise InputError(f'{kind} "{name}" is not built in, nor "file.py:function" or "module:function". {hint}')
 
         if location.endswith(".py") or "/" in location:
@@ -120,11 +99,16 @@ class PluginSource:
         return function
 
 
-def bind(kind: PluginKind, function: Callable[..., Any], args: dict[str, Any]) -> Callable[..., Any]:
-    """Returns the function with the config's args filled in, after checking them against its signature."""
+def bind(
+    kind: PluginKind, function: Callable[..., Any], args: dict[str, Any], inputs: Sequence[str]
+) -> Callable[..., Any]:
+    """Returns the function with the config's args filled in, after checking them against its signature.
+
+    `inputs` names what Tercet itself will pass first. It also fills an advantage's parameter named `state`.
+    """
     signature = inspect.signature(function)
     function_name = getattr(function, "__name__", kind)
-    parameters = list(signature.parameters.values())[1:]  # the first one takes the batch or the groups
+    parameters = list(signature.parameters.values())[len(inputs) :]
     named = {parameter.name: parameter for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD}
     takes_any_keyword = len(named) < len(parameters)
 
@@ -133,11 +117,13 @@ def bind(kind: PluginKind, function: Callable[..., Any], args: dict[str, Any]) -
             _check_type(kind, function, named[name], value)
         elif not takes_any_keyword:
             raise InputError(f'{kind}.args: {function_name} has no argument "{name}". {suggest(name, named)}')
+    takes_state = inputs == ("groups",) and "state" in named
+    state: dict[str, Any] = {"state": {}} if takes_state else {}
     try:
-        signature.bind(None, **args)
+        signature.bind(*inputs, **(state | args))
     except TypeError as error:
-        first = "a LossBatch" if kind == "loss" else "the groups"
-        raise InputError(f"{kind}.args: {function_name} is called with {first} and these args, but: {error}.") from None
+        given = ", ".join(inputs)
+        raise InputError(f"{kind}.args: {function_name} is called with {given} and these args, but: {error}.") from None
     return partial(function, **args)
 
 

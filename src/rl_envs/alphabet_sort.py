@@ -56,11 +56,13 @@ def load_environment(
             names_by_turn.append([unused_names.pop() for _ in range(count)])
         return {"question": f"Start with: {', '.join(names_by_turn[0])}", "info": {"names": names_by_turn}}
 
-    def order(completion: Any, info: dict[str, Any]) -> float:
+    def order(completion: Any, info: dict[str, Any], state: Any) -> float:
         scores = _likeness_by_turn(replies(completion), info["names"])
-        if power_per_turn:
-            return fmean(score**POWER for score in scores)
-        return fmean(scores) ** POWER
+        if not power_per_turn:
+            return fmean(scores) ** POWER
+        for turn, score in zip(state["trajectory"], scores, strict=False):
+            turn["reward"] = score**POWER / len(scores)  # its share, for an advantage that gives credit by turn
+        return fmean(score**POWER for score in scores)
 
     parser = tag_parser("list")
     rubric = vf.Rubric(funcs=[order], parser=parser)

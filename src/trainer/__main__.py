@@ -8,6 +8,7 @@ import torch.distributed as dist
 from rl_core.config import Config
 from rl_core.events import Reporter
 from rl_core.launch import Launch
+from rl_core.plugins import BUILT_IN, PluginSource
 from rl_core.service import run_service
 from rl_torch.cores import Cores
 from rl_torch.precision import fast_cpu_products
@@ -22,7 +23,7 @@ from trainer.model.policy import Frozen, Policy
 from trainer.model.sharding import ShardingOptions
 from trainer.modes import Mode, RlMode, SftMode
 from trainer.oom import OomBackoff
-from trainer.optimizer import AdamW
+from trainer.optimizers.updater import Updater
 from trainer.orchestrator_link import OrchestratorLink
 from trainer.step_metrics import StepMeter
 from trainer.weights import checkpoint
@@ -62,11 +63,18 @@ def set_up(config: Config, launch: Launch, device: torch.device, reporter: Repor
         policy.set_dropout(True)
         backoff = OomBackoff(policy, launch.sizes.micro_batch_tokens, config.max_seq_len, reporter.warn)
         if device.type == "cuda":
-            warm_up_memory(policy, mode.objective, config, mode.max_sampled_tokens, backoff, reporter)
+            warm_up_memory(policy, mode.objectives, config, mode.max_sampled_tokens, backoff, reporter)
 
-    optimizer = AdamW(policy.trained().values(), config.optimizer)
+    optimizer = Updater(policy.trained(), config.optimizer)
+    if dist.get_rank() == 0 and config.optimizer.name not in BUILT_IN["optimizer"]:
+        launch.folder.save_source(
+            "optimizer", launch.step + 1, PluginSource.find("optimizer", config.optimizer.name).read()
+        )
     if launch.step:
-        checkpoint.restore(launch.folder.checkpoint(launch.step), policy, optimizer)
+        checkpoint.restore(launch.folder.checkpoint(launch.step), optimizer)
+        loss_states = checkpoint.read_loss_states(launch.folder.checkpoint(launch.step))
+        for objective in mode.objectives:
+            objective.state = loss_states.get(objective.label, {})
     return Trainer(
         config=config,
         mode=mode,
@@ -85,7 +93,7 @@ def set_up(config: Config, launch: Launch, device: torch.device, reporter: Repor
 
 
 def choose_learning_rate(
-    config: Config, launch: Launch, policy: Policy, optimizer: AdamW, backoff: OomBackoff
+    config: Config, launch: Launch, policy: Policy, optimizer: Updater, backoff: OomBackoff
 ) -> LearningRate:
     if config.learning_rate != "auto":
         return StatedRate([config.learning_rate], config.max_steps, config.optimizer)

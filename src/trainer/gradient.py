@@ -1,26 +1,24 @@
 """Computes the gradient of one batch. It depends on the batch alone, never on micro-batches or the number of ranks.
 
-    loss = sum over all sampled tokens of (token's weight * token's loss)
-
-The weights do the averaging, and are worked out from the whole batch before it is split.
-So each micro-batch can run its own backward pass, and the gradients add up to that of the sum.
+`tokens/batch_loss.py` weighs each token by counts from the whole batch.
+So each micro-batch can run its own backward pass, and the gradients add up to that of the batch's loss.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch.distributed as dist
-from torch import Tensor
 
+from rl_core.algorithm.declaration import Need
 from rl_core.config import Sampling
 from rl_core.messages import TrainBatch
 from trainer.batching.packing import FILLER, MicroBatch, TokenSequence, partition, to_sequences
-from trainer.batching.transfer import upload
-from trainer.losses.objective import Objective
+from trainer.losses.objective import Objective, needs_of
 from trainer.model.policy import Policy
 from trainer.oom import failing_together
-from trainer.rank_results import RankResults
-from trainer.token_batch import TokenBatch
+from trainer.tokens.batch import TokenBatch
+from trainer.tokens.batch_loss import BatchLoss
+from trainer.tokens.rank_results import RankResults
 
 Sequences = dict[int, list[TokenSequence]]  # by the rollout's index in the batch
 
@@ -29,27 +27,27 @@ def accumulate_gradient(
     policy: Policy,
     batch: TrainBatch,
     tokens: TokenBatch,
-    objective: Objective,
+    objectives: Sequence[Objective],
     sampling: Sampling,
     budget: int,
     progress: Callable[[str], None] = lambda text: None,
 ) -> None:
-    """Leaves the objective's gradient in `.grad`, and records in `tokens` what the passes have computed.
+    """Leaves the gradient in `.grad`, and records in `tokens` what the passes have computed.
 
     `budget` is the most tokens that a micro-batch may have. Every rank must call this with the same batch.
     """
-    sequences = _sequences_to_train(batch, objective)
+    sequences = _sequences_to_train(batch, objectives)
     if not sequences:
         return
     micro_batches = micro_batches_of_this_rank(policy, sequences, budget)
-    token_weights = tokens.weights(objective)  # [sampled tokens of the whole batch]
-    with_reference = "ref_logprobs" in objective.needs
+    batch_loss = BatchLoss(tokens, objectives)
+    needs = needs_of(objectives)
 
     def run_passes(loss_scale: float) -> RankResults:
         # FSDP averages the ranks' gradients, and we want their sum.
         factor = dist.get_world_size() * loss_scale
-        results = RankResults(len(token_weights), policy.device, with_reference)
-        passes = _Passes(policy, tokens, objective, sampling, token_weights, factor, results)
+        results = RankResults(tokens, policy.device, with_reference="ref_logprobs" in needs)
+        passes = _Passes(policy, tokens, batch_loss, needs, sampling, factor, results)
         with policy.sharding.passes(), failing_together(policy):
             for number, micro_batch in enumerate(micro_batches, 1):
                 progress(f"training step {batch.step}, micro-batch {number} of {len(micro_batches)}")
@@ -57,8 +55,8 @@ def accumulate_gradient(
         return results
 
     # The loss scale is 1, except in fp16. There the scaler divides it out again, and retries after an overflow.
-    results = policy.loss_scaler.run(run_passes, token_weight=token_weights.max().item())
-    results.merge_into(tokens, token_weights, policy.flops_model)
+    results = policy.loss_scaler.run(run_passes, token_weight=batch_loss.largest_weight)
+    results.merge_update(policy.flops_model)
     tokens.trained += sum(len(sequence.ids) - 1 for rollout in sequences.values() for sequence in rollout)
 
 
@@ -68,53 +66,47 @@ class _Passes:
 
     policy: Policy
     tokens: TokenBatch
-    objective: Objective
+    batch_loss: BatchLoss
+    needs: set[Need]
     sampling: Sampling
-    token_weights: Tensor
     factor: float  # on the loss. FSDP and the loss scaler undo it
     results: RankResults
 
     def forward_and_backward(self, micro_batch: MicroBatch) -> None:
-        policy, tokens, needs = self.policy, self.tokens, self.objective.needs
+        policy, tokens, needs = self.policy, self.tokens, self.needs
         is_first_update = not tokens.has_old_logprobs
 
-        ref_logprobs = None
-        if "ref_logprobs" in needs and is_first_update:
-            ref_logprobs = policy.reference_logprobs(micro_batch.sequences, self.sampling)
+        fresh = {}  # each is [sampled tokens of the micro-batch]. The loss finds its other inputs in `tokens`
+        if "ref_logprobs" in needs and is_first_update and not tokens.is_scored:
+            fresh["ref_logprobs"] = policy.reference_logprobs(micro_batch.sequences, self.sampling)
         output = policy(micro_batch.sequences, self.sampling, train_entropy="entropy" in needs)
-        logprobs = output.logprobs  # [sampled tokens of the micro-batch]
         # Adding this runs the backward pass through the model even if the loss does not, as FSDP requires.
-        zero = 0 * logprobs.sum()
+        zero = 0 * output.logprobs.sum()
         if micro_batch.is_filler:
             zero.backward()
             return
 
-        # The first update's own logprobs are the old ones, so its ratio is 1. Later updates find them in `tokens`.
-        old_logprobs = logprobs.detach() if is_first_update else None
-        loss_batch, real_tokens = tokens.loss_batch(
-            micro_batch.rollouts, logprobs, output.entropy, old_logprobs, ref_logprobs
-        )
-        padded_losses, loss_metrics = self.objective(loss_batch)  # [rollouts, tokens]
-        losses = padded_losses.flatten().index_select(0, real_tokens)  # [sampled tokens of the micro-batch]
+        fresh["logprobs"] = output.logprobs
+        if is_first_update:  # its own logprobs are the old ones, so its ratio is 1
+            fresh["old_logprobs"] = output.logprobs.detach()
+        if "entropy" in needs or not tokens.is_scored:  # or else the loss sees the very values that `before_step` saw
+            fresh["entropy"] = output.entropy
+        part = self.batch_loss.of(micro_batch.rollouts, fresh, output.environment_logprobs)
+        (part.value * self.factor + zero).backward()
 
-        positions = tokens.positions(micro_batch.rollouts)
-        weights = upload(self.token_weights[positions].float(), policy.device)
-        loss = (losses * weights).sum()
-        (loss * self.factor + zero).backward()
-
-        self.results.add(positions, output, losses, ref_logprobs, loss_metrics)
+        self.results.add(micro_batch.rollouts, output, fresh.get("ref_logprobs"))
+        self.results.add_loss(part)
 
 
-def _sequences_to_train(batch: TrainBatch, objective: Objective) -> Sequences:
+def _sequences_to_train(batch: TrainBatch, objectives: Sequence[Objective]) -> Sequences:
     """Skips a group whose advantages are all 0, if the loss is 0 there. Its tokens still count in the average."""
     sequences = {}
     first_index = 0
     for group in batch.groups:
-        has_signal = any(rollout.advantage != 0 for rollout in group)
-        if has_signal or not objective.zero_on_flat:
-            for index, rollout in enumerate(group, first_index):
+        if group.has_signal or not objectives[group.algorithm].zero_on_flat:
+            for index, rollout in enumerate(group.rollouts, first_index):
                 sequences[index] = to_sequences(rollout)
-        first_index += len(group)
+        first_index += len(group.rollouts)
     return sequences
 
 

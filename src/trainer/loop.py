@@ -18,10 +18,11 @@ from trainer.losses.objective import Objective
 from trainer.model.policy import Policy
 from trainer.modes import Mode
 from trainer.oom import OomBackoff
-from trainer.optimizer import AdamW
+from trainer.optimizers.updater import Updater
 from trainer.orchestrator_link import OrchestratorLink
+from trainer.step_hooks import StepHooks
 from trainer.step_metrics import StepMeter
-from trainer.token_batch import TokenBatch
+from trainer.tokens.batch import TokenBatch
 from trainer.weights.publish import Publisher
 
 
@@ -32,7 +33,7 @@ class Trainer:
     config: Config
     mode: Mode  # RL or SFT
     policy: Policy
-    optimizer: AdamW
+    optimizer: Updater
     learning_rate: LearningRate  # stated, or "auto"
     backoff: OomBackoff  # knows how large a micro-batch may be
     orchestrator: OrchestratorLink
@@ -48,16 +49,18 @@ class Trainer:
         config = self.config
         while batch := self._wait_for_batch():
             with self._working_on(batch.step):
-                objective = self.mode.objective_for(batch.step)
+                objectives = self.mode.objectives_for(batch.step)  # one, unless an environment has its own
+                hooks = StepHooks(self.policy, self.backoff, self.mode.sampling, objectives)
+                tokens = hooks.before_step(batch)  # the first update adds the old logprobs, and later ones reuse them
                 rate = self.learning_rate.begin_step(batch.step)
-                tokens = TokenBatch.of(batch)  # the first update adds the old logprobs, and later ones reuse them
 
                 grad_norms = []
                 for _ in range(config.optimizer.updates_per_step):
-                    self._accumulate_gradient(batch, tokens, objective)
+                    self._accumulate_gradient(batch, tokens, objectives)
                     with self.meter.timing_optimizer():
                         grad_norms.append(self.optimizer.update(rate))
                 metrics = self.learning_rate.end_step(batch)  # "auto" measures the update, and resizes it
+                metrics |= hooks.after_step(tokens)
 
                 self.meter.check_gradient(tokens, grad_norms)
                 metrics |= self.meter.metrics(tokens, grad_norms)
@@ -84,17 +87,19 @@ class Trainer:
             self.meter.start_step()
             yield
 
-    def _accumulate_gradient(self, batch: TrainBatch, tokens: TokenBatch, objective: Objective) -> None:
+    def _accumulate_gradient(self, batch: TrainBatch, tokens: TokenBatch, objectives: list[Objective]) -> None:
         """Leaves the batch's gradient in `.grad`. If memory runs out, it starts again with smaller micro-batches."""
 
         def with_budget(budget: int) -> None:
-            accumulate_gradient(self.policy, batch, tokens, objective, self.mode.sampling, budget, self.reporter.status)
+            sampling = self.mode.sampling
+            accumulate_gradient(self.policy, batch, tokens, objectives, sampling, budget, self.reporter.status)
 
         self.backoff.run(with_budget)
 
     def _save_checkpoint(self) -> None:
         self.reporter.status(f"saving step {self.step}")
-        self.publisher.save_checkpoint(self.step, self.optimizer, self.learning_rate.peak)
+        states = {objective.label: objective.state for objective in self.mode.objectives}
+        self.publisher.save_checkpoint(self.step, self.optimizer, self.learning_rate.peak, states)
         self.saved_step = self.step
 
     def _finish(self) -> None:

@@ -5,17 +5,20 @@ from it, since the kernel kills a process that takes too much memory instead of 
 """
 
 import time
+from collections.abc import Sequence
 
 import torch.distributed as dist
 
 from rl_core.config import Config
+from rl_core.config.training import Loss
 from rl_core.events import Reporter
 from rl_core.messages import Batch, Group, Rollout, TrainBatch, Turn
 from trainer.gradient import accumulate_gradient
-from trainer.losses.objective import Objective
+from trainer.losses import loss
+from trainer.losses.objective import Objective, needs_of
 from trainer.model.policy import Policy
 from trainer.oom import OomBackoff
-from trainer.token_batch import TokenBatch
+from trainer.tokens.batch import TokenBatch
 
 NOTICEABLE_SECONDS = 10
 ID_BASE, ID_DIGITS = 64, 4  # every vocabulary has this many tokens
@@ -23,7 +26,7 @@ ID_BASE, ID_DIGITS = 64, 4  # every vocabulary has this many tokens
 
 def warm_up_memory(
     policy: Policy,
-    objective: Objective,
+    objectives: Sequence[Objective],
     config: Config,
     max_sampled_tokens: int,
     backoff: OomBackoff,
@@ -31,10 +34,12 @@ def warm_up_memory(
 ) -> None:
     """Leaves the back-off with a budget that has proved to fit. It runs while the first rollouts are sampled."""
     reporter.status("trying the largest micro-batch")
+    # The made-up batch lacks what an algorithm's hooks would add. This loss needs none of that, and as much memory.
+    stand_in = Objective(loss(lambda batch: batch.entropy - batch.logprobs, needs=needs_of(objectives)), Loss(), 1)
 
     def forward_and_backward(budget: int) -> None:
         batch = TrainBatch.of(largest_batch(budget, config.max_seq_len, max_sampled_tokens, dist.get_world_size()))
-        accumulate_gradient(policy, batch, TokenBatch.of(batch), objective, config.sampling, budget)
+        accumulate_gradient(policy, batch, TokenBatch.of(batch), [stand_in], config.sampling, budget)
 
     began = time.monotonic()
     backoff.run(forward_and_backward)

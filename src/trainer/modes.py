@@ -27,7 +27,7 @@ from trainer.weights.publish import Publisher
 class Mode(Protocol):
     """Says what the trainer's set-up and loop need from a kind of training."""
 
-    objective: Objective  # of the first step
+    objectives: list[Objective]  # of the latest step: one for each of the config's algorithms
     sampling: Sampling  # the temperature, top_p and top_k under which logprobs are computed
     max_sampled_tokens: int  # in one turn
     has_inference: bool  # whether servers wait for each new version
@@ -35,7 +35,7 @@ class Mode(Protocol):
     def handshake(self, policy: Policy, publisher: Publisher, orchestrator: OrchestratorLink) -> None:
         """Exchanges the messages that come before the first batch."""
 
-    def objective_for(self, step: int) -> Objective: ...
+    def objectives_for(self, step: int) -> list[Objective]: ...
 
     def validate(self, policy: Policy, step: int, budget: int) -> Metrics:
         """Returns the metrics that the trainer itself takes on held-out data."""
@@ -47,10 +47,10 @@ class RlMode:
     has_inference = True
 
     def __init__(self, config: Config, launch: Launch, reporter: Reporter) -> None:
-        self._loss = LossReloader(config, launch, reporter)
+        self._losses = [LossReloader(choice, config, launch, reporter) for choice in config.algorithms]
         self._first_version = launch.step
         self._reporter = reporter
-        self.objective = self._loss.objective
+        self.objectives = [loss.objective for loss in self._losses]
         self.sampling = config.sampling
         self.max_sampled_tokens = config.sampling.max_tokens
 
@@ -60,14 +60,15 @@ class RlMode:
         with probe.applied():
             probe_weights = publisher.publish(self._first_version, "probe")
         first_weights = publisher.publish(self._first_version)
-        orchestrator.send(Ready(first_weights, probe_weights, self.objective.declared.advantage))
+        orchestrator.send(Ready(first_weights, probe_weights, tuple(loss.for_orchestrator() for loss in self._losses)))
 
         self._reporter.status("waiting for the server's samples of the probe")
         samples = orchestrator.receive(ProbeSamples)
         orchestrator.send(probe.score(samples))
 
-    def objective_for(self, step: int) -> Objective:
-        return self._loss.objective_for(step)
+    def objectives_for(self, step: int) -> list[Objective]:
+        self.objectives = [loss.objective_for(step) for loss in self._losses]
+        return self.objectives
 
     def validate(self, policy: Policy, step: int, budget: int) -> Metrics:
         return {}  # in RL, the orchestrator runs the evals
@@ -86,7 +87,7 @@ class SftMode:
         self._launch = launch
         self._reporter = reporter
         self._held_out: list[TrainRollout] = []
-        self.objective = Objective(cross_entropy, Loss(), max_tokens=1)
+        self.objectives = [Objective(cross_entropy, Loss(), max_tokens=1)]
         self.sampling = Sampling()
         self.max_sampled_tokens = config.max_seq_len
 
@@ -98,8 +99,8 @@ class SftMode:
             loss = self._held_out_loss(policy, 0, self._launch.sizes.micro_batch_tokens)
             self._reporter.stage(f"validation loss before training: {loss:.4f}")
 
-    def objective_for(self, step: int) -> Objective:
-        return self.objective
+    def objectives_for(self, step: int) -> list[Objective]:
+        return self.objectives
 
     def validate(self, policy: Policy, step: int, budget: int) -> Metrics:
         self._reporter.status(f"validating step {step}")

@@ -13,7 +13,7 @@ from rl_core.events import Reporter
 from rl_core.messages import Metrics
 from trainer.distributed import max_over_ranks
 from trainer.oom import peak_bytes
-from trainer.token_batch import TokenBatch
+from trainer.tokens.batch import TokenBatch
 
 MAX_NON_FINITE_STEPS = 3  # in a row
 

@@ -122,3 +122,22 @@ async def test_a_folder_without_an_adapter_is_refused(client, tmp_path):
     with pytest.raises(InferenceError, match="load_lora_adapter"):
         await client.load_adapter("nothing", tmp_path)
     assert await client.is_healthy()
+
+
+async def test_given_tokens_are_scored_as_plain_transformers_scores_them(client, load, tiny, adapter):
+    weights, ids = await load(), [*PROMPT, *range(7, 30)]
+    await client.sample(weights, ids, Sampling(max_tokens=1), 0)  # so that a prefix cache has them
+    for name, plain in ((weights.name, reference.load(tiny(), adapter())), (str(tiny()), reference.load(tiny()))):
+        starts = (1, 40, len(ids) - 1)
+        # This shares their batch. No run mixes the base with an adapter there, which vLLM's CPU build gets wrong.
+        sampling = client.sample(Weights(name, 0), PROMPT, Sampling(max_tokens=20, temperature=0.5), 0)
+        *scores, _ = await asyncio.gather(*(client.score(name, ids, first) for first in starts), sampling)
+        with torch.no_grad():
+            expected = plain(input_ids=torch.tensor([ids])).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+        for first, found in zip(starts, scores, strict=True):
+            assert found == pytest.approx(expected[first - 1 :].tolist(), abs=1e-4)
+
+
+async def test_a_server_spells_out_its_whole_vocabulary(client, tiny):
+    ids = list(range(len(tokenizer())))
+    assert await client.detokenize(str(tiny()), ids) == tokenizer().decode(ids)

@@ -52,7 +52,7 @@ def rehearse(one_rank, tiny, adapter):
             assert enable_fast_paths(policy, ON_A_GPU) == []
             Probe(policy)
             backoff = OomBackoff(policy, 300, CONFIG.max_seq_len, pytest.fail)
-            warm_up_memory(policy, GRPO, CONFIG, CONFIG.sampling.max_tokens, backoff, Mock())
+            warm_up_memory(policy, [GRPO], CONFIG, CONFIG.sampling.max_tokens, backoff, Mock())
             at_start_up = graphs.compiled
             graphs.runs.clear()
             for batch in map(random_trees, range(steps)):

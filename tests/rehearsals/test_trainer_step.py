@@ -14,6 +14,7 @@ def flagship(case, tmp_path_factory):
         "as it is": case(*FLAGSHIP, 1, 24),
         "eight ranks": case(*FLAGSHIP, 8, 24, *ALL_WEIGHTS, "--trainer.ranks", 8, layers=4),
         "on a T4": case(*FLAGSHIP, 1, 15, layers=2, capability=75),
+        "algorithms": case(*FLAGSHIP, 1, 24, "--optimizer.name", "muon", layers=2, algorithms="opd+echo"),
     }
     for fault in ("a tensor left on the CPU", "a changed shape"):
         cases[fault] = case(*FLAGSHIP, 1, 24, layers=2, fault=fault)
@@ -38,6 +39,10 @@ def test_a_step_runs_as_one_of_eight_ranks_with_all_weights(flagship):
 
 def test_a_t4_steps_without_flash_attention(flagship):
     assert passed(flagship["on a T4"])["fast_paths"] == ["chunked head", "fused adapter", "packing"]
+
+
+def test_a_step_runs_with_muon_a_teachers_values_and_the_environments_tokens(flagship):
+    assert passed(flagship["algorithms"])["peak_gib"] > 0
 
 
 def test_a_planted_fault_fails_the_rehearsal(flagship):

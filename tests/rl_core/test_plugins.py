@@ -13,7 +13,7 @@ def mine(groups, need, pair: tuple[float, float] = (0, 1), mode: Literal["é"] =
 
 def load(name, **args):
     source = PluginSource.find("advantage", name)
-    return bind("advantage", source.load(source.read()), args)
+    return bind("advantage", source.load(source.read()), args, inputs=("groups",))
 
 
 @pytest.mark.parametrize("data", [TEXT.encode(), TEXT.replace("\n", "\r\n").encode("utf-8-sig")])

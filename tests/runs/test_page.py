@@ -132,6 +132,9 @@ def launched(link, folder, tiny):
         first[0]["completion"][0]["content"] = HTML
         first[0]["extra"] = True
         first[0]["turns"][0] |= {"sampled_ids": encode(HTML), "logprobs": [-1.0] * len(HTML)}
+        for row in first:
+            row["turns"][0]["values"] = {"teacher_logprobs": [-3.0] * len(row["turns"][0]["logprobs"])}
+        first[0]["turns"][0]["advantages"] = [0.25] * len(HTML)
         (run.path / "rollouts/step_1.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(first))
         page.get_by_role("link", name="Rollouts").click()
         page.get_by_label("Step").fill("1")
@@ -144,6 +147,9 @@ def launched(link, folder, tiny):
         expect(page.locator(".soft:text-is('expected answer') + .text")).to_have_text(re.compile("^[aé]$"))
         expect(page.locator(".completion .text", has_text=HTML)).to_be_visible()
         assert (page.locator("main img, main .text b").count(), page.title()) == (0, "Tercet")
+        for shading, title in (("advantage", "advantage 0.25"), ("the teacher's disagreement", "model's: -2.00")):
+            page.get_by_label("Shade tokens by").select_option(shading)
+            expect(page.locator(".completion .text", has_text=HTML).get_by_title(title)).to_have_count(len(HTML))
         page.get_by_role("link", name="Follow this example").click()
         expect(page.get_by_role("link", name="Step 1", exact=True)).to_be_visible()
 

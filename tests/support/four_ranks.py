@@ -11,7 +11,7 @@ from rl_core.config import Lora, Optimizer
 from support.batches import random_batch
 from trainer import distributed
 from trainer.model.sharding import ShardingOptions
-from trainer.optimizer import AdamW
+from trainer.optimizers.updater import Updater
 from trainer.weights import checkpoint
 from trainer.weights.writers import ModelWriter
 
@@ -29,13 +29,13 @@ if __name__ == "__main__":
         for step in (1, 2):
             policy = start_policy(base, lora=FULL, shards=spread)
             assert all(len(distributed.local_shard(each)) < len(each) for each in policy.parameters())
-            optimizer = AdamW(policy.trained().values(), Optimizer())
+            optimizer = Updater(policy.trained(), Optimizer())
             if step == 2:
                 policy.load(earlier := files.partial(folder / f"{kind}-1"))
-                checkpoint.restore(earlier, policy, optimizer)
+                checkpoint.restore(earlier, optimizer)
             gradient(policy, random_batch(step), 60)
             norm = optimizer.update(RATE)
-            checkpoint.write(folder / f"{kind}-{step}", policy, optimizer, RATE)
+            checkpoint.write(folder / f"{kind}-{step}", optimizer, RATE, {})
             finish = ModelWriter(policy, base).stage(folder / f"{kind}-{step}", served=False)
             if dist.get_rank() == 0:
                 finish()

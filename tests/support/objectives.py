@@ -5,6 +5,7 @@ from statistics import fmean
 import torch
 
 from rl_checks import reference
+from trainer.losses.trial import Trial
 
 SETTINGS = {
     **{rule: {"average": rule} for rule in ("token", "rollout", "example", "constant")},
@@ -55,3 +56,8 @@ def plain(model, batch, average="token", kl_weight=0, entropy_weight=0, temperat
     }
     weights = {name.replace(".default", ""): each.grad for name, each in model.named_parameters() if "lora_" in name}
     return weights, metrics
+
+
+def apply(objective, batch):
+    """Returns the loss's values and gradients."""
+    return Trial(objective).apply(batch)

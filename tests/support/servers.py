@@ -31,6 +31,7 @@ def serve(model_dir, folder, lora=True, dtype="float32", **inference):
         env=[{"id": "unused"}],
         output_dir=str(folder),
         max_seq_len=MAX_SEQ_LEN,
+        loss={"name": "opsd"},  # so that it is started as one that scores tokens too
         device="cpu",
         dtype=dtype,
         lora={"enabled": lora},

@@ -16,7 +16,7 @@ from rl_core.run.checkpoints import tensor_files
 from support.batches import random_batch
 from support.four_ranks import FULL, RATE, SPREADS
 from trainer.model.sharding import ShardingOptions
-from trainer.optimizer import AdamW
+from trainer.optimizers.updater import Updater
 from trainer.weights.writers import ModelWriter
 
 
@@ -72,7 +72,7 @@ def test_in_bf16_the_master_weights_keep_an_update_that_bf16_would_round_away(on
     before = {name: each.full_tensor().clone() for name, each in policy.trained().items()}
     found = gradient(policy, batch := random_batch(0), 60)[0]
     assert reference.relative_error(found, reference.grpo_gradient(plain_model(tiny()), batch)) < 0.3
-    AdamW(policy.trained().values(), Optimizer()).update(1e-6)
+    Updater(policy.trained(), Optimizer()).update(1e-6)
     moved = (policy.trained()["model.norm.weight"].full_tensor() - before["model.norm.weight"]).abs()
     assert moved.median().item() == pytest.approx(1e-6, rel=0.1)
 

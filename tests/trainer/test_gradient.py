@@ -20,7 +20,7 @@ from support.objectives import plain as plain_objective
 from support.training import batch_named
 from trainer.gradient import accumulate_gradient
 from trainer.losses.builtin import grpo
-from trainer.token_batch import TokenBatch
+from trainer.tokens.batch import TokenBatch
 
 KINDS = ["llama", "qwen3", "qwen3.5", "olmo3"]
 BUDGETS = [1, 60, 10_000]
@@ -114,7 +114,7 @@ def test_a_flat_group_is_not_computed(one_rank, tiny):
     batch.groups = [batch.groups[1]]
     batch = TrainBatch.of(batch)
     tokens = TokenBatch.of(batch)
-    accumulate_gradient(policy, batch, tokens, GRPO, Sampling(), 60)
+    accumulate_gradient(policy, batch, tokens, [GRPO], Sampling(), 60)
     assert all(parameter.grad is None for parameter in policy.trained().values())
     assert tokens.metrics() == dict.fromkeys(["entropy", "mismatch_kl", "mismatch_median"]) | {
         "loss": 0,

@@ -31,7 +31,7 @@ def test_the_trial_finds_a_budget_that_fits_and_leaves_no_gradient(one_rank, tin
     policy, warnings = start_policy(tiny()), []
     run_out_of_memory(policy, lambda positions: positions > 200)
     backoff = OomBackoff(policy, 512, 64, warnings.append)
-    warm_up_memory(policy, GRPO, Config(model="m", env=[{"id": "e"}], max_seq_len=64), 8, backoff, Mock())
+    warm_up_memory(policy, [GRPO], Config(model="m", env=[{"id": "e"}], max_seq_len=64), 8, backoff, Mock())
     assert (backoff.budget, len(warnings)) == (128, 2)
     assert all(weight.grad is None for weight in policy.trained().values())
 

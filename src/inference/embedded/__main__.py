@@ -1,4 +1,4 @@
-"""Runs the embedded engine as a service. Its arguments are the launch file and the replica's name.
+"""Runs the embedded engine as a service. Its arguments are the launch file and the name of a replica or the teacher.
 
 HTTP runs in a thread of its own, so loading an adapter never pauses decoding.
 """
@@ -15,7 +15,7 @@ from inference.embedded.loading import load_runner
 from inference.embedded.server import EngineServer
 from rl_core.config import Config
 from rl_core.events import Reporter
-from rl_core.launch import Launch
+from rl_core.launch import TEACHER, Launch
 from rl_core.service import run_service
 from rl_torch.cores import Cores
 from rl_torch.layers import blocks_of
@@ -23,6 +23,8 @@ from rl_torch.precision import fast_cpu_products
 
 
 def main(config: Config, launch: Launch, reporter: Reporter) -> None:
+    if _replica_name() == TEACHER:
+        config, launch = launch.as_teacher(config)
     device = launch.inference_device
     if device == "mps" and not torch.backends.mps.is_available():
         device = "cpu"

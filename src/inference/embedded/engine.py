@@ -55,7 +55,9 @@ class Engine:
         if self._running:
             with self._weights_lock:  # weights are replaced only between steps
                 logits, rows = self.runner.next_token_logits(self._running)
-                self._sample_tokens(logits, rows)
+                row_of = dict(zip(self._running, rows, strict=True))
+                self._sample_tokens(logits, row_of)
+                self._score_tokens(logits, row_of)
             self.sampled_tokens += len(self._running)
 
     def submit(self, *requests: Request) -> None:
@@ -109,12 +111,12 @@ class Engine:
                 self._running.append(oldest)
             self._waiting.popleft()
 
-    def _sample_tokens(self, logits: Tensor, rows: list[int]) -> None:
+    def _sample_tokens(self, logits: Tensor, row_of: dict[Request, int]) -> None:
         """Gives each running request its next token. Requests with the same settings are sampled in one call."""
-        row_of = dict(zip(self._running, rows, strict=True))
         by_settings = defaultdict(list)
         for request in self._running:
-            by_settings[request.temperature, request.top_k, request.top_p].append(request)
+            if not request.forced_ids:
+                by_settings[request.temperature, request.top_k, request.top_p].append(request)
 
         for (temperature, top_k, top_p), requests in by_settings.items():
             uniforms = torch.tensor([request.random.random() for request in requests], device=logits.device)
@@ -122,3 +124,14 @@ class Engine:
             tokens, logprobs = sample(their_logits, temperature, top_k, top_p, uniforms)
             for request, token, logprob in zip(requests, tokens.tolist(), logprobs.tolist(), strict=True):
                 request.append_token(token, logprob)
+
+    def _score_tokens(self, logits: Tensor, row_of: dict[Request, int]) -> None:
+        """Gives each request that has forced ids the next of those, with its logprob."""
+        requests = [request for request in self._running if request.forced_ids]
+        if not requests:
+            return
+        tokens = [request.forced_ids[len(request.sampled_ids)] for request in requests]
+        distributions = logits[[row_of[request] for request in requests]].float().log_softmax(-1)
+        logprobs = distributions[range(len(requests)), tokens]
+        for request, token, logprob in zip(requests, tokens, logprobs.tolist(), strict=True):
+            request.append_token(token, logprob)

@@ -22,6 +22,7 @@ class Request:
     seed: int | None = None
     cache_salt: str = ""
     should_stop: Callable[[list[int]], bool] = lambda sampled_ids: False
+    forced_ids: list[int] = field(default_factory=list)  # are taken instead of sampled ones, to get their logprobs
 
     sampled_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)

@@ -19,7 +19,7 @@ from inference.embedded.lora import Adapter
 from inference.embedded.request import Request
 from rl_core.errors import InputError
 from rl_core.network import tls
-from rl_core.network.client import BOOT_ID, COHORT
+from rl_core.network.client import BOOT_ID, COHORT, SCORE_FROM
 
 
 class CompletionBody(msgspec.Struct, forbid_unknown_fields=True):
@@ -35,6 +35,7 @@ class CompletionBody(msgspec.Struct, forbid_unknown_fields=True):
     skip_special_tokens: bool = True
     ignore_eos: bool = False
     logprobs: Literal[0] | None = None
+    prompt_logprobs: Literal[0] | None = None  # such a request is scored, and samples nothing
     return_token_ids: bool = False
     cache_salt: str = ""
     # These are accepted only with the value at which they change nothing.
@@ -42,6 +43,11 @@ class CompletionBody(msgspec.Struct, forbid_unknown_fields=True):
     repetition_penalty: Annotated[float, Meta(ge=1, le=1)] = 1.0
     presence_penalty: Annotated[float, Meta(ge=0, le=0)] = 0.0
     frequency_penalty: Annotated[float, Meta(ge=0, le=0)] = 0.0
+
+
+class DetokenizeBody(msgspec.Struct, forbid_unknown_fields=True):
+    model: str
+    tokens: list[Annotated[int, Meta(ge=0, lt=2**32)]]
 
 
 class AdapterBody(msgspec.Struct, forbid_unknown_fields=True):
@@ -73,6 +79,7 @@ class EngineServer:
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/detokenize", self._detokenize)
         app.router.add_post("/v1/load_lora_adapter", self._load_adapter)
         app.router.add_post("/v1/unload_lora_adapter", self._unload_adapter)
         app.router.add_post("/pause", self._pause)
@@ -112,6 +119,8 @@ class EngineServer:
             return _error(400, f"the prompt and max_tokens exceed the context length of {self._max_seq_len} tokens")
         if max(body.prompt) >= self._vocabulary_size:
             return _error(400, f"token id {max(body.prompt)} is out of vocabulary")
+        if body.prompt_logprobs is not None:
+            return await self._score(body, first=int(http.headers.get(SCORE_FROM, 1)))
 
         request = Request(
             prompt_ids=body.prompt,
@@ -139,6 +148,27 @@ class EngineServer:
         }
         completion = msgspec.json.encode({"model": body.model, "choices": [choice]})
         return web.Response(body=completion, content_type="application/json")
+
+    async def _score(self, body: CompletionBody, first: int) -> web.Response:
+        """Feeds the prompt from `first` on as if it were sampled, so that all before it can come from the KV cache."""
+        if not 0 < first < len(body.prompt):
+            return _error(400, "the prompt has no token to score")
+        forced_ids = body.prompt[first:]
+        request = Request(
+            prompt_ids=body.prompt[:first],
+            adapter=self._models[body.model],
+            max_tokens=len(forced_ids),
+            cache_salt=body.cache_salt,
+            forced_ids=forced_ids,
+        )
+        self._engine.submit(request)
+        await asyncio.wrap_future(request.finish_reason)
+        scored = [{token: {"logprob": logprob}} for token, logprob in zip(forced_ids, request.logprobs, strict=True)]
+        return web.json_response({"choices": [{"prompt_logprobs": [None] * first + scored}]})
+
+    async def _detokenize(self, http: web.Request) -> web.Response:
+        body = msgspec.json.decode(await http.read(), type=DetokenizeBody)
+        return web.json_response({"prompt": self._tokenizer.decode(body.tokens)})
 
     def _stop_condition(self, body: CompletionBody) -> Callable[[list[int]], bool]:
         """Returns a function that tells whether the sampled ids end in a stop token or a stop string."""

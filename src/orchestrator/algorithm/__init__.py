@@ -1,1 +1,1 @@
-"""This package holds what happens between scored groups and the trainer's batch, which is assigning advantages."""
+"""This package holds the orchestrator's part of an algorithm: annotations, advantages and the teacher."""

@@ -1,10 +1,11 @@
-"""These are the built-in advantages. Each takes a batch's groups, and returns one number for each rollout."""
+"""These are the built-in advantages. Each takes a batch's groups, and returns a list for each group."""
 
 from statistics import fmean, stdev
+from typing import Annotated
 
-from pydantic import NonNegativeFloat
+from pydantic import Field, NonNegativeFloat
 
-from rl_core.messages import Group
+from rl_core.messages import Group, Rollout
 
 EPSILON = 1e-6
 
@@ -62,6 +63,37 @@ def length_penalty(groups: list[Group], weight: NonNegativeFloat = 0.1) -> list[
         pairs = zip(_centred_rewards(group), excess_lengths, strict=True)
         advantages.append([value - weight * excess for value, excess in pairs])
     return advantages
+
+
+def discounted(groups: list[Group], gamma: Annotated[float, Field(ge=0, le=1)] = 0.95) -> list[list[list[float]]]:
+    """Gives each turn its own advantage: (return - mean return) / standard deviation, over all the group's turns.
+
+    A turn's return is its reward, plus gamma times the return of the next turn.
+    """
+    advantages = []
+    for group in groups:
+        returns = [_returns(rollout, gamma) for rollout in group.rollouts]
+        all_returns = [value for by_turn in returns for value in by_turn]
+        mean_return = fmean(all_returns)
+        # If every rollout has the same returns, they differ only by the turn's place, which teaches nothing.
+        is_flat = all(by_turn == returns[0] for by_turn in returns)
+        scale = 0 if is_flat else 1 / (stdev(all_returns) + EPSILON)
+        advantages.append([[scale * (value - mean_return) for value in by_turn] for by_turn in returns])
+    return advantages
+
+
+def none(groups: list[Group]) -> list[list[float]]:
+    """Returns 0, for a loss that learns from something other than the reward."""
+    return [[0.0] * len(group.rollouts) for group in groups]
+
+
+def _returns(rollout: Rollout, gamma: float) -> list[float]:
+    """The last turn gets all of the rollout's reward that the earlier turns have not had."""
+    earlier_rewards = [turn.reward or 0.0 for turn in rollout.turns[:-1]]
+    returns = [rollout.reward - sum(earlier_rewards)]
+    for reward in reversed(earlier_rewards):
+        returns.insert(0, reward + gamma * returns[0])
+    return returns
 
 
 def _centred_rewards(group: Group) -> list[float]:

@@ -64,6 +64,7 @@ class EnvClient:
         self.label = env.label
         self.args = env.args
         self.loaded: asyncio.Future[Loaded] = asyncio.Future()
+        self.with_info = False  # whether each group is to have its example's info
         self._env = env
         self._load = load
         self._log = log
@@ -132,6 +133,7 @@ class EnvClient:
             answer=done.answer if done else "",
             outcomes=[outcomes[rollout] for rollout in range(size)],
             histories=[transcript.histories[rollout] for rollout in range(size)],
+            info=done.info if done else {},
         )
         for failure in group.failures:
             if failure.blame == "credentials":
@@ -148,7 +150,7 @@ class EnvClient:
         codecs = {rollout: TurnCodec(number, rollout) for rollout in rollouts}
         attempt = _GroupAttempt(number, transcript, answer_turn, codecs)
         self._attempts[number] = attempt
-        self._worker.send(RunGroup(number, split, row, rollouts))
+        self._worker.send(RunGroup(number, split, row, rollouts, self.with_info))
         return attempt
 
     async def _wait_for(self, attempt: _GroupAttempt) -> GroupDone | None:

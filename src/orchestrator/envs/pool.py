@@ -1,7 +1,7 @@
 """Works out which environments a config needs, for training and for evals, and starts a worker for each."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 
@@ -59,7 +59,7 @@ class _Overlap:
 
 @asynccontextmanager
 async def start_workers(
-    config: Config, training: list[Env], launch: Launch, reporter: Reporter
+    config: Config, training: Sequence[Env], launch: Launch, reporter: Reporter
 ) -> AsyncIterator[EnvPool]:
     """Keeps the workers running within this block. If one keeps dying, the block ends with an error that says why."""
     reporter.status("loading the environments", subject="loading environments")
@@ -154,7 +154,7 @@ def _default_evals(config: Config, training: list[EnvClient], launch: Launch, re
             reporter.stage(f'env "{env.label}" gets no held-out score: {reason}')
             continue
         count = earlier_counts.get(env.label, default_count)
-        settings = EvalEnv(**env.model_dump(), interval=config.max_steps, num_examples=count)
+        settings = EvalEnv(**env.keys_for_eval(), interval=config.max_steps, num_examples=count)
         evals.append(EnvEval(settings, client, held_out=True, skipped_rows=overlap.rows))
     return evals
 

@@ -2,16 +2,16 @@
 
 A reward function that failed takes its worst value, and the others still count. A rollout that failed outside its
 reward functions takes the lowest reward. Only a rollout that an outage has taken is left out.
-In training, `algorithm/assign.py` also makes sure that a failed rollout never ranks above one that did not fail.
+In training, `rl_core/algorithm/advantage.py` also makes sure that a failed rollout never ranks above another.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from orchestrator.worker.protocol import Failure, Outcome, Reply, RewardPart, ScoredRollout, TurnRequest
-from rl_core.messages import Group, Rollout, Turn
-from rl_core.secrets import redact
+from orchestrator.worker.protocol import Failure, Json, Outcome, Reply, RewardPart, ScoredRollout, TurnRequest
+from rl_core.messages import EnvironmentSpan, Group, Rollout, Turn
+from rl_core.secrets import redact, redact_variables
 
 Exchanges = list[tuple[TurnRequest, Reply]]  # a rollout's turns so far
 Range = tuple[float, float]  # the lowest and the highest
@@ -31,6 +31,7 @@ class GroupOutcome:
     answer: str
     outcomes: list[Outcome]
     histories: list[Exchanges]  # one for each outcome
+    info: Json = field(default_factory=dict)
 
     @property
     def failures(self) -> list[Failure]:
@@ -119,6 +120,7 @@ class RewardScale:
             answer=redact(group.answer)[:MAX_ANSWER_LENGTH],
             missing=len(group.outcomes) - len(rollouts),
             reward_range=(lowest_reward, highest_reward),
+            info=redact_variables(group.info | {"answer": group.answer}),
         )
 
     def _finished_rollout(self, outcome: ScoredRollout, history: Exchanges, lowest_reward: float) -> Rollout:
@@ -134,14 +136,19 @@ class RewardScale:
             else:  # no function has given it a value
                 reward = lowest_reward
         replies = {reply.call: reply for _, reply in history}
+        turns = [_to_turn(replies[call]) for call in outcome.calls]
+        if not failed_parts:  # or else a failed rollout could keep what its turns had earned
+            for turn, turn_reward in zip(turns, outcome.turn_rewards, strict=False):
+                turn.reward = turn_reward
         return Rollout(
-            turns=[_to_turn(replies[call]) for call in outcome.calls],
+            turns=turns,
             reward=reward,
             reward_parts=values,
             truncated=outcome.truncated,
             parsed=outcome.parsed,
             prompt=redact(outcome.prompt),
             completion=redact(outcome.completion),
+            feedback=redact(outcome.feedback),
         )
 
     def _worst_value(self, part: RewardPart) -> float:
@@ -194,4 +201,6 @@ def _unfinished_rollout(history: Exchanges, lowest_reward: float) -> Rollout:
 
 
 def _to_turn(reply: Reply) -> Turn:
-    return Turn(reply.prompt_ids, reply.sampled_ids, reply.logprobs, reply.finish_reason, reply.version)
+    turn = Turn(reply.prompt_ids, reply.sampled_ids, reply.logprobs, reply.finish_reason, reply.version)
+    turn.environment_spans = [EnvironmentSpan(*span) for span in reply.environment_spans]
+    return turn

@@ -66,6 +66,16 @@ class ChatTemplate:
     def text_ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text)
 
+    @property
+    def vocabulary_size(self) -> int:
+        return len(self._tokenizer)
+
+    def text_after_reply(self, before: list[Json], after: list[Json], tools: list[Json], thinking: bool | None) -> str:
+        """Returns what the template writes after the reply that stands between these messages."""
+        text = self._render([*before, PLACEHOLDER_REPLY, *after], tools, thinking)
+        _, _, suffix = text.partition(REPLY_MARKER)
+        return suffix
+
     # From messages to a prompt
 
     def prompt_ids(
@@ -100,12 +110,10 @@ class ChatTemplate:
         """Returns the ids that the template puts between a reply and the next, or none if that cannot be told."""
         before = earlier.messages[:-1] if ends_with_prefill(earlier.messages) else earlier.messages
         after = request.messages[len(earlier.messages) + 1 :]
-        text = self._render([*before, PLACEHOLDER_REPLY, *after], request.tools, thinking)
-        _, _, suffix = text.partition(REPLY_MARKER)
-        ids = self._turn_tokens.encode(suffix)
+        ids = self._turn_tokens.encode(self.text_after_reply(before, after, request.tools, thinking))
         if reply.sampled_ids[-1] in self.stop_ids:  # the model closed its turn itself
             stop = self._first_stop(ids)
-            if stop is not None and not self._decode(ids[:stop]).strip():
+            if stop is not None and not self.decode(ids[:stop]).strip():
                 return ids[stop + 1 :]
         return ids
 
@@ -118,7 +126,7 @@ class ChatTemplate:
         """
         if sampled_ids[-1] in self.stop_ids:
             sampled_ids = sampled_ids[:-1]
-        text = self._decode(sampled_ids)
+        text = self.decode(sampled_ids)
         message: Json = {"role": "assistant"}
 
         thinking_block = ""
@@ -148,7 +156,7 @@ class ChatTemplate:
             prefill = content_text(request.messages[-1]["content"])
             if _starts_thinking(prefill) and "</think>" not in prefill:
                 return prefill
-        opening = re.search(r"<think>\s*$", self._decode(prompt_ids[-PROMPT_TAIL_TOKENS:]))
+        opening = re.search(r"<think>\s*$", self.decode(prompt_ids[-PROMPT_TAIL_TOKENS:]))
         return opening.group() if opening else ""
 
     # From a written reply to the ids that SFT trains on
@@ -265,8 +273,8 @@ class ChatTemplate:
             messages, add_generation_prompt=add_generation_prompt, tokenize=False
         )
 
-    def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def _first_stop(self, ids: list[int]) -> int | None:
         """Returns the position of the first token that ends a turn."""

@@ -1,4 +1,4 @@
-"""This module answers model calls from an OpenAI-compatible endpoint. That gives no token ids, so only evals use it."""
+"""This module answers model calls from an OpenAI-compatible endpoint. That gives messages, and no token ids."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ MAX_ERROR_LENGTH = 500
 
 
 class OpenAIEndpoint:
-    """Takes the place of the sampler when `rl eval` is given a URL."""
+    """Takes the place of the sampler when `rl eval` or the teacher is given a URL."""
 
     def __init__(self, url: str, api_key_var: str, model: str, sampling: Sampling) -> None:
         self._client = openai.AsyncOpenAI(base_url=url, api_key=os.environ.get(api_key_var) or "none", max_retries=4)

@@ -106,6 +106,12 @@ class Replica:
         finally:
             self._sent_requests -= 1
 
+    async def score(self, weights: Weights, ids: list[int], first: int) -> list[float]:
+        served_as = self._serving.served_as(weights, self._base_name)
+        async with self._abandonable_call():
+            cache_salt = weights.name if served_as else ""  # as `InferenceClient.sample` explains
+            return await self._client.score(served_as or weights.name, ids, first, cache_salt)
+
     def mark_down(self, error: InferenceError) -> None:
         """Takes the replica out of service, until it is healthy and has its weights again."""
         address = self._client.address

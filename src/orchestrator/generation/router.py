@@ -8,8 +8,9 @@ import asyncio
 import shutil
 import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from typing import TypeVar
 
 from orchestrator.generation.replica import MAX_TRIES, RETRY_SECONDS, Abandoned, Replica, SampleRequest
 from orchestrator.generation.versions import Versions
@@ -20,6 +21,8 @@ from rl_core.network.client import InferenceClient, ServerLost
 MAX_AFFINITIES = 2**14  # more groups than are ever in flight
 START_GRACE_SECONDS = 60  # that the first replica waits for the others, so as not to get all of the first groups
 DISCOVERY_INTERVAL_SECONDS = 0.5
+
+Answer = TypeVar("Answer")
 
 
 class Router:
@@ -42,9 +45,9 @@ class Router:
             finally:
                 discovery.cancel()
 
-    async def wait_until_up(self) -> int:
+    async def wait_until_up(self, title: str = "the inference server") -> int:
         """Waits for the first replica and for a while for the others, and returns how many are up."""
-        self._reporter.status("waiting for the inference server to start")
+        self._reporter.status(f"waiting for {title} to start")
         while not self._up_replicas():
             await self._availability_changed.wait()
         deadline = time.monotonic() + START_GRACE_SECONDS
@@ -81,7 +84,17 @@ class Router:
             await asyncio.to_thread(shutil.rmtree, self.versions.path(weights))
 
     async def sample(self, group: Hashable, asked: Weights, request: SampleRequest) -> Turn:
-        """Samples one turn on the group's replica, once that has the version. If the replica is lost, asks again."""
+        """Samples one turn."""
+        return await self._ask(group, asked, lambda replica, weights: replica.sample(weights, request))
+
+    async def score(self, group: Hashable, asked: Weights, ids: list[int], first: int) -> list[float]:
+        """Returns the logprobs of `ids[first:]`."""
+        return await self._ask(group, asked, lambda replica, weights: replica.score(weights, ids, first))
+
+    async def _ask(
+        self, group: Hashable, asked: Weights, call: Callable[[Replica, Weights], Awaitable[Answer]]
+    ) -> Answer:
+        """Makes a call to the group's replica, once that has the version. If the replica is lost, asks again."""
         failures = 0
         while True:
             replica = await self._replica_for(group)
@@ -89,7 +102,7 @@ class Router:
             try:
                 weights = await self._wait_for_version(replica, asked)
                 if weights:
-                    return await replica.sample(weights, request)
+                    return await call(replica, weights)
             except Abandoned:
                 pass
             except ServerLost as error:

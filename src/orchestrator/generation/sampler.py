@@ -8,6 +8,7 @@ from jinja2 import TemplateError
 
 from orchestrator.envs.scores import Exchanges
 from orchestrator.generation.chat_template import ChatTemplate
+from orchestrator.generation.environment_spans import environment_spans
 from orchestrator.generation.replica import SampleRequest
 from orchestrator.generation.router import Router
 from orchestrator.worker.protocol import Reply, TurnRequest
@@ -28,6 +29,7 @@ class Sampler:
     max_seq_len: int
     seed: int
     weights: Weights | None = None  # without them, each turn takes the newest version
+    marks_environment: bool = False  # whether each turn is to say which tokens of its prompt the environment wrote
 
     def for_eval(self, weights: Weights, sampling: Sampling) -> Self:
         """Returns a sampler that keeps to one version, and has its own sampling settings."""
@@ -71,9 +73,21 @@ class Sampler:
         if turn.finish_reason == "length" and room < self.sampling.max_tokens:
             self._warn_of_budget()
         message = self.chat.parse_reply(request, prompt_ids, turn.sampled_ids)
-        return Reply(
+        reply = Reply(
             request.call, message, turn.finish_reason, prompt_ids, turn.sampled_ids, turn.logprobs, turn.version
         )
+        if self.marks_environment and history:
+            _, last_reply = history[-1]
+            thinking = self.sampling.enable_thinking
+            reply.environment_spans = environment_spans(self.chat, request, prompt_ids, last_reply, thinking)
+        return reply
+
+    async def score(self, group: int | str, ids: list[int], first: int) -> list[float]:
+        """Returns the logprobs of `ids[first:]`, each given all before it."""
+        versions = self.router.versions
+        weights = self.weights or versions.newest
+        with versions.use(weights):
+            return await self.router.score(group, weights, ids, first)
 
     async def _sample(self, group: int | str, request: SampleRequest) -> Turn:
         versions = self.router.versions

@@ -19,7 +19,7 @@ def batch_metrics(batch: Batch, replaced: list[Group], filters_examples: bool) -
     staleness = [_staleness(rollout, batch.step) for rollout in rollouts_of(batch.groups)]
     metrics: Metrics = {
         "reward/mean": fmean(rollout.reward for rollout in first_rounds),
-        "groups/flat": fmean(group.flat for group in groups),
+        "groups/flat": fmean(map(_is_flat, groups)),
         "rollouts/scored": len(rollouts),
         "rollouts/extra": len(rollouts) - len(first_rounds),
         "rollouts/truncated": fmean(rollout.truncated for rollout in first_rounds),
@@ -68,6 +68,11 @@ def mean_reward_parts(rollouts: Sequence[Rollout]) -> dict[str, float]:
     return {name: fmean(scores) for name, scores in values.items()}
 
 
+def _is_flat(group: Group) -> bool:
+    """A group that a teacher has graded teaches whatever its rewards are, so it does not count as flat."""
+    return group.flat and not group.always_teaches
+
+
 def _staleness(rollout: Rollout, step: int) -> int:
     """Returns by how many versions the rollout's oldest turn lags the weights that this step trains."""
     oldest_version = min(turn.version for turn in rollout.turns)
@@ -78,7 +83,7 @@ def _env_metrics(groups: list[Group]) -> dict[str, float]:
     rollouts = rollouts_of(group.first_round for group in groups)
     metrics = {
         "reward": fmean(rollout.reward for rollout in rollouts),
-        "flat": fmean(group.flat for group in groups),
+        "flat": fmean(map(_is_flat, groups)),
         "truncated": fmean(rollout.truncated for rollout in rollouts),
         "length": fmean(rollout.sampled_tokens for rollout in rollouts),
         "turns": fmean(len(rollout.turns) for rollout in rollouts),

@@ -18,7 +18,9 @@ logger = logging.getLogger(__name__)
 class FailureCounter:
     """Reports each failed rollout, and raises when too many groups of one environment have failed in a row."""
 
-    def __init__(self, reporter: Reporter, groups_in_flight: int) -> None:
+    def __init__(self, reporter: Reporter, groups_in_flight: int, least_size: int) -> None:
+        """A group with fewer than `least_size` rollouts cannot be trained on."""
+        self._least_size = least_size
         self._reporter = reporter
         self._max_streak = max(MIN_FAILED_GROUPS, 2 * groups_in_flight)
         self._streaks: Counter[str] = Counter()  # of failed groups, by environment
@@ -30,7 +32,7 @@ class FailureCounter:
             self._report(group, failure)
 
         has_success = any(not rollout.error for rollout in group.rollouts)
-        if has_success and len(group.rollouts) > 1:
+        if has_success and len(group.rollouts) >= self._least_size:
             self._streaks[group.env] = 0
             return
         self._streaks[group.env] += 1

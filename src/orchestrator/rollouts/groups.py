@@ -5,8 +5,8 @@ from functools import partial
 
 from msgspec import Struct, field
 
+from orchestrator.algorithm.sources import RolloutSources
 from orchestrator.envs.client import EnvClient
-from orchestrator.generation.sampler import Sampler
 from orchestrator.rollouts.cohort import Cohort
 from orchestrator.rollouts.example_sampler import Draw, EnvProgress, ExampleSampler
 from orchestrator.rollouts.extra import needs_extra_rollouts, with_extra_rollouts
@@ -31,14 +31,14 @@ class GroupCollector:
         self,
         config: Config,
         environments: Sequence[EnvClient],
-        sampler: Sampler,
+        sources: RolloutSources,
         clock: Callable[[], float],
         reporter: Reporter,
         use_cohorts: bool,
     ) -> None:
         """With `use_cohorts`, the embedded engine batches the groups that start at once, whatever their timing."""
         self._environments = environments
-        self._sampler = sampler
+        self._sources = sources
         self._clock = clock
         self._reporter = reporter
         self._use_cohorts = use_cohorts
@@ -49,9 +49,12 @@ class GroupCollector:
         self._env_sizes = {env.label: env.loaded.result().sizes["train"] for env in environments}
         weights = [env.weight for env in config.env]
         self._examples = ExampleSampler(list(self._env_sizes.values()), weights, config.seed, self._buffer)
-        self._failures = FailureCounter(reporter, groups_in_flight=config.groups_per_batch * (config.max_staleness + 1))
+        self._least_size = min(self._group_size, 2)  # a lone survivor has nothing to be compared with
+        groups_in_flight = config.groups_per_batch * (config.max_staleness + 1)
+        self._failures = FailureCounter(reporter, groups_in_flight, self._least_size)
         self._replaced: list[Group] = []  # flat groups, since the last batch
         self._running: dict[int, Draw] = {}  # by number, oldest first
+        self._annotating: set[int] = set()  # the numbers of those that have been scored
 
     def start(self, count: int) -> list[Awaitable[Group | None]]:
         """Returns an awaitable for each of `count` groups. One that gives None asks for another group in its place.
@@ -79,6 +82,8 @@ class GroupCollector:
         environment = self._environments[oldest.env]
         example = f'row {oldest.row} of "{environment.label}"'
         awaited = "the inference server" if environment.waits_for_model else "the environment"
+        if oldest.number in self._annotating:
+            awaited = "the algorithm's annotate, or the model that it asks"
         return f"{len(self._running)} groups; the oldest, {example}, waits for {awaited}"
 
     def position(self) -> DataPosition:
@@ -98,17 +103,41 @@ class GroupCollector:
         self._examples.restore(position.draw_count, snapshot)
 
     async def _run_group(self, draw: Draw, cohort: Cohort | None) -> Group | None:
+        group = await self._sample_group(draw, cohort)
+        if self._is_for_trainer(group):
+            self._annotating.add(draw.number)
+            await self._sources.annotate(group)
+            self._annotating.remove(draw.number)
+            del self._running[draw.number]
+            return group
+        self._examples.discard(draw)
+        del self._running[draw.number]
+        return None
+
+    def _is_for_trainer(self, group: Group) -> bool:
+        """Decides that, and keeps a flat group that is to be replaced for the metrics."""
+        if len(group.rollouts) < self._least_size:
+            return False
+        teaches_nothing = group.flat and self._needs_reward(group)
+        if teaches_nothing and len(self._replaced) < self._buffer.max_refills:  # DAPO's dynamic sampling
+            self._replaced.append(group)
+            return False
+        return True
+
+    def _needs_reward(self, group: Group) -> bool:
+        return self._sources.algorithms.of(group.env).learns_only_from_reward
+
+    async def _sample_group(self, draw: Draw, cohort: Cohort | None) -> Group:
         started = self._clock()
         group, failures = await self._run_round(draw, range(self._group_size), cohort.first_round if cohort else "")
 
-        extra_count = self._extra_rollouts if needs_extra_rollouts(group) else 0
+        extra_count = self._extra_rollouts if self._needs_reward(group) and needs_extra_rollouts(group) else 0
         extra_cohort = await cohort.join_extra_round(extra_count) if cohort and self._extra_rollouts else ""
         if extra_count:
             numbers = range(self._group_size, self._group_size + extra_count)
             extra, extra_failures = await self._run_round(draw, numbers, extra_cohort)
             group = with_extra_rollouts(group, extra)
             failures += extra_failures
-        del self._running[draw.number]
 
         group.number = draw.number
         group.started = started
@@ -117,20 +146,13 @@ class GroupCollector:
         group.skipped_reward = draw.skipped_reward
         self._failures.note(group, failures)
         self._examples.note_rewards(draw, group)
-
-        if len(group.rollouts) < 2:  # a lone survivor has nothing to be compared with
-            self._examples.discard(draw)
-            return None
-        if group.flat and len(self._replaced) < self._buffer.max_refills:  # DAPO's dynamic sampling
-            self._replaced.append(group)
-            self._examples.discard(draw)
-            return None
         return group
 
     async def _run_round(self, draw: Draw, numbers: range, cohort: str) -> tuple[Group, list[Failure]]:
         """Runs and scores the group's rollouts that have these numbers, which seed them."""
         environment = self._environments[draw.env]
-        answer_turn = partial(self._sampler.answer, draw.number, cohort=cohort, first_rollout=numbers.start)
+        sample = self._sources.sampler_for(environment.label)
+        answer_turn = partial(sample, draw.number, cohort=cohort, first_rollout=numbers.start)
         outcome = await environment.run_group("train", draw.row, len(numbers), answer_turn)
         (group,) = environment.scale.score([outcome])
         group.rollouts = [rollout for rollout in group.rollouts if rollout.turns]  # the others have nothing to train

@@ -67,6 +67,7 @@ class RunGroup:
     split: Split
     row: int
     rollouts: list[int]  # their numbers within the group
+    with_info: bool = False  # whether GroupDone is to have the example's info, which may be large
 
 
 @dataclass
@@ -107,6 +108,7 @@ class Reply:
     error: str = ""
     blame: Blame = "model"  # for the error
     too_long: bool = False  # whether the error is that the prompt leaves no room for a reply
+    environment_spans: list[tuple[int, int, bool]] = field(default_factory=list)  # as EnvironmentSpan's fields
 
 
 @dataclass
@@ -176,6 +178,8 @@ class ScoredRollout:
     completion: list[Json]
     calls: list[int]  # the numbers of the model calls that the environment kept as this rollout's turns
     parsed: bool = True  # whether the environment's parser found an answer
+    turn_rewards: list[float | None] = field(default_factory=list)  # one for each call, or none at all
+    feedback: str = ""
 
 
 Outcome = ScoredRollout | Failure  # of one rollout. After a Failure, no reward function has scored it
@@ -189,6 +193,7 @@ class GroupDone:
     example_id: int
     outcomes: list[Outcome]
     answer: str = ""  # the example's reference answer
+    info: Json = field(default_factory=dict)
 
 
 MESSAGE_TYPES = (Load, Loaded, Notice, RunGroup, Cancel, Ping, PackedRequest, PackedReply, GroupDone)

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
 from orchestrator.worker.fingerprints import ExampleText
-from orchestrator.worker.protocol import CallModel, Outcome, Split
+from orchestrator.worker.protocol import CallModel, Json, Outcome, Split
 
 Warn = Callable[[str], None]
 
@@ -29,6 +29,9 @@ class EnvRunner(Protocol):
 
     def answer(self, example: Any) -> Any:
         """Returns an example's reference answer, or None."""
+
+    def info(self, example: Any) -> Json:
+        """Returns what an example holds beside its prompt."""
 
     def serving(self) -> AbstractAsyncContextManager[None]:
         """Returns the context within which groups can run."""

@@ -1,6 +1,7 @@
 """The worker's loop runs the groups that the orchestrator sends, and relays their model calls to it."""
 
 import asyncio
+import json
 import socket
 from dataclasses import dataclass
 from functools import partial
@@ -85,7 +86,8 @@ class WorkerServer:
             outcomes = [describe("the environment", error)] * len(request.rollouts)
         answer = self._runner.answer(example)
         example_id = self._runner.example_id(example, request.row)
-        self._send(GroupDone(request.group, example_id, outcomes, "" if answer is None else str(answer)))
+        info = json.loads(json.dumps(self._runner.info(example), default=str)) if request.with_info else {}
+        self._send(GroupDone(request.group, example_id, outcomes, "" if answer is None else str(answer), info))
 
     async def _call_model(self, codec: TurnCodec, messages: list[Json], tools: list[Json]) -> Reply:
         call = next(self._call_numbers)

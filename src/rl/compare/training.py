@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -16,14 +16,21 @@ from rl.compare.runs import Arms, FinishedRun, all_runs_of, settings_of, stored_
 from rl.compare.schedule import with_shared_schedule
 from rl.printing import print_warning
 from rl_core import files
+from rl_core.algorithm.declaration import bind_algorithm, declared_by
 from rl_core.config import Config
+from rl_core.config.algorithms import AlgorithmChoice
 from rl_core.config.evals import Eval
 from rl_core.config.load import apply_env_files
 from rl_core.errors import InputError, NothingToLearn
-from rl_core.plugins import PluginKind, PluginSource, bind, declared_by
+from rl_core.plugins import PluginKind, PluginSource, bind
 from rl_core.run.folder import RunFolder
 
 DEFAULT_EVAL_COUNT = 4  # in each run, if the config has no [eval]
+
+
+class PluginText(NamedTuple):
+    source: PluginSource
+    text: str  # as it was when the comparison began
 
 
 @dataclass
@@ -31,7 +38,7 @@ class PlannedRun:
     arm: str
     config: Config
     folder: RunFolder
-    plugin_texts: dict[PluginSource, str]  # of the loss and the advantage, as they were when the comparison began
+    plugin_texts: dict[str, PluginText]  # by their names in the run's sources/
 
 
 def configs_by_seed(config: Config, seeds: int) -> list[Config]:
@@ -42,7 +49,7 @@ def configs_by_seed(config: Config, seeds: int) -> list[Config]:
         config = config.model_copy(update={"eval": Eval(interval=math.ceil(config.max_steps / DEFAULT_EVAL_COUNT))})
     if not config.eval_envs:
         raise InputError("a comparison needs evals, but eval.num_examples is 0.")
-    if config.loss.live:
+    if any(choice.loss.live for choice in config.algorithms):
         raise InputError("a comparison needs each arm's loss to stay the same. Set --loss.live false.")
     return [config.model_copy(update={"seed": config.seed + offset, "output_dir": None}) for offset in range(seeds)]
 
@@ -50,6 +57,7 @@ def configs_by_seed(config: Config, seeds: int) -> list[Config]:
 def train_arms(folder: Path, configs: dict[str, list[Config]]) -> Arms:
     """Trains every config that has no finished run under `folder`, and returns all the runs."""
     planned_runs = _plan(folder, configs)
+    _mention_other_batches(configs)
     arms: Arms = {name: {} for name in configs}
     with _lock(folder):
         for planned in planned_runs:
@@ -74,6 +82,15 @@ def train_arms(folder: Path, configs: dict[str, list[Config]]) -> Arms:
     return arms
 
 
+def _mention_other_batches(configs: dict[str, list[Config]]) -> None:
+    """An arm's loss may bring another default size of group, which the user has not chosen."""
+    first_seeds = {arm: by_seed[0] for arm, by_seed in configs.items()}
+    sizes = {config.rollouts_per_example for config in first_seeds.values()}
+    if len(sizes) > 1:
+        batches = "; ".join(f"{arm}: {config.describe_batch()}" for arm, config in first_seeds.items())
+        print(f"the arms see other examples in a step, since their batches differ. {batches}", flush=True)
+
+
 def _plan(folder: Path, configs: dict[str, list[Config]]) -> list[PlannedRun]:
     """Orders the runs seed by seed, so that an interrupted comparison has complete pairs."""
     plugin_texts = {arm: _read_plugins(arm_configs[0]) for arm, arm_configs in configs.items()}
@@ -96,24 +113,26 @@ def _lock(folder: Path) -> AbstractContextManager[Any]:
         raise InputError(f"cannot write to {folder}: {error.strerror}. Choose another --output-dir.") from None
 
 
-def _read_plugins(config: Config) -> dict[PluginSource, str]:
-    """Returns the text of the loss and of the advantage. Raises InputError if their args do not fit them."""
+def _read_plugins(config: Config) -> dict[str, PluginText]:
+    """Returns the text of each loss and advantage. Raises InputError if their args do not fit them."""
     texts = {}
 
-    def load(kind: PluginKind, name: str, args: dict[str, Any]) -> Callable[..., Any]:
+    def load(kind: PluginKind, name: str, choice: AlgorithmChoice) -> Callable[..., Any]:
         source = PluginSource.find(kind, name)
-        texts[source] = source.read()
-        function = source.load(texts[source])
-        bind(kind, function, args)
-        return function
+        texts[choice.source_name(kind)] = PluginText(source, source.read())
+        return source.load(source.read())
 
-    loss = load("loss", config.loss.name, config.loss.args)
-    load("advantage", config.advantage.name or declared_by(loss).advantage, config.advantage.args)
+    for choice in config.algorithms:
+        loss = load("loss", choice.loss.name, choice)
+        bind_algorithm(loss, choice.loss.args)
+        advantage = choice.advantage.name or declared_by(loss).advantage
+        if isinstance(advantage, str):  # or else it is in the loss's own file
+            bind("advantage", load("advantage", advantage, choice), choice.advantage.args, inputs=("groups",))
     return texts
 
 
 def _check_plugins_unedited(planned: PlannedRun) -> None:
-    for source, text in planned.plugin_texts.items():
+    for source, text in planned.plugin_texts.values():
         if source.read() != text:
             raise InputError(
                 f"{source.path} was edited during the comparison. Undo that and repeat the command to continue: "
@@ -153,8 +172,8 @@ def _changed_settings(planned: PlannedRun) -> list[str]:
 
 def _changed_plugins(planned: PlannedRun) -> list[str]:
     changed = []
-    for source, text in planned.plugin_texts.items():
-        trained_with = planned.folder.source_at(source.kind, 1).read_text("utf-8")
+    for name, (source, text) in planned.plugin_texts.items():
+        trained_with = planned.folder.source_at(name, 1).read_text("utf-8")
         if text != trained_with:
             changed.append(str(source.path))
     return changed

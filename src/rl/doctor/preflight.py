@@ -27,6 +27,12 @@ def check_interpreters(config: Config) -> None:
             )
 
 
+def check_teacher_key(config: Config) -> None:
+    variable = config.teacher.client.api_key_var if config.teacher and config.teacher.client else None
+    if variable and config.uses_teacher and not os.environ.get(variable):
+        raise InputError(f"teacher.client.api_key_var: {variable} is not set. Set it in your shell, or in env_file.")
+
+
 def freezes_experts(model: ModelInfo, placement: Placement) -> bool:
     """Tells whether the routed experts must stay as they are.
 

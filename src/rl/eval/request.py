@@ -26,7 +26,7 @@ class EvalRequest(msgspec.Struct):
 
 def default_rollouts_per_example(config: Config) -> int:
     """Returns the group size that the config states. Otherwise it is more than training's, for a finer score."""
-    is_stated = "rollouts_per_example" in config.model_fields_set
+    is_stated = "rollouts_per_example" in config.model_fields_set and config.rollouts_per_example > 1
     return config.rollouts_per_example if is_stated else DEFAULT_ROLLOUTS_PER_EXAMPLE
 
 
@@ -41,7 +41,7 @@ def config_for_eval(config: Config, request: EvalRequest) -> Config:
 
     # A verdict is about training, so groups are sampled as in training.
     sampling = config.eval.sampling if config.eval and rollouts == 1 else None
-    envs = [EvalEnv(**env.model_dump()) for env in config.env]
+    envs = [EvalEnv(**env.keys_for_eval()) for env in config.env]
     if request.split == "eval":
         _add_held_out_envs(envs, config)
     settings = Eval(num_examples=request.num_examples, rollouts_per_example=rollouts, sampling=sampling, env=envs)

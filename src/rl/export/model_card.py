@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from rl_core.config import Config
+from rl_core.config.algorithms import AlgorithmChoice
 from rl_core.run import history
 from rl_core.run.folder import RunFolder
 from rl_core.run.history import EvalRecord
@@ -44,10 +45,10 @@ def model_card(run: RunFolder, config: Config, step: int, standalone: bool) -> s
     else:
         tag, method = "reinforcement-learning", "reinforcement learning"
         trained_on = ", ".join(_public_name(env.label) for env in config.env)
-        loss = _public_name(config.loss.name)
+        loss = "; ".join(map(_describe_algorithm, config.algorithms))
         batch = config.describe_batch()
-        if config.advantage.name:
-            loss += f", with the advantage {_public_name(config.advantage.name)}"
+        if config.teacher and config.uses_teacher:
+            loss += f", and the teacher {_public_name(config.teacher.model)}"
 
     settings = {
         "Trained on": trained_on,
@@ -72,6 +73,15 @@ def model_card(run: RunFolder, config: Config, step: int, standalone: bool) -> s
         method=method,
         rows="\n".join(f"| {_escape(name)} | {_escape(value)} |" for name, value in settings.items()),
     )
+
+
+def _describe_algorithm(choice: AlgorithmChoice) -> str:
+    text = _public_name(choice.loss.name)
+    if choice.label:
+        text += f" on {_public_name(choice.label)}"
+    if choice.advantage.name:
+        text += f", with the advantage {_public_name(choice.advantage.name)}"
+    return text
 
 
 def _public_name(name: str) -> str:

@@ -83,16 +83,18 @@ def earlier_job(folder: RunFolder) -> str | None:
 def gpus_are_busy(config: Config) -> bool:
     """Tells whether the run does not fit on the GPUs now, but would if other programs freed them."""
     from rl.models.model_info import describe_model  # late: the Hub's client must see the variables
-    from rl.planning.placement import place
+    from rl.models.teacher import describe_teacher
+    from rl.planning.teacher import place_with_teacher
 
     machine = find_machine()
     if not machine.gpus or config.device == "cpu":
         return False
     model = describe_model(config.model, config.max_seq_len)
-    if not place(config, machine, model).shortage:
+    teacher = describe_teacher(config)
+    if not place_with_teacher(config, machine, model, teacher).shortage:
         return False
     idle_gpus = [replace(gpu, free_bytes=gpu.total_bytes * FREE_PERCENT_OF_IDLE_GPU // 100) for gpu in machine.gpus]
-    return not place(config, replace(machine, gpus=idle_gpus), model).shortage
+    return not place_with_teacher(config, replace(machine, gpus=idle_gpus), model, teacher).shortage
 
 
 if __name__ == "__main__":

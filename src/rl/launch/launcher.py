@@ -10,15 +10,17 @@ from rl.cluster.network import Address
 from rl.console import RunConsole
 from rl.doctor.findings import enforce
 from rl.doctor.machine import check_machine
-from rl.doctor.preflight import check_inference, check_interpreters, check_placement, freezes_experts
+from rl.doctor.preflight import check_inference, check_interpreters, check_placement, check_teacher_key, freezes_experts
 from rl.launch.resume import check_settings, find_run, nothing_to_resume
 from rl.launch.start_services import Assignment, run_services
 from rl.launch.summary import shown, summarised
 from rl.models.bases import check_base
 from rl.models.find_weights import as_adapter, inherited_split_rule, starting_weights
 from rl.models.model_info import ModelInfo, billions_in_name, describe_model, fetch_model, fingerprint
+from rl.models.teacher import TeacherModel, describe_teacher, fetch_teacher
 from rl.planning.devices import find_machine
-from rl.planning.placement import NO_SERVICES, Placement, place, usable_gpus
+from rl.planning.placement import NO_SERVICES, Placement, usable_gpus
+from rl.planning.teacher import place_with_teacher
 from rl.supervision.rewind import release_weights, rewind, undone_on_early_failure
 from rl.supervision.stop_signals import interrupt_on_signals
 from rl_core import files
@@ -39,6 +41,7 @@ class _Prepared:
     model: ModelInfo
     base: BaseIdentity
     placement: Placement
+    teacher: TeacherModel | None
 
 
 def launch(
@@ -154,7 +157,7 @@ def _from_the_start(config: Config, prepared: _Prepared, folder: RunFolder) -> A
 def _assignment(config: Config, prepared: _Prepared) -> Assignment:
     if config.is_sft:
         return Assignment("orchestrator.sft", server_url=None, base=prepared.base)
-    return Assignment("orchestrator", server_url=config.inference.url, base=prepared.base)
+    return Assignment("orchestrator", server_url=config.inference.url, base=prepared.base, teacher=prepared.teacher)
 
 
 def _checked_start(config: Config, model: ModelInfo) -> str:
@@ -171,26 +174,37 @@ def _split_rule(config: Config, start_from: str, model: ModelInfo) -> SplitRule:
     sources = [start_from, str(model.folder)]
     if config.sft and config.is_sft:
         sources.append(config.sft.data)
+    if config.teacher and config.serves_teacher:
+        sources.append(config.teacher.model)
     return inherited_split_rule(Path(source).expanduser() for source in sources if source)
 
 
 def _prepare(config: Config, console: RunConsole) -> _Prepared:
+    check_teacher_key(config)
+    teacher = describe_teacher(config)
     if config.machines:
         model, placement = _prepare_leader(config, console), NO_SERVICES  # each other machine places its own service
     else:
-        model, placement = _prepare_single_machine(config, console)
+        model, placement = _prepare_single_machine(config, teacher, console)
+    if teacher:
+        console.say(
+            f"getting the teacher's base model, {teacher.name}" if teacher.adapter else f"getting {teacher.name}"
+        )
+        teacher = fetch_teacher(teacher, config.trust_remote_code)
     base = BaseIdentity(str(model.folder), fingerprint(model.folder), model.multimodal)
-    return _Prepared(model, base, placement)
+    return _Prepared(model, base, placement, teacher)
 
 
-def _prepare_single_machine(config: Config, console: RunConsole) -> tuple[ModelInfo, Placement]:
+def _prepare_single_machine(
+    config: Config, teacher: TeacherModel | None, console: RunConsole
+) -> tuple[ModelInfo, Placement]:
     """Whatever can be refused before a long download is checked first."""
     machine = find_machine()
     check_interpreters(config)
     enforce(check_machine(config, machine), console.warn)
     usable_gpus(config, machine, billions_in_name(config.model))
     console.say(f"getting {config.model}")
-    placement = place(config, machine, describe_model(config.model, config.max_seq_len))
+    placement = place_with_teacher(config, machine, describe_model(config.model, config.max_seq_len), teacher)
     check_placement(placement, console)
 
     model = fetch_model(config.model, config.max_seq_len, with_code=config.trust_remote_code)

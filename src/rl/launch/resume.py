@@ -76,6 +76,11 @@ def check_settings(checkpoint: Checkpoint, config: Config) -> list[str]:
             + "".join(f"  {lines[key]}\n" for key in refused)
             + "Undo that, or start a new run."
         )
+    if checkpoint.config.optimizer.name != config.optimizer.name:
+        raise InputError(
+            f"a resumed run must keep its optimizer, whose state is in {checkpoint.path}, but "
+            f"{lines['optimizer.name']}. Undo that, or start a new run with --start-from {checkpoint.path}"
+        )
     if config.max_steps < checkpoint.step:
         raise InputError(f"max_steps = {config.max_steps}, but the run has reached step {checkpoint.step}. Raise it.")
     return list(lines.values())

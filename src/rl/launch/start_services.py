@@ -4,6 +4,7 @@ import os
 import secrets
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from inference import vllm
 from rl.cluster.leader import Leader
@@ -11,6 +12,7 @@ from rl.cluster.network import Address
 from rl.console import RunConsole
 from rl.doctor.preflight import freezes_experts
 from rl.models.model_info import ModelInfo
+from rl.models.teacher import TeacherModel
 from rl.planning.placement import Placement
 from rl.services import commands
 from rl.services.fallback import fallbacks
@@ -24,7 +26,7 @@ from rl.supervision.rewind import clear_unfinished, release_weights
 from rl.supervision.stop_signals import catching_stop_signals, interrupt_on_signals
 from rl.supervision.supervisor import Supervisor
 from rl_core.config import Config
-from rl_core.launch import EvalTask, Launch
+from rl_core.launch import TEACHER, EvalTask, Launch, TeacherLaunch
 from rl_core.run.checkpoints import BaseIdentity
 from rl_core.run.folder import RunFolder
 
@@ -40,6 +42,7 @@ class Assignment:
     start_from: str = ""
     dry_run: bool = False
     eval_task: EvalTask = field(default_factory=EvalTask)
+    teacher: TeacherModel | None = None  # that the run serves
 
 
 def run_services(
@@ -61,6 +64,9 @@ def run_services(
 
         launch = _launch(folder, model, placement, assignment, processes.socket_dir)
         local = commands.services(config, launch, placement, model)
+        if assignment.teacher and placement.teacher:
+            launch.teacher = _lay_out_teacher(assignment.teacher, placement.teacher, launch.teacher_dir)
+            local[TEACHER] = commands.teacher(config, launch, placement.teacher, assignment.teacher.info)
         local["orchestrator"] = commands.orchestrator(assignment.orchestrator, launch)
         services: dict[str, Service] = {name: LocalService(name, local[name], processes) for name in local}
         other_machines: OtherMachines = NoOtherMachines()
@@ -110,6 +116,23 @@ def _launch(
         step=assignment.step,
         attempt=secrets.token_hex(8),
         eval_task=assignment.eval_task,
+    )
+
+
+def _lay_out_teacher(teacher: TeacherModel, placement: Placement, folder: Path) -> TeacherLaunch:
+    folder.mkdir()
+    adapter_dir = ""
+    if teacher.adapter:
+        adapter_dir = str(folder / teacher.adapter.copy_for_serving(folder, teacher.info.multimodal))
+    return TeacherLaunch(
+        model_dir=str(teacher.info.folder),
+        max_seq_len=teacher.max_seq_len,
+        device=placement.inference_device,
+        dtype=placement.dtype,
+        sizes=placement.sizes,
+        adapter_dir=adapter_dir,
+        rank=teacher.rank,
+        adapted_layers=teacher.adapter.layer_names() if teacher.adapter else [],
     )
 
 

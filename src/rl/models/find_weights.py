@@ -19,7 +19,7 @@ from rl_core.errors import InputError
 from rl_core.run import checkpoints, history
 from rl_core.run.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rl_core.run.folder import RunFolder, SplitRule
-from rl_core.weight_names import lacks_text_prefix, with_text_prefix
+from rl_core.weight_names import adapted_layers, lacks_text_prefix, with_text_prefix
 
 LORA_VARIANTS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern")  # of PEFT, which the trainer lacks
 
@@ -31,6 +31,11 @@ class StoredAdapter:
     folder: Path
     base: str  # the name of its base model
     rank: int
+
+    def layer_names(self) -> list[str]:
+        """Returns the last part of each adapted layer's name, such as "q_proj"."""
+        with safe_open(self.folder / ADAPTER_WEIGHTS, "numpy") as file:
+            return sorted({path.rpartition(".")[2] for path in adapted_layers(list(file.keys()))})
 
     def copy_for_serving(self, weights_dir: Path, multimodal: bool) -> str:
         """Copies the adapter into `weights_dir`. Returns the copy's name, which is new to any server."""

@@ -43,6 +43,7 @@ class ModelInfo:
     model_type: str = ""
     idle_parameters: int = 0  # of the experts that a token does not go through
     recurrent_state_bytes: int = 0  # that each of Qwen3.5's recurrent layers keeps for one sequence
+    context_length: int = 0  # 0 if its config states none
 
     @property
     def active_parameters(self) -> int:
@@ -96,7 +97,7 @@ def describe_model(name: str, max_seq_len: int, to_train: bool = True) -> ModelI
 
     if to_train:
         _check_trainable(name, model, config)
-    _check_context_length(name, text_config, max_seq_len)
+    _check_context_length(name, model.context_length, max_seq_len)
     if to_train:
         _check_position_encoding(name, text_config, max_seq_len)
     return model
@@ -149,8 +150,7 @@ def _check_trainable(name: str, model: ModelInfo, config: dict[str, Any]) -> Non
         raise InputError(f'model "{name}" is quantised. Use the unquantised model.')
 
 
-def _check_context_length(name: str, text_config: TextConfig, max_seq_len: int) -> None:
-    limit = text_config.get("max_position_embeddings") or text_config.get("n_positions")
+def _check_context_length(name: str, limit: int, max_seq_len: int) -> None:
     if limit and max_seq_len > limit:
         raise InputError(f'max_seq_len = {max_seq_len}, but "{name}" takes {limit} tokens. Set max_seq_len = {limit}.')
 
@@ -210,6 +210,7 @@ def _read_shape(folder: Path, config: dict[str, Any], text_config: TextConfig) -
         model_type=config["model_type"],
         idle_parameters=mlp.sparse_layers * (experts - experts_per_token) * expert,
         recurrent_state_bytes=model_families.recurrent_state_bytes(text_config),
+        context_length=_size(text_config, "max_position_embeddings", "n_positions", default=0),
     )
 
 

@@ -16,6 +16,7 @@ GIB = 2**30
 # Libraries take this much, with their context and workspaces on a GPU. The CPU's figures are measured, the GPU's not.
 RUNTIME = {"cpu": 800 * MIB, "cuda": 1 * GIB}
 VLLM_RUNTIME = 3 * GIB  # with its graphs and activations
+VLLM_PASS_TOKENS = 8192  # by default, on the largest GPUs
 GAPS = {"cpu": 1.3, "cuda": 1.0}  # activations of many sizes leave gaps in the heap, and so take this many times more
 LOGIT_BYTES = 16  # for each logit of a chunk: it and its derivatives, in fp32 and in 16 bits
 SAMPLING_COPIES = 3  # of the logits, while the embedded engine samples
@@ -29,12 +30,13 @@ class MemoryModel:
     model: ModelInfo
     device: str  # "cpu" or "cuda"
     dtype_bytes: int  # of one weight or activation
+    scored_tokens: int = 0  # of the longest sequence that inference is asked to score
 
     @classmethod
     def of(cls, config: Config, model: ModelInfo, on_gpu: bool, dtype: Dtype) -> Self:
         device = "cuda" if on_gpu else "cpu"
         dtype_bytes = FP32_BYTES if dtype == "float32" else 2
-        return cls(config, model, device, dtype_bytes)
+        return cls(config, model, device, dtype_bytes, config.max_seq_len if config.asks_policy else 0)
 
     @property
     def on_gpu(self) -> bool:
@@ -75,6 +77,8 @@ class MemoryModel:
             parts["activations"] = PREFILL_TOKENS * self._block_bytes_per_token + copied_cache
             graphs = GRAPHS_KEPT if self.on_gpu else 0
             parts["logits"] = (SAMPLING_COPIES + graphs) * sizes.requests * self.model.vocabulary * FP32_BYTES
+        elif self.scored_tokens:  # vLLM holds the logits and the logprobs of all positions in a pass
+            parts["logits"] = 2 * min(self.scored_tokens, VLLM_PASS_TOKENS) * self.model.vocabulary * FP32_BYTES
         return parts
 
     def kv_cache_bytes(self, tokens: int, tensor_parallel: int = 1) -> int:

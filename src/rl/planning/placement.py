@@ -42,6 +42,7 @@ class Placement:
     replicas: int = 1
     cached_rollouts: int = 0  # of max_seq_len, on each replica
     eager: bool = False  # whether vLLM runs without compilation and CUDA graphs
+    teacher: "Placement | None" = None  # of the teacher's server, which is placed as inference alone would be
 
     @property
     def tensor_parallel(self) -> int:
@@ -79,6 +80,8 @@ class Placement:
             clauses.append(f"inference: {self._describe_inference()}")
         if self.sizes.shared_cores:
             clauses.append("either borrows the other's while it is idle")
+        if self.teacher:
+            clauses.append(f"teacher: {self.teacher._describe_inference()}")
         clauses.append(self.dtype)
         return "; ".join(clauses)
 

@@ -6,7 +6,6 @@ from functools import cached_property
 from inference.vllm import lora_slot_rank, lora_slots
 from rl.models.model_info import ModelInfo
 from rl_core.config import Config
-from rl_core.plugins import BUILT_IN, PluginSource
 from rl_core.sizes import Sizes
 
 FP32_BYTES = 4
@@ -69,10 +68,12 @@ class LoraCosts(TuningCosts):
             weights = self._model.parameters * self._dtype_bytes
 
         parameters = self._adapter_parameters(self._config.lora.r)
-        sharded_weights_and_moments = parameters * (1 + ADAM_MOMENTS) * FP32_BYTES // ranks
+        sharded_weights_and_state = (
+            parameters * FP32_BYTES + optimizer_bytes(self._config, parameters, ranks)
+        ) // ranks
         gathered_weights_and_gradient = parameters * 2 * FP32_BYTES
         copy_to_compute_with = parameters * self._dtype_bytes
-        adapter = sharded_weights_and_moments + gathered_weights_and_gradient + copy_to_compute_with
+        adapter = sharded_weights_and_state + gathered_weights_and_gradient + copy_to_compute_with
         return {"weights": weights, "adapter": adapter}
 
     def inference_parts(self, backend: str, weight_bytes: int) -> MemoryParts:
@@ -96,7 +97,7 @@ class LoraCosts(TuningCosts):
 
 
 class FullFinetuneCosts(TuningCosts):
-    """In a full fine-tune every weight has a gradient and two moments, in fp32 and sharded over the ranks."""
+    """In a full fine-tune every weight has a gradient and an optimizer's state, in fp32 and sharded over the ranks."""
 
     always_shards = True
     passes_per_token = 3
@@ -111,7 +112,9 @@ class FullFinetuneCosts(TuningCosts):
         parts = {
             "weights": shard * FP32_BYTES + self._gathered_bytes,
             "gradient": shard * FP32_BYTES + unreduced_gradient + reduction_buffer,
-            "optimizer": shard * ADAM_MOMENTS * FP32_BYTES,
+            "optimizer": 0
+            if self._offloads
+            else optimizer_bytes(self._config, self._model.parameters, ranks, embeddings) // ranks,
         }
         if self._needs_reference_model:
             parts["reference"] = (shard + embeddings) * self._dtype_bytes
@@ -130,16 +133,22 @@ class FullFinetuneCosts(TuningCosts):
 
     @cached_property
     def _needs_reference_model(self) -> bool:
-        loss = self._config.loss
-        if loss.kl_weight:
-            return True
-        _, built_in_losses = BUILT_IN["loss"]
-        if loss.name in built_in_losses:
-            return False
-        # Running a user's loss would import torch. So its file is searched instead, and a module is taken to need one.
-        if ".py:" not in loss.name:
-            return True
-        return "ref_logprobs" in PluginSource.find("loss", loss.name).read()
+        algorithms = self._config.algorithms
+        return any(choice.loss.kl_weight or choice.mentions("ref_logprobs") is not False for choice in algorithms)
+
+
+def optimizer_bytes(config: Config, parameters: int, ranks: int, embeddings: int = 0) -> int:
+    """Returns what the optimizer keeps for these parameters, on all ranks together. A user's is taken for AdamW."""
+    optimizer = config.optimizer
+    if optimizer.name == "sgd":
+        numbers = parameters if optimizer.args.get("momentum") else 0
+    elif optimizer.name == "muon":
+        numbers = parameters - embeddings + ADAM_MOMENTS * embeddings
+    else:
+        numbers = ADAM_MOMENTS * parameters
+    if ranks > 1 and not optimizer.is_elementwise:
+        numbers += 2 * parameters  # each tensor's owner has the whole of it, and of its gradient
+    return numbers * FP32_BYTES
 
 
 def tuning_costs(config: Config, model: ModelInfo, on_gpu: bool, dtype_bytes: int) -> TuningCosts:

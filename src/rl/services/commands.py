@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from inference import vllm
@@ -10,7 +10,7 @@ from rl.models.model_info import ModelInfo
 from rl.planning.devices import Gpu
 from rl.planning.placement import Placement
 from rl_core.config import Config
-from rl_core.launch import Launch
+from rl_core.launch import TEACHER, Launch
 
 PYTHON = [sys.executable, "-P", "-m"]  # -P: a user's own trainer.py must not shadow ours
 START = [*PYTHON, "rl_core.start"]
@@ -37,6 +37,11 @@ def is_replica(name: str) -> bool:
     return name.startswith("inference")
 
 
+def is_server(name: str) -> bool:
+    """A server holds nothing that a restart would lose, and never exits by itself."""
+    return is_replica(name) or name == TEACHER
+
+
 def title(name: str) -> str:
     """Returns what messages call a service."""
     return "inference server" if name == "inference" else name.replace("inference-", "inference replica ")
@@ -50,15 +55,34 @@ def services(config: Config, launch: Launch, placement: Placement, model: ModelI
     for number, name in enumerate(replica_names(placement.replicas)):
         first_gpu = number * placement.tensor_parallel
         gpus = placement.inference_gpus[first_gpu : first_gpu + placement.tensor_parallel]
-        variables = confine(gpus, placement.inference_threads)
-        if placement.backend == "embedded":
-            command = [*START, "inference.embedded", str(launch.file), name]
-            variables |= _allocator(gpus)
-        else:
-            command = vllm.command(config, launch, launch.servers[name], _deployment(placement, gpus, model))
-            variables |= vllm.variables(config, launch, len(gpus))
-        commands[name] = ServiceCommand(command, variables, _log(launch, name), [Path(launch.socket_dir, name)])
+        commands[name] = _server(name, config, launch, placement, gpus, model, launch.file)
     return commands
+
+
+def teacher(config: Config, launch: Launch, placement: Placement, model: ModelInfo) -> ServiceCommand:
+    """Returns the command of the teacher's server. `placement` and `model` are the teacher's."""
+    server = _server(TEACHER, *launch.as_teacher(config), placement, placement.inference_gpus, model, launch.file)
+    return replace(server, leftovers=[Path(launch.teacher_address)])
+
+
+def _server(
+    name: str,
+    config: Config,
+    launch: Launch,
+    placement: Placement,
+    gpus: list[Gpu],
+    model: ModelInfo,
+    launch_file: Path,
+) -> ServiceCommand:
+    variables = confine(gpus, placement.inference_threads)
+    if placement.backend == "embedded":
+        command = [*START, "inference.embedded", str(launch_file), name]
+        variables |= _allocator(gpus)
+    else:
+        deployment = replace(_deployment(placement, gpus, model), scores=name == TEACHER or config.asks_policy)
+        command = vllm.command(config, launch, launch.servers[name], deployment)
+        variables |= vllm.variables(config, launch, len(gpus))
+    return ServiceCommand(command, variables, _log(launch, name), [Path(launch.socket_dir, name)])
 
 
 def orchestrator(module: str, launch: Launch) -> ServiceCommand:

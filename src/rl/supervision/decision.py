@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from rl.services.commands import is_replica
+from rl.services.commands import is_replica, is_server
 from rl_core.errors import ExplainedError, RunError
 
 
@@ -38,7 +38,7 @@ class Situation:
 
 
 class Action(Enum):
-    RESTART_REPLICA = auto()  # it gets its weights back, so no step is lost
+    RESTART_REPLICA = auto()  # or the teacher. It gets its weights back, so no step is lost
     FALL_BACK = auto()  # a slower engine replaces it
     DROP_REPLICA = auto()  # the run goes on with the others
     ROLL_BACK = auto()  # the trainer and the orchestrator both start again from the newest checkpoint
@@ -67,7 +67,7 @@ class Decision(NamedTuple):
 
 
 def decide(failure: ServiceFailure, situation: Situation, history: RestartHistory) -> Decision:
-    if is_replica(failure.service):
+    if is_server(failure.service):
         unit, restart = failure.service, Action.RESTART_REPLICA
         kept_step = situation.step  # that a restart does not lose
     else:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import msgspec
 
 from rl.console import RunConsole
-from rl.services.commands import is_replica, title
+from rl.services.commands import is_server, title
 from rl.services.service import Service
 from rl.supervision.clock import Clock
 from rl.supervision.decision import ServiceFailure
@@ -17,7 +17,7 @@ from rl_core.config import Config
 from rl_core.errors import InputError, NothingToLearn
 from rl_core.events import FATAL_KINDS, Event, decode_events
 from rl_core.files import Tail
-from rl_core.launch import Launch
+from rl_core.launch import TEACHER, Launch
 from rl_core.logs import quote_log
 from rl_core.run import history
 from rl_core.service import DISK_FULL
@@ -45,6 +45,8 @@ class Monitor:
         self._console = console
         self._clock = clock
         self._own_servers = dict(launch.servers)  # those of this machine, or the one that the user has attached
+        if launch.teacher:
+            self._own_servers[TEACHER] = launch.teacher_address
         self._needs_remote_servers = launch.spans_machines and not config.is_sft
         self._watchdog = Watchdog(config.stall_timeout, self._measure_progress, clock)
 
@@ -95,8 +97,11 @@ class Monitor:
         self._console.refresh()
 
     def servers(self) -> dict[str, str]:
-        """Returns the address of each replica, by its name."""
+        """Returns the address of each replica and of any teacher that the run serves, by its name."""
         return self._own_servers | {f"inference at {url}": url for url in self._other_machines.servers()}
+
+    def replicas(self) -> dict[str, str]:
+        return {name: address for name, address in self.servers().items() if name != TEACHER}
 
     def are_servers_up(self) -> bool:
         return all(map(self._inspector.is_healthy, self.servers().values()))
@@ -215,5 +220,5 @@ class Monitor:
 
 
 def _is_fault(service: str, status: int) -> bool:
-    """The trainer and the orchestrator exit with 0 when they are done. A replica should never exit."""
-    return status != 0 or is_replica(service)
+    """The trainer and the orchestrator exit with 0 when they are done. A server should never exit."""
+    return status != 0 or is_server(service)

@@ -37,7 +37,8 @@ def rewind(folder: RunFolder, step: int) -> None:
     _remove_steps_after(last_kept, folder.tokens, r"step_(\d+)\.safetensors")
     _remove_steps_after(last_kept, folder.adapters, r"step_(\d+)")
     _remove_steps_after(last_kept, folder.eval_rollouts, r".*-(?:train|eval)-step_(\d+)\.jsonl")
-    _remove_steps_after(step + 1, folder.sources, r"(?:loss|advantage)-step_(\d+)\.py")  # named by their first step
+    # A source is named by its first step.
+    _remove_steps_after(step + 1, folder.sources, r"(?:env\.\d+\.)?(?:loss|advantage|optimizer)-step_(\d+)\.py")
 
 
 @contextmanager

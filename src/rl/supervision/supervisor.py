@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from rl.console import RunConsole
-from rl.services.commands import is_replica, title
+from rl.services.commands import is_server, title
 from rl.services.fallback import Fallback
 from rl.services.service import Service
 from rl.supervision.clock import Clock
@@ -47,7 +47,7 @@ class Supervisor:
     def run(self, inference_first: bool = False) -> None:
         """Returns when the orchestrator has ended well. Otherwise it raises an error that says why not."""
         self._start("orchestrator")
-        for name in filter(is_replica, self.services):
+        for name in filter(is_server, self.services):
             self._start(name)
         if inference_first:  # vLLM measures the GPU's free memory, which a loading trainer would disturb
             self._supervise(until=self.monitor.are_servers_up)
@@ -82,7 +82,7 @@ class Supervisor:
     def _recover(self, failure: ServiceFailure) -> None:
         """Returns once the run can go on, or raises why it cannot."""
         name = failure.service
-        if failure.can_still_save and not is_replica(name):
+        if failure.can_still_save and not is_server(name):
             self._save_after_failure()
         decision = decide(failure, self._situation(), self._restarts)
         self._restarts = decision.history
@@ -104,7 +104,7 @@ class Supervisor:
                 if not self._has_result():  # the save may have been of the last step
                     self._roll_back()
             case Action.END_RUN:
-                if is_replica(name):  # the trainer and the orchestrator still work
+                if is_server(name):  # the trainer and the orchestrator still work
                     self._save_after_failure()
                 raise failure.error_type(f"{failure.text}\n{decision.reason}".strip(), failure.follow_up)
 
@@ -115,7 +115,7 @@ class Supervisor:
             max_restarts=self.config.max_restarts,
             can_roll_back=self._trains,
             can_fall_back=bool(self.fallbacks) and not self.monitor.has_trained,
-            can_spare_replica=self.monitor.step > 0 and len(self.monitor.servers()) > 1,
+            can_spare_replica=self.monitor.step > 0 and len(self.monitor.replicas()) > 1,
         )
 
     def _fall_back(self, failure: ServiceFailure) -> None:
@@ -140,7 +140,7 @@ class Supervisor:
             raise RunError(str(error)) from None
         step = checkpoint.step if checkpoint else 0
 
-        release_weights(folder, self.monitor.servers().values())
+        release_weights(folder, self.monitor.replicas().values())
         rewind(folder, step)
         self.launch = replace(self.launch, step=step, restarted=True, attempt=secrets.token_hex(8))
         self.monitor.go_back(step)

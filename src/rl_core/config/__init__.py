@@ -1,7 +1,7 @@
 """This package defines the settings of a run, and reads them from files, variables and flags.
 
-`schema.py` has the top-level `Config`. Its tables are in `rollouts.py`, `training.py`, `evals.py`, `sft.py` and
-`hardware.py`. The docstring under each key is what `rl --help` and the config reference print.
+`schema.py` has the top-level `Config`. Its tables are in `rollouts.py`, `training.py`, `algorithms.py`, `evals.py`,
+`sft.py` and `hardware.py`. The docstring under each key is what `rl --help` and the config reference print.
 `load.py` reads the sources (`sources.py`), translates other tools' spellings (`hosted.py`), merges and validates.
 """
 

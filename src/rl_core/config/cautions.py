@@ -8,20 +8,27 @@ from rl_core.plugins import PluginKind, PluginSource
 
 
 def missing_plugins(config: Config) -> dict[str, str]:
-    """Returns a message for a loss or an advantage that cannot be found. Training is then refused."""
-    names: dict[PluginKind, str | None] = {"loss": config.loss.name, "advantage": config.advantage.name}
+    """Returns a message for a loss, an advantage or an optimizer that cannot be found. Training is then refused."""
     messages = {}
-    for kind, name in names.items():
-        if not name:
-            continue
+    for key, (kind, name) in named_plugins(config).items():
         is_in_module = ":" in name and ".py:" not in name
         if is_in_module:  # finding a module would run its package
             continue
         try:
             PluginSource.find(kind, name)
         except InputError as error:
-            messages[f"{kind}.name"] = f"{kind}.name: {error}"
+            messages[key] = f"{key}: {error}"
     return messages
+
+
+def named_plugins(config: Config) -> dict[str, tuple[PluginKind, str]]:
+    """Returns the kind and the name of each function that the config names, by its key."""
+    plugins: dict[str, tuple[PluginKind, str]] = {"optimizer.name": ("optimizer", config.optimizer.name)}
+    for choice in config.algorithms:
+        plugins[f"{choice.key_prefix}loss.name"] = ("loss", choice.loss.name)
+        if choice.advantage.name:
+            plugins[f"{choice.key_prefix}advantage.name"] = ("advantage", choice.advantage.name)
+    return plugins
 
 
 def cautions(config: Config) -> dict[str, str]:
@@ -31,6 +38,8 @@ def cautions(config: Config) -> dict[str, str]:
         messages["buffer"] = "[buffer] has no effect without online_difficulty_filtering = true or a threshold."
     if config.optimizer.replayed_rates and config.learning_rate != "auto":
         messages["optimizer.replayed_rates"] = 'optimizer.replayed_rates has no effect unless learning_rate is "auto".'
+    if config.teacher and not config.uses_teacher:
+        messages["teacher"] = "[teacher] has no effect, since this loss asks no teacher."
     if any("\\n" in stop for stop in config.sampling.stop):
         messages["sampling.stop"] = """sampling.stop holds a backslash and an n. For a new line, write '["\\n"]'."""
     if not config.lora.enabled and config.lora != Lora(enabled=False):

@@ -108,7 +108,7 @@ def _suggest_key(unknown: Key) -> str:
         return 'Did you mean "learning_rate"?'
     *table, name = unknown
     # A key under the wrong table is as common as a misspelt one.
-    for known, _ in all_fields():
+    for known, _ in sorted(all_fields(), key=lambda field: len(field[0])):
         if known == (name,):
             return f'"{name}" belongs at the top of the file, before any [table].'
         if known[-1] == name:

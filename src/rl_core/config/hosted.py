@@ -22,16 +22,19 @@ IGNORED = (
     "cluster_name",
     "infrastructure",
     "tailscale",
+    "teacher.client.skip_model_check",
 )
 # Training without these would be another experiment than the file describes.
 REFUSED = (
-    "teacher",
     "checkpoint_id",
     "sampling.extra_body",
     "sampling.min_tokens",
     "sampling.reasoning_effort",
     "sampling.repetition_penalty",
     "sampling.temp_scheduler",
+    "teacher.client.headers_from_env",
+    "teacher.sampling.extra_body",
+    "teacher.sampling.reasoning_effort",
 )
 # The other keys that only Hosted Training has.
 TRANSLATED = ("val", "buffer.env_ratios", "eval.skip_first_step")
@@ -133,12 +136,12 @@ def _without_weight(env: TomlTable) -> TomlTable:
 
 def _pop(table: TomlTable, key: str) -> Any:
     """Removes a dotted key and returns its value, or None. A section that this leaves empty is removed too."""
-    section, _, name = key.rpartition(".")
-    inner = table.get(section) if section else table
-    if not isinstance(inner, dict) or name not in inner:
-        return None
-    value = inner.pop(name)
-    if section and not inner:
+    section, _, rest = key.partition(".")
+    if not rest:
+        return table.pop(key, None)
+    inner = table.get(section)
+    value = _pop(inner, rest) if isinstance(inner, dict) else None
+    if value is not None and not inner:
         del table[section]
     return value
 

@@ -8,6 +8,14 @@ from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from rl_core import secrets
+from rl_core.config.algorithms import (
+    AlgorithmChoice,
+    Teacher,
+    TrainingEnv,
+    check_has_teacher,
+    check_sampling,
+    choose_algorithms,
+)
 from rl_core.config.evals import Eval, EvalEnv
 from rl_core.config.hardware import Inference, K8s, Slurm, TrainerSettings
 from rl_core.config.rollouts import Buffer, Env, Sampling
@@ -59,16 +67,16 @@ class Config(BaseSettings):
     """The number of steps to train. A step is one batch and one new version of the weights."""
     batch_size: int = Field(GROUPS_PER_BATCH * GROUP_SIZE, ge=1, le=2**20)
     """The number of rollouts in a batch, a multiple of rollouts_per_example. For `rl sft`, the number of examples.
-    The default is 8 groups. For `rl sft`, and for RL on all weights, it is 128."""
-    rollouts_per_example: int = GROUP_SIZE
-    """The group size. The rewards of a group's rollouts are compared with each other, so it is at least 2.
-    For RL on all weights, the default is 8."""
+    The default is 8 groups, or 32 groups of one. For `rl sft`, and for RL on all weights, it is 128."""
+    rollouts_per_example: Count = GROUP_SIZE
+    """The group size. It is at least 2 if the advantage compares a group's rewards, as most do.
+    For RL on all weights, the default is 8. For the losses opd and sft without an advantage, it is 1."""
     extra_rollouts: int = Field(EXTRA_ROLLOUTS, ge=0, le=1024)
     """A group gets this many more rollouts if its rewards are all equal, and in the lower half of their range.
     They come on top of batch_size.
     The default is 0 if rollouts_per_example, loss.name or advantage.name is stated, and for RL on all weights."""
     learning_rate: Annotated[float, Field(ge=0)] | Literal["auto"] = "auto"
-    """AdamW's peak learning rate: a number, or "auto".
+    """The peak learning rate: a number, or "auto".
     For RL with LoRA, "auto" sets itself by how far each update moves the policy.
     Otherwise it is 1e-6 for RL on all weights, 1e-4 for `rl sft` with LoRA, and 1e-5 for `rl sft` on all weights."""
     max_seq_len: int = Field(4096, ge=64)
@@ -101,9 +109,10 @@ class Config(BaseSettings):
 
     sampling: Sampling = Sampling()
     lora: Lora = Lora()
-    env: list[Env]
+    env: list[TrainingEnv]
     loss: Loss = Loss()
     advantage: Advantage = Advantage()
+    teacher: Teacher | None = None
     optimizer: Optimizer = Optimizer()
     trainer: TrainerSettings = TrainerSettings()
     inference: Inference = Inference()
@@ -126,6 +135,39 @@ class Config(BaseSettings):
         return self.lora.enabled and not self.is_sft
 
     @property
+    def algorithms(self) -> list[AlgorithmChoice]:
+        return choose_algorithms(self.env, self.loss, self.advantage)
+
+    @property
+    def asks_policy(self) -> bool:
+        """Tells whether an algorithm is seen to declare that it needs the policy's logprobs from its servers."""
+        return any(choice.mentions("policy_logprobs") for choice in self.algorithms)
+
+    @property
+    def uses_teacher(self) -> bool:
+        """An arm of a comparison may have the [teacher] of another."""
+        return bool(self.teacher) and not self.is_sft and any(choice.may_need_teacher for choice in self.algorithms)
+
+    @property
+    def serves_teacher(self) -> bool:
+        """Tells whether the run starts a server for its teacher."""
+        return bool(self.teacher and self.uses_teacher and not self.teacher.client)
+
+    def as_teacher(self, model: str, max_seq_len: int, lora: Lora) -> Self:
+        """Returns the settings with which the teacher's server is planned and started."""
+        engine = self.inference.model_dump(include={"backend", "python"})
+        changes = {
+            "model": model,
+            "max_seq_len": max_seq_len,
+            "max_staleness": 0,
+            "rollouts_per_example": 1,
+            "lora": lora,
+            "inference": Inference(**engine),
+            "trainer": TrainerSettings(),
+        }
+        return self.model_copy(update=changes)
+
+    @property
     def groups_per_batch(self) -> int:
         return self.batch_size // self.rollouts_per_example
 
@@ -137,7 +179,7 @@ class Config(BaseSettings):
         defaults = self.eval.model_dump(include={"interval", "num_examples", "rollouts_per_example"})
         envs = []
         for entry in self.eval.env or self.env:
-            settings = defaults | entry.model_dump(exclude_none=True)
+            settings = defaults | entry.model_dump(exclude_none=True, exclude={"loss", "advantage"})
             env = EvalEnv(**settings)
             if env.num_examples:
                 envs.append(env)
@@ -171,6 +213,8 @@ class Config(BaseSettings):
 
     def describe_batch(self) -> str:
         """Says in words what a batch of RL holds."""
+        if self.rollouts_per_example == 1 and not self.extra_rollouts:
+            return f"{self.batch_size} examples with one rollout each"
         groups = f"{self.groups_per_batch} groups of {self.rollouts_per_example} rollouts"
         if not self.extra_rollouts:
             return groups
@@ -201,15 +245,6 @@ class Config(BaseSettings):
         # `sources.py` layers RL_* variables between files and flags. A service must not apply them again.
         return (init_settings,)
 
-    @field_validator("rollouts_per_example")
-    @classmethod
-    def _check_group_size(cls, size: int) -> int:
-        if size < 2:
-            raise ValueError(
-                "a rollout learns by comparison with the others of its group. Use 2 or more, or leave it out"
-            )
-        return size
-
     @field_validator("learning_rate", mode="wrap")
     @classmethod
     def _check_learning_rate(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -229,31 +264,63 @@ class Config(BaseSettings):
     def _complete_and_check(self) -> Self:
         if not self.env and not self.sft:
             raise conflict('nothing to train on. RL needs an [[env]] table, and `rl sft`: [sft] data = "FILE"', "env")
+        self._check_optimizer()
         self._choose_group_defaults()
         self._choose_batch_size()
         self._choose_update_defaults()
         if not self.is_sft:
             _check_whole_groups(self.batch_size, self.rollouts_per_example)
+            self._check_algorithms()
         _check_labels_differ(self.env, "env")
         if self.eval:
             _check_labels_differ(self.eval.env, "eval.env")
         return self
 
+    def _check_optimizer(self) -> None:
+        if self.optimizer.name == "sgd" and self.learning_rate == "auto":
+            raise conflict("SGD needs a far higher rate than the default gives. State learning_rate", "optimizer")
+
+    def _check_algorithms(self) -> None:
+        check_has_teacher(self.algorithms, self.teacher)
+        check_sampling(self.algorithms, self.sampling)
+        if self.teacher and not self.uses_teacher and "name" not in self.loss.model_fields_set:
+            raise conflict('the default loss has no use for [teacher]. Add loss = "opd", "sft" or "judge"', "teacher")
+        if self.serves_teacher and self.machines:
+            message = "a run that spans machines serves no teacher. Start one, and name it in [teacher.client]"
+            raise conflict(message, "teacher")
+        if self.rollouts_per_example == 1 and any(choice.compares_rollouts for choice in self.algorithms):
+            raise conflict(
+                "rollouts_per_example = 1: a rollout learns by comparison with the others of its group. "
+                "Use 2 or more, or leave it out",
+                "rollouts_per_example",
+            )
+
     def _choose_group_defaults(self) -> None:
         """RL with LoRA seeks out and favours rare successes, unless the config says how its groups are to be used."""
         stated = self.model_fields_set
-        states_groups = "rollouts_per_example" in stated or "name" in self.loss.model_fields_set or self.advantage.name
+        states_algorithm = "name" in self.loss.model_fields_set or bool(self.advantage.name)
+        has_env_algorithm = any(env.has_own_algorithm for env in self.env)
+        states_groups = "rollouts_per_example" in stated or states_algorithm or has_env_algorithm
         favours_rare_successes = self._is_lora_rl and not states_groups
         if favours_rare_successes:
             self.advantage = self.advantage.model_copy(update={"name": ADVANTAGE})
         if "extra_rollouts" not in stated:
             self.extra_rollouts = EXTRA_ROLLOUTS if favours_rare_successes else 0
-        if "rollouts_per_example" not in stated and not self.lora.enabled:
+        if "rollouts_per_example" in stated:
+            return
+        # Self-distillation keeps its groups, since it may learn from a sibling.
+        if self.env and all(choice.has_no_advantage and choice.loss.name != "opsd" for choice in self.algorithms):
+            self.rollouts_per_example = 1
+        elif not self.lora.enabled:
             self.rollouts_per_example = FULL_FINETUNE_GROUP_SIZE
 
     def _choose_batch_size(self) -> None:
-        if "batch_size" not in self.model_fields_set:
-            self.batch_size = GROUPS_PER_BATCH * self.rollouts_per_example if self._is_lora_rl else LARGE_BATCH_SIZE
+        if "batch_size" in self.model_fields_set:
+            return
+        if not self._is_lora_rl:
+            self.batch_size = LARGE_BATCH_SIZE
+        elif self.rollouts_per_example > 1:
+            self.batch_size = GROUPS_PER_BATCH * self.rollouts_per_example
 
     def _choose_update_defaults(self) -> None:
         """Replaces "auto" by a fixed rate where it cannot set itself. Where it can, two defaults change to suit it."""

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from rl_core.algorithm.declaration import Average
 from rl_core.config.section import Count, CountOrAll, Section, Text, Texts
-from rl_core.plugins import Average
 
 
 class Lora(Section):
@@ -23,9 +23,10 @@ class Lora(Section):
 
 class Loss(Section):
     name: Text = "grpo"
-    """The loss: grpo, dr_grpo, dapo, gspo, cispo or dppo, or your own as "file.py:function" or "module:function"."""
+    """The loss, or a whole algorithm: grpo, dr_grpo, dapo, gspo, cispo, dppo, ipo, sapo, top_entropy, adaptive_kl,
+    echo, opd, opsd, sft or judge. Name your own as "file.py:function" or "module:function"."""
     args: dict[str, Any] = {}
-    """Keyword arguments for the loss, such as { clip_high = 0.28 }."""
+    """Keyword arguments for the loss and its hooks, such as { clip_high = 0.28 }."""
     average: Average | None = None
     """Loss aggregation: each "token", "rollout" or "example" weighs the same, or the sum is divided by a "constant".
     Unset: as the loss declares."""
@@ -39,17 +40,23 @@ class Loss(Section):
 
 class Advantage(Section):
     name: Text | None = None
-    """The advantage estimator: grpo, max_rl, mean, leave_one_out (RLOO), batch_std, length_penalty, or your own.
-    Unset: as the loss declares. In RL with LoRA it is max_rl, unless loss.name or rollouts_per_example is stated."""
+    """The advantage estimator: grpo, max_rl, mean, leave_one_out (RLOO), batch_std, length_penalty, discounted, none,
+    or your own. Unset: as the loss declares.
+    In RL with LoRA it is max_rl, unless loss.name or rollouts_per_example is stated."""
     args: dict[str, Any] = {}
     """Keyword arguments for the advantage, such as { weight = 0.2 } for length_penalty."""
 
 
 class Optimizer(Section):
+    name: Text = "adamw"
+    """The optimizer: adamw, sgd or muon, or your own as "file.py:function" or "module:function"."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for the optimizer, such as { momentum = 0.9 } for sgd."""
     weight_decay: float = Field(0.0, ge=0)
-    """AdamW's weight decay."""
+    """The weight decay: each update shrinks the weights by this times the learning rate."""
     betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field([0.9, 0.999], min_length=2, max_length=2)
-    """AdamW's two decay rates. With a learning rate that sets itself, the default is [0.5, 0.999]."""
+    """AdamW's two decay rates. The first is also Muon's momentum.
+    With a learning rate that sets itself, the default is [0.5, 0.999]."""
     max_grad_norm: float = Field(1.0, gt=0)
     """Gradient clipping: a gradient with a larger norm is scaled down to this one."""
     warmup_steps: int = Field(0, ge=0)
@@ -61,6 +68,11 @@ class Optimizer(Section):
     replayed_rates: Annotated[list[Annotated[float, Field(ge=0)]], Field(min_length=1)] | None = None
     """With learning_rate = "auto": take these peak rates, one a step, instead of measuring. The last one then holds.
     `rl compare` sets it, to give its arms one schedule."""
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Tells whether the optimizer is known to treat each number by itself, so that it can work on shards."""
+        return self.name in ("adamw", "sgd")
 
 
 class Checkpoints(Section):

@@ -20,6 +20,7 @@ from rl_core.network.auth import RUN_KEY, SERVER_KEY
 
 MAX_CONNECTIONS = 1024
 COHORT = "X-Tercet-Cohort"  # "NAME/SIZE": the embedded engine starts these requests together. vLLM ignores it
+SCORE_FROM = "X-Tercet-Score-From"  # the embedded engine scores no earlier position of a prompt. vLLM scores all
 BOOT_ID = "X-Tercet-Life"  # this header differs with each start of a server that Tercet has started
 ADMIN_TIMEOUT = aiohttp.ClientTimeout(total=600)
 HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=10)
@@ -51,8 +52,11 @@ class ServerActivity(NamedTuple):
 class InferenceClient:
     """A client samples from one server and loads weights into it. It notices if that server restarts."""
 
-    def __init__(self, address: str) -> None:
-        """`address` is a URL, with or without /v1, or the path of a Unix socket."""
+    def __init__(self, address: str, foreign_key: str | None = None) -> None:
+        """`address` is a URL, with or without /v1, or the path of a Unix socket.
+
+        A server that is not the run's own has a `foreign_key`, which may be empty. It never gets the run's key.
+        """
         self.address = address
         self._boot_id = ""
 
@@ -63,12 +67,12 @@ class InferenceClient:
             connector = aiohttp.UnixConnector(address, **options)
         else:
             self._base_url = address.rstrip("/").removesuffix("/v1")
-            if self._base_url.startswith("https://") and os.environ.get(RUN_KEY):
+            if self._base_url.startswith("https://") and os.environ.get(RUN_KEY) and foreign_key is None:
                 options["ssl"] = tls.client_context(urlsplit(self._base_url).hostname or "")
             connector = aiohttp.TCPConnector(**options)
 
         headers = {"Content-Type": "application/json"}
-        api_key = os.environ.get(SERVER_KEY)
+        api_key = os.environ.get(SERVER_KEY) if foreign_key is None else foreign_key
         if api_key:
             headers["Authorization"] = f"Bearer {api_key}"
         self._session = aiohttp.ClientSession(connector=connector, headers=headers, timeout=DEFAULT_TIMEOUT)
@@ -159,6 +163,19 @@ class InferenceClient:
         response = await self._request("POST", "/v1/completions", body, headers=headers)
         return _read_turn(response, prompt_ids, weights.version)
 
+    async def score(self, model: str, ids: list[int], first: int, cache_salt: str = "") -> list[float]:
+        """Returns the logprobs of `ids[first:]`, each given all before it, at temperature 1."""
+        body = {"model": model, "prompt": ids, "max_tokens": 1, "temperature": 1.0, "prompt_logprobs": 0}
+        if cache_salt:
+            body["cache_salt"] = cache_salt
+        headers = {SCORE_FROM: str(first)}
+        response = await self._request("POST", "/v1/completions", body, headers=headers, timeout=ADMIN_TIMEOUT)
+        return _read_scores(response, ids, first)
+
+    async def detokenize(self, model: str, ids: list[int]) -> str:
+        response = await self._request("POST", "/detokenize", {"model": model, "tokens": ids}, timeout=ADMIN_TIMEOUT)
+        return msgspec.json.decode(response)["prompt"]
+
     async def _request(self, method: str, route: str, body: Any = None, **options: Any) -> bytes:
         data = None if body is None else msgspec.json.encode(body)
         expected_boot_id = self._boot_id
@@ -166,7 +183,9 @@ class InferenceClient:
             async with self._session.request(method, self._base_url + route, data=data, **options) as response:
                 content = await response.read()
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise ServerLost(f"no answer from the inference server at {self.address}: {error!r}") from error
+            raise ServerLost(
+                f"no answer from the inference server at {self.address}: {str(error) or repr(error)}"
+            ) from error
 
         self._boot_id = response.headers.get(BOOT_ID, expected_boot_id)
         if expected_boot_id and self._boot_id != expected_boot_id:
@@ -189,6 +208,15 @@ def _read_turn(response: bytes, prompt_ids: list[int], version: int) -> Turn:
     if not all(logprob is not None and math.isfinite(logprob) for logprob in logprobs):
         raise InferenceError("the inference server returned a logprob that is not finite")
     return Turn(prompt_ids, sampled_ids, logprobs, finish_reason, version)
+
+
+def _read_scores(response: bytes, ids: list[int], first: int) -> list[float]:
+    try:
+        by_position = msgspec.json.decode(response)["choices"][0]["prompt_logprobs"]
+        pairs = zip(by_position[first:], ids[first:], strict=True)
+        return [float(entry[str(token)]["logprob"]) for entry, token in pairs]
+    except (LookupError, TypeError, ValueError):
+        raise InferenceError("the server did not return prompt_logprobs for the given ids, as vLLM does") from None
 
 
 def _http_error(route: str, status: int, content: bytes) -> InferenceError:

@@ -1,7 +1,7 @@
 """Turns rollouts into token sequences, and partitions them over the ranks and into micro-batches. No tensors here."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Literal
 
@@ -21,6 +21,7 @@ class TokenSequence:
 
     ids: list[int]
     sampled: list[int]  # the positions in `ids` that the policy chose
+    from_environment: list[int] = field(default_factory=list)  # the positions of the environment's trained tokens
 
     @property
     def inputs(self) -> list[int]:
@@ -54,6 +55,8 @@ def to_sequences(rollout: TrainRollout) -> list[TokenSequence]:
             sequences.append(TokenSequence(ids=sequences[-1].ids[: turn.kept], sampled=[]))
         sequence = sequences[-1]
         sequence.ids += turn.new_prompt_ids
+        for span in turn.environment_spans:
+            sequence.from_environment += range(span.start, span.end)
         sequence.sampled += range(len(sequence.ids), len(sequence.ids) + len(turn.sampled_ids))
         sequence.ids += turn.sampled_ids
     return sequences
@@ -100,7 +103,7 @@ def _sorted_costs(
             spans_following.append(Span(shared, len(row)))
         spans_first = [Span(0, len(rows[0])), *spans_following[1:]]
 
-        sampled = sum(len(sequence.sampled) for sequence in rollouts[index])
+        sampled = sum(len(sequence.sampled) + len(sequence.from_environment) for sequence in rollouts[index])
         cost = _RolloutCost(
             index=index,
             lengths=[len(row) for row in rows],

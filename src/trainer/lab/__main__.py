@@ -6,7 +6,7 @@ import sys
 
 import msgspec
 
-from rl_core.errors import InputError, RunError
+from rl_core.errors import ExplainedError, RunError
 from trainer.lab.check_report import report_check
 from trainer.lab.replay_report import report_replay
 from trainer.lab.requests import CheckRequest, LabRequest
@@ -20,7 +20,7 @@ def main(request: LabRequest) -> int:
             return 0 if passed else RunError.status
         report_replay(request)
         return 0
-    except InputError as error:
+    except ExplainedError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.status
 

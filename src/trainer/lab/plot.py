@@ -7,8 +7,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from trainer.losses.check import apply, example
 from trainer.losses.objective import Objective
+from trainer.losses.trial import Trial
 
 PROBABILITY = 0.25  # when it was sampled
 RATIOS = [percent / 100 for percent in range(5, 301)]
@@ -16,9 +16,9 @@ RATIOS = [percent / 100 for percent in range(5, 301)]
 OLD_LOGPROBS_MOVED_BY_CASE = {"the sampler lags": True, "in a step's later updates": False}
 
 
-def gradient_by_ratio(objective: Objective, ratio: float, advantage: float, old_logprobs_moved: bool) -> float:
+def gradient_by_ratio(trial: Trial, ratio: float, advantage: float, old_logprobs_moved: bool) -> float:
     """Returns the loss's gradient by the logprob of a token that is `ratio` times as likely as when it was sampled."""
-    batch = example(0)
+    batch = trial.example(0)
     when_sampled = math.log(PROBABILITY) * batch.mask
     now = math.log(PROBABILITY * ratio) * batch.mask
     batch = replace(
@@ -29,16 +29,17 @@ def gradient_by_ratio(objective: Objective, ratio: float, advantage: float, old_
         ref_logprobs=when_sampled,
         advantages=advantage * batch.mask,
     )
-    return apply(objective, batch).gradient[0, 0].item()
+    return trial.apply(batch).gradient[0, 0].item()
 
 
 def plot(objectives: dict[str, Objective], file: Path) -> None:
     """Draws up to two losses, in a panel for each case and each sign of the advantage."""
+    trials = {name: Trial(objective) for name, objective in objectives.items()}
     figure = Figure(figsize=(8, 6), layout="constrained")
     panels = product(OLD_LOGPROBS_MOVED_BY_CASE.items(), (1.0, -1.0))
     for axes, ((case, old_logprobs_moved), advantage) in zip(figure.subplots(2, 2).flat, panels, strict=True):
-        for (name, objective), line_style in zip(objectives.items(), ("-", "--"), strict=False):
-            gradients = [gradient_by_ratio(objective, ratio, advantage, old_logprobs_moved) for ratio in RATIOS]
+        for (name, trial), line_style in zip(trials.items(), ("-", "--"), strict=False):
+            gradients = [gradient_by_ratio(trial, ratio, advantage, old_logprobs_moved) for ratio in RATIOS]
             axes.plot(RATIOS, gradients, line_style, label=name.replace("$", r"\$"))
         axes.set_title(f"advantage {advantage:+g}, {case}", fontsize="medium")
     figure.supxlabel(f"ratio to the sampler's probability of {PROBABILITY}", fontsize="medium")

@@ -1,5 +1,6 @@
 """Applies losses to a recorded step, as its first update saw it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,8 +8,9 @@ import torch
 from torch import Tensor
 
 from rl_core.errors import InputError
-from trainer.losses.objective import Objective
-from trainer.token_batch import TokenBatch
+from trainer.losses.objective import Objective, needs_of
+from trainer.tokens.batch import TokenBatch
+from trainer.tokens.batch_loss import BatchLoss
 
 SHOWN_TOKENS = 8
 CONTEXT_TOKENS = 10  # that are shown before each
@@ -22,32 +24,41 @@ class Replay:
     warnings: list[str]
 
 
-def replay(tokens: TokenBatch, objective: Objective) -> Replay:
+def replay(tokens: TokenBatch, objectives: Sequence[Objective]) -> Replay:
     """Computes the loss and its gradient from the recorded logprobs, in place of a model's."""
-    if "ref_logprobs" in objective.needs and "ref_logprobs" not in tokens.per_token:
-        raise InputError(f"ref_logprobs were not recorded in step {tokens.step}, since its loss did not need them.")
-    first_positions = tokens.lengths.cumsum(0) - tokens.lengths
-    was_skipped = tokens.per_token["old_logprobs"][first_positions].isnan()  # [rollouts]
-    warnings = []
-    if was_skipped.any() and not objective.zero_on_flat:
-        warnings.append(
-            f"logprobs and entropy were not recorded for {int(was_skipped.sum())} rollouts of flat groups, which "
-            "training skipped. They count as 0 here, but this loss does not declare zero_on_flat."
-        )
+    _check_recorded(tokens, objectives)
+    rollouts = tokens.computed_rollouts()
+    warnings = _warn_of_skipped(tokens, objectives, rollouts)
     gradient = torch.zeros(int(tokens.lengths.sum()))
-    rollouts = [index for index, skipped in enumerate(was_skipped.tolist()) if not skipped]
     if not rollouts:
         return Replay(0.0, {}, gradient, warnings)
 
     positions = tokens.positions(rollouts)
     logprobs = tokens.per_token["old_logprobs"][positions].requires_grad_()
-    batch, real_tokens = tokens.loss_batch(rollouts, logprobs, tokens.per_token["entropy"][positions])
-    token_losses, metric_sums = objective(batch)
-    loss = (token_losses.flatten()[real_tokens] * tokens.weights(objective)[positions]).sum()
-    connected_loss = loss + 0 * logprobs.sum()  # so that a loss which ignores the logprobs has a gradient of 0
+    environment_logprobs = tokens.environment.logprobs[tokens.environment.positions(rollouts)]
+    loss = BatchLoss(tokens, objectives).of(rollouts, {"logprobs": logprobs}, environment_logprobs)
+    connected_loss = loss.value + 0 * logprobs.sum()  # so that a loss which ignores the logprobs has a gradient of 0
     (gradient[positions],) = torch.autograd.grad(connected_loss, logprobs)
-    metrics = {name: (total / count).item() for name, (total, count) in metric_sums.items()}
-    return Replay(loss.item(), metrics, gradient, warnings)
+    metrics = {name.removeprefix("loss/"): (total / count).item() for name, (total, count) in loss.metric_sums.items()}
+    return Replay(loss.value.item(), metrics, gradient, warnings)
+
+
+def _check_recorded(tokens: TokenBatch, objectives: Sequence[Objective]) -> None:
+    if "ref_logprobs" in needs_of(objectives) and "ref_logprobs" not in tokens.per_token:
+        raise InputError(f"ref_logprobs were not recorded in step {tokens.step}, since its loss did not need them.")
+
+
+def _warn_of_skipped(tokens: TokenBatch, objectives: Sequence[Objective], computed: list[int]) -> list[str]:
+    warnings = []
+    skipped = sorted(set(range(len(tokens.lengths))) - set(computed))
+    unrecorded = f"logprobs and entropy were not recorded for {len(skipped)} rollouts of flat groups, which training"
+    if any(not objectives[number].zero_on_flat for number in tokens.algorithms[skipped].tolist()):
+        warnings.append(f"{unrecorded} skipped. They count as 0 here, but this loss does not declare zero_on_flat.")
+    elif skipped and tokens.per_token["advantages"][tokens.positions(skipped)].any():
+        warnings.append(f"{unrecorded} skipped. They count as 0 here, but this advantage is not 0 in them.")
+    if any(objective.declared.on_environment for objective in objectives) and not tokens.environment.lengths.any():
+        warnings.append("no tokens of the environment were recorded, so on_environment adds nothing here.")
+    return warnings
 
 
 def cosine(one: Replay, other: Replay) -> float | None:

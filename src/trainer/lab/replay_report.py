@@ -1,97 +1,39 @@
-"""Loads the step and the losses that `rl loss replay` names, and prints how they compare."""
+"""Replays the losses and the advantages that `rl loss replay` names, and prints how they compare."""
 
 import sys
-import tomllib
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
-from math import isclose
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.plugins import PluginSource
-from rl_core.run import history
 from rl_core.run.folder import RunFolder
-from trainer.lab.loss_names import parse_loss
+from trainer.lab.recorded_step import RecordedStep
 from trainer.lab.replay import cosine, most_different, replay
 from trainer.lab.requests import TRAINED, ReplayRequest
-from trainer.losses.objective import Objective
-from trainer.token_batch import TokenBatch
-
-
-class RecordedStep:
-    """One step of a run. It builds losses as that run would have, and says where a replay departs from the record."""
-
-    def __init__(self, folder: RunFolder, step: int | None) -> None:
-        if not folder.is_run:
-            raise InputError(f"{folder.path} is not a run folder: it has no run.json.")
-        self._folder = folder
-        self.config = Config.model_validate(tomllib.loads(folder.config.read_text(encoding="utf-8")))
-        self.tokens = TokenBatch.load(folder.tokens, step)
-
-    def objective(self, loss: str) -> Objective:
-        """Returns the objective that the run would have had with this loss, and its other [loss] settings unchanged."""
-        name, args = parse_loss(loss)
-        source = self._trained_source() if name == TRAINED else PluginSource.find("loss", name)
-        if name in (TRAINED, self.config.loss.name):
-            args = self.config.loss.args | args
-        settings = self.config.loss.model_copy(update={"args": args})
-        return Objective(source.load(source.read()), settings, self.config.sampling.max_tokens)
-
-    def compare_with_log(self, replayed_loss: float) -> list[str]:
-        """Returns a warning if the run logged another value for the step's own loss."""
-        warnings = []
-        for row in history.steps(self._folder):
-            if row["step"] != self.tokens.step or row["loss"] is None:
-                continue
-            if not isclose(row["loss"], replayed_loss, rel_tol=1e-3, abs_tol=1e-6):
-                warnings.append(
-                    f"the run logged {row['loss']:.6g}. "
-                    "The loss keeps state or is random, or a file that it imports has changed."
-                )
-        return warnings
-
-    def compare_advantages(self, objective: Objective) -> list[str]:
-        """Returns a warning if the objective would train on other advantages than those that were recorded."""
-        if self.config.advantage.name:  # the config then chooses them, whatever the loss declares
-            return []
-        try:
-            recorded = self.objective(TRAINED).declared.advantage
-        except InputError:  # the run's own loss may no longer load
-            return []
-        wanted = objective.declared.advantage
-        if wanted == recorded:
-            return []
-        return [f'it would train on "{wanted}" advantages, but "{recorded}" ones were recorded.']
-
-    def _trained_source(self) -> PluginSource:
-        """Returns the run's copy of the loss's file, as it was in this step."""
-        _, _, function_name = self.config.loss.name.rpartition(":")
-        source = PluginSource("loss", self._folder.source_at("loss", self.tokens.step), function_name)
-        with suppress(InputError):  # the original's neighbours may be gone, and are not always needed
-            original = PluginSource.find("loss", self.config.loss.name)
-            source = replace(source, package=original.package)
-            sys.path.append(str(original.path.parent))
-        return source
 
 
 def report_replay(request: ReplayRequest) -> None:
-    if len(request.losses) > 2:
-        raise InputError("name one or two losses.")
+    if len(request.losses) > 2 or len(request.advantages) > 2:
+        raise InputError("name one or two losses, and one or two advantages.")
     step = RecordedStep(RunFolder(Path(request.run)), request.step)
-    objectives = [step.objective(name) for name in request.losses]
-    replays = [replay(step.tokens, objective) for objective in objectives]
+    pairs = [(request.losses[0], request.advantages[0])]
+    if len(request.losses) == 2 or len(request.advantages) == 2:  # what is named once stands for both
+        pairs.append((request.losses[-1], request.advantages[-1]))
 
-    losses = []
-    for name, objective, result in zip(request.losses, objectives, replays, strict=True):
-        departures = step.compare_with_log(result.loss) if name == TRAINED else step.compare_advantages(objective)
+    replays, losses = [], []
+    for loss, advantage in pairs:
+        tokens = step.tokens_with(advantage)
+        objectives = step.objectives(loss, tokens)
+        result = replay(tokens, objectives)
+        departures = []
+        if advantage == TRAINED:
+            departures = step.compare_with_log(result.loss) if loss == TRAINED else step.compare_advantages(objectives)
+        replays.append(result)
         losses.append(
             {
-                "name": name,
+                "name": loss if advantage == TRAINED else f"{loss} with {advantage}",
                 "loss": result.loss,
                 "clipped": result.metrics.get("clipped"),
                 "warnings": result.warnings + departures,

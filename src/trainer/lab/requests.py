@@ -2,7 +2,7 @@
 
 import msgspec
 
-TRAINED = "trained"  # in place of a loss's name, it means the loss that trained the replayed step
+TRAINED = "trained"  # in place of a name, it means the loss or the advantage that trained the replayed step
 
 
 class CheckRequest(msgspec.Struct, tag=True):
@@ -19,6 +19,7 @@ class ReplayRequest(msgspec.Struct, tag=True):
     run: str
     step: int | None
     losses: tuple[str, ...]
+    advantages: tuple[str, ...]
     as_json: bool
 
 

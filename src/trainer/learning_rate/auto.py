@@ -1,7 +1,7 @@
 """With `learning_rate = "auto"`, a measured step makes its update, measures it, and resizes it as `rule.py` says.
 
-AdamW's update is proportional to the rate, and its moments do not depend on the rate. So with one update a step,
-the resized update is just what the new rate would have given. Only the resized one is published.
+An optimizer's update is proportional to the rate, and its state does not depend on the rate. So with one update a
+step, the resized update is just what the new rate would have given. Only the resized one is published.
 """
 
 import math
@@ -16,7 +16,7 @@ from trainer.learning_rate.divergence import DivergenceMeter, groups_with_signal
 from trainer.learning_rate.stated import schedule_factor
 from trainer.model.policy import Policy
 from trainer.oom import OomBackoff
-from trainer.optimizer import AdamW
+from trainer.optimizers.updater import Updater
 
 MAX_MEASUREMENTS = 4  # of one update
 # Rounding to bfloat16 alone gives a divergence of about 0.001 a token, and a long rollout's target is below that.
@@ -47,7 +47,7 @@ class AutoRate:
     """Sets the learning rate from the divergence of the updates."""
 
     def __init__(
-        self, policy: Policy, optimizer: AdamW, backoff: OomBackoff, config: Config, resumed_peak: float | None
+        self, policy: Policy, optimizer: Updater, backoff: OomBackoff, config: Config, resumed_peak: float | None
     ) -> None:
         self._policy = policy
         self._optimizer = optimizer

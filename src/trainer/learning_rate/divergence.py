@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rl_core.config import Sampling
-from rl_core.messages import TrainBatch, TrainRollout
+from rl_core.messages import TrainBatch, TrainGroup
 from trainer.model.policy import Policy
 from trainer.oom import OomBackoff, failing_together
 from trainer.scoring import score_this_ranks_share
@@ -16,9 +16,8 @@ MAX_GROUPS = 8
 MAX_LOG_RATIO = 2.0  # one rare token, whose probability has changed a thousandfold, must not decide the rate
 
 
-def groups_with_signal(batch: TrainBatch) -> list[list[TrainRollout]]:
-    """Returns the groups in which some advantage is not 0."""
-    return [group for group in batch.groups if any(rollout.advantage != 0 for rollout in group)]
+def groups_with_signal(batch: TrainBatch) -> list[TrainGroup]:
+    return [group for group in batch.groups if group.has_signal]
 
 
 class DivergenceMeter:
@@ -31,7 +30,7 @@ class DivergenceMeter:
         self._sampling = sampling
         # An update moves the groups with signal most. With a KL penalty or an entropy bonus, there may be none.
         groups = groups_with_signal(batch) or batch.groups
-        self._rollouts = [rollout for group in groups[:MAX_GROUPS] for rollout in group]
+        self._rollouts = [rollout for group in groups[:MAX_GROUPS] for rollout in group.rollouts]
         self.mean_length = fmean(rollout.sampled_tokens for rollout in self._rollouts)
         self._old_logprobs = backoff.run(self._logprobs)
 

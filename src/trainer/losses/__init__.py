@@ -1,5 +1,5 @@
 """A loss is a plain function from a `LossBatch` to one value a token. The trainer masks and averages."""
 
-from trainer.losses.api import LossBatch, loss
+from trainer.losses.api import EnvironmentBatch, LossBatch, LossResult, Model, Models, State, loss
 
-__all__ = ["LossBatch", "loss"]
+__all__ = ["EnvironmentBatch", "LossBatch", "LossResult", "Model", "Models", "State", "loss"]

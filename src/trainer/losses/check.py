@@ -1,114 +1,89 @@
-"""Tests a loss on made-up rollouts for the faults that would otherwise show only as a bad curve."""
+"""Tests an algorithm on made-up rollouts for the faults that would otherwise show only as a bad curve."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import product
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rl_core.config.training import Loss
-from rl_core.errors import InputError
+from rl_core.errors import ExplainedError, InputError
 from rl_core.plugins import PluginSource, explain
 from trainer.losses import LossBatch
+from trainer.losses.api import NamedValues
+from trainer.losses.made_up import ADVANTAGES, LENGTHS, STEP, environment_example
 from trainer.losses.objective import Objective
+from trainer.losses.trial import Trial, changed
 
-LENGTHS = [5, 2, 7, 3, 6, 1, 4, 7]
-ADVANTAGES = [1.2, -0.4, 0.0, -1.1, -0.8, 0.5, 1.0, -0.7]
-STEP = 10
 LONG = 50  # times the lengths, so that a sum along a row can overflow
 RUNS = "it runs"  # the one rule that no experiment breaks on purpose
-
-
-class Outcome(NamedTuple):
-    """Holds a loss's values and gradients, each as [rollouts, tokens]. The gradients are of the real tokens' sum."""
-
-    values: Tensor
-    gradient: Tensor
-    by_entropy: Tensor
-
-
-def example(spread: float = 0.3, stretch: int = 1) -> LossBatch:
-    """Makes two groups of four. `spread` is how far the old, the sampler's and the reference's logprobs stray."""
-    generator = torch.Generator().manual_seed(0)
-    positions = torch.arange(max(LENGTHS) * stretch)
-    rollouts = torch.arange(len(LENGTHS))
-    mask = positions < torch.tensor(LENGTHS)[:, None] * stretch
-
-    def uniform(low: float, high: float) -> Tensor:
-        return (low + (high - low) * torch.rand(mask.shape, generator=generator)) * mask
-
-    logprobs = uniform(-3, -0.4)
-    advantages = torch.tensor(ADVANTAGES)
-    staleness = rollouts % 3 if spread else torch.zeros_like(rollouts)
-    return LossBatch(
-        logprobs=logprobs,
-        old_logprobs=logprobs + uniform(-spread, spread),
-        sampler_logprobs=logprobs + uniform(-spread, spread),
-        ref_logprobs=logprobs + uniform(-spread, spread),
-        advantages=advantages[:, None] * mask,
-        mask=mask,
-        token_ids=uniform(0, 100).long(),
-        turn_ids=positions // (4 * stretch) * mask,
-        staleness=staleness[:, None] * mask,
-        entropy=uniform(0.1, 3),
-        rewards=(0.5 + advantages / 2).clamp(0, 1),
-        truncated=rollouts == 7,
-        group_ids=rollouts // 4,
-        step=STEP,
-    )
-
-
-def apply(objective: Objective, batch: LossBatch) -> Outcome:
-    logprobs = batch.logprobs.clone().requires_grad_()
-    entropy = batch.entropy.clone().requires_grad_()
-    reference = batch.ref_logprobs if "ref_logprobs" in objective.needs else None
-    values, _ = objective(replace(batch, logprobs=logprobs, entropy=entropy, ref_logprobs=reference))
-    total = values[batch.mask].sum() + 0 * (logprobs.sum() + entropy.sum())
-    return Outcome(values.detach(), *torch.autograd.grad(total, [logprobs, entropy]))
 
 
 def check(function: Callable[..., Any], args: dict[str, Any], step: int = 1) -> dict[str, str]:
     """Returns what is wrong under each rule, or "" where it holds. The loss must also run at `step`."""
     objective = Objective(function, Loss(args=args), max(LENGTHS))
+    rules = dict(RULES)
+    if objective.declared.annotate:
+        rules["it moves toward any teacher_logprobs"] = _follows_the_teacher
+    if objective.declared.on_environment:
+        rules["on_environment does not depend on how the batch is split"] = _keeps_environment_rows_apart
     try:
-        apply(objective, replace(example(), step=step))
-        return {RUNS: ""} | {rule: test(objective) for rule, test in RULES.items()}
-    except InputError as error:
+        trial = Trial(objective)
+        trial.apply(replace(trial.example(), step=step))
+        faults = {rule: test(trial) for rule, test in rules.items()}
+        if objective.declared.after_step:
+            objective.run_hook("after_step", trial.as_trainer_gives(trial.example()))
+            trial.apply(trial.example())
+        return {RUNS: ""} | faults
+    except ExplainedError as error:
         return {RUNS: str(error)}
     except Exception as error:
-        fault = f"The loss raised an error.\n{explain(error)}"
-        if "NoneType" in str(error):  # ref_logprobs is the only input that can be None
-            fault += '\nTo read ref_logprobs, declare @loss(needs=["ref_logprobs"]).'
-        return {RUNS: fault}
+        return {RUNS: f"It raised an error.\n{explain(error)}{_likely_cure(error)}"}
 
 
-def _has_a_gradient(objective: Objective) -> str:
-    if any(apply(objective, batch).gradient.any() for batch in (example(spread=0), example(), example(stretch=LONG))):
+def _likely_cure(error: Exception) -> str:
+    """Reads the error's text, since Python raises the same types for many faults."""
+    if "mappingproxy" in str(error):
+        return "\nThe loss may only read the state. Change it in before_step or after_step."
+    if "NoneType" in str(error):  # ref_logprobs is the only tensor that can be None
+        return '\nIf it reads ref_logprobs, declare @loss(needs=["ref_logprobs"]).'
+    return ""
+
+
+def _has_a_gradient(trial: Trial) -> str:
+    if any(
+        trial.apply(batch).gradient.any()
+        for batch in (trial.example(spread=0), trial.example(), trial.example(stretch=LONG))
+    ):
         return ""
-    value = apply(objective, example(spread=0)).values[0, 0]
+    value = trial.apply(trial.example(spread=0)).values[0, 0]
     return (
         f"A token with advantage {ADVANTAGES[0]} has loss {value:.3g} and gradient 0, as all do at step {STEP}. "
         "Is the loss detached? It must depend on batch.logprobs, outside any .detach() or no_grad()."
     )
 
 
-def _points_the_right_way(objective: Objective) -> str:
-    if _has_a_gradient(objective):
+def _points_the_right_way(trial: Trial) -> str:
+    if _has_a_gradient(trial):
         return ""
-    batch = example(spread=0)
-    gradient = apply(objective, batch).gradient
+    batch = trial.example(spread=0)
+    gradient = trial.apply(batch).gradient
+    neutral = trial.apply(replace(batch, advantages=0 * batch.advantages)).gradient
     rising = gradient.where(batch.advantages > 0, 0)  # of the tokens that should become likelier
-    if rising.sum() >= 0:
+    is_wrong = rising.sum() >= 0
+    if trial.declared.annotate or not trial.declared.needs_reward:  # made-up values may outweigh the advantage
+        rising = (gradient - neutral).where(batch.advantages > 0, 0)
+        is_wrong = rising.sum() > 0
+    if is_wrong:
         row, at = _largest(rising)
         cure = "The trainer minimises the loss: is a minus sign missing?" if rising.any() else "Is that meant?"
         return (
             f"At ratio 1, a token with advantage {ADVANTAGES[row]} has gradient {rising[row, at]:+.3g} by its "
             f"logprob, so a step would not make it likelier. {cure}"
         )
-    neutral = apply(objective, replace(batch, advantages=0 * batch.advantages)).gradient
     falling = (gradient - neutral).where(batch.advantages < 0, 0)
     if falling.sum() < 0:
         row, at = _largest(-falling)
@@ -119,8 +94,21 @@ def _points_the_right_way(objective: Objective) -> str:
     return ""
 
 
-def _repeats(objective: Objective) -> str:
-    if text := _difference(_real_gradient(objective, example()), _real_gradient(objective, example())):
+def _follows_the_teacher(trial: Trial) -> str:
+    batch = trial.example(spread=0)
+    if "teacher_logprobs" not in batch.values:
+        return ""
+    gradients = []
+    for factor in (1.1, 0.9):  # the teacher finds each token a little less likely, and then a little likelier
+        values = NamedValues({**batch.values, "teacher_logprobs": factor * batch.logprobs})
+        gradients.append(_real_gradient(trial, replace(batch, values=values)).sum())
+    if gradients[1] > gradients[0]:
+        return "The likelier the teacher finds a token, the less a step would favour it. Is a minus sign missing?"
+    return ""
+
+
+def _repeats(trial: Trial) -> str:
+    if text := _difference(_real_gradient(trial, trial.example()), _real_gradient(trial, trial.example())):
         return (
             f"On a second call, a token's gradient is {text}. The loss is random or keeps state, so it depends on how "
             "the batch is split, a replay will differ, and the next two rules cannot be tested."
@@ -128,27 +116,27 @@ def _repeats(objective: Objective) -> str:
     return ""
 
 
-def _ignores_other_rows(objective: Objective) -> str:
-    if _repeats(objective):
+def _ignores_other_rows(trial: Trial) -> str:
+    if _repeats(trial):
         return ""
-    for batch, row in product((example(spread=0), example()), range(len(LENGTHS))):
-        alone = _real_gradient(objective, _change(batch, itemgetter(slice(row, row + 1))))
-        among_others = apply(objective, batch).gradient[row, : LENGTHS[row]]
+    for batch, row in product((trial.example(spread=0), trial.example()), range(len(LENGTHS))):
+        alone = _real_gradient(trial, changed(batch, itemgetter(slice(row, row + 1))))
+        among_others = trial.apply(batch).gradient[row, : LENGTHS[row]]
         if text := _difference(among_others, alone):
             return (
                 f"The gradient depends on how the batch is split. For one token it is {text} when its rollout is alone "
                 f"in a micro-batch instead of among {len(LENGTHS)}. Take no sum, mean or count across rows, such as "
-                "mask.sum(): the trainer averages, and statistics of a group belong in the advantage."
+                "mask.sum(): the trainer averages, and statistics of the batch belong in before_step."
             )
     return ""
 
 
-def _ignores_padding(objective: Objective) -> str:
-    if _repeats(objective):
+def _ignores_padding(trial: Trial) -> str:
+    if _repeats(trial):
         return ""
-    for batch in (example(spread=0), example()):
-        wider = _change(batch, lambda each: torch.nn.functional.pad(each, (0, 5)) if each.ndim == 2 else each)
-        if text := _difference(_real_gradient(objective, batch), _real_gradient(objective, wider)):
+    for batch in (trial.example(spread=0), trial.example()):
+        wider = changed(batch, _with_more_padding)
+        if text := _difference(_real_gradient(trial, batch), _real_gradient(trial, wider)):
             return (
                 f"The gradient depends on padding. For one token it is {text} with 5 more columns of it. "
                 "For a rollout's mean, write (x * batch.mask).sum(1) / batch.mask.sum(1), not x.mean(1)."
@@ -156,9 +144,9 @@ def _ignores_padding(objective: Objective) -> str:
     return ""
 
 
-def _leaves_masked_tokens_alone(objective: Objective) -> str:
-    for batch in (example(spread=0), example()):
-        gradient = apply(objective, batch).gradient.where(~batch.mask, 0).nan_to_num(0)  # the trainer drops these
+def _leaves_masked_tokens_alone(trial: Trial) -> str:
+    for batch in (trial.example(spread=0), trial.example()):
+        gradient = trial.apply(batch).gradient.where(~batch.mask, 0).nan_to_num(0)  # the trainer drops these
         if gradient.any():
             row, at = _largest(gradient.abs())
             return (
@@ -168,12 +156,12 @@ def _leaves_masked_tokens_alone(objective: Objective) -> str:
     return ""
 
 
-def _stays_finite(objective: Objective) -> str:
-    batch = example(spread=0, stretch=LONG)
+def _stays_finite(trial: Trial) -> str:
+    batch = trial.example(spread=0, stretch=LONG)
     names = ("logprobs", "old_logprobs", "sampler_logprobs", "ref_logprobs")
     for levels in product((-0.5, -100.5), repeat=len(names)):
         extreme: dict[str, Any] = {name: level * batch.mask for name, level in zip(names, levels, strict=True)}
-        values, gradient, _ = apply(objective, replace(batch, **extreme))
+        values, gradient, _ = trial.apply(replace(batch, **extreme))
         broken = ~(values + gradient).isfinite() & batch.mask
         if broken.any():
             row, at = _largest(broken)
@@ -187,20 +175,24 @@ def _stays_finite(objective: Objective) -> str:
     return ""
 
 
-def _declares_the_truth(objective: Objective) -> str:
-    try:
-        PluginSource.find("advantage", objective.declared.advantage)
-    except InputError as error:
-        return str(error)
-    return _is_zero_on_flat_if_declared(objective) or _uses_what_it_needs(objective)
+def _declares_the_truth(trial: Trial) -> str:
+    if isinstance(trial.declared.advantage, str):
+        try:
+            PluginSource.find("advantage", trial.declared.advantage)
+        except InputError as error:
+            return str(error)
+    declared_needs = trial.declared.needs | ({"teacher"} if trial.declared.needs_teacher else set())
+    if undeclared := trial.models.used - declared_needs:
+        return f'Its annotate asks a model. Declare needs="{max(undeclared)}".'
+    return _is_zero_on_flat_if_declared(trial) or _uses_what_it_needs(trial)
 
 
-def _is_zero_on_flat_if_declared(objective: Objective) -> str:
-    if not objective.declared.zero_on_flat:
+def _is_zero_on_flat_if_declared(trial: Trial) -> str:
+    if not trial.declared.zero_on_flat:
         return ""
-    batch = example()
+    batch = trial.example()
     for reward in (0, 1):
-        flat = apply(objective, replace(batch, advantages=0 * batch.advantages, rewards=0 * batch.rewards + reward))
+        flat = trial.apply(replace(batch, advantages=0 * batch.advantages, rewards=0 * batch.rewards + reward))
         size = torch.stack(flat).abs().sum(0).where(batch.mask, 0)
         if size.any():
             row, at = _largest(size)
@@ -212,10 +204,10 @@ def _is_zero_on_flat_if_declared(objective: Objective) -> str:
     return ""
 
 
-def _uses_what_it_needs(objective: Objective) -> str:
-    batch = example()
-    declared = objective.declared
-    outcome = apply(objective, batch)
+def _uses_what_it_needs(trial: Trial) -> str:
+    batch = trial.example()
+    declared = trial.declared
+    outcome = trial.apply(batch)
     slope = outcome.by_entropy.where(batch.mask, 0).abs().max()
     if slope > 0 and "entropy" not in declared.needs:
         return (
@@ -224,8 +216,8 @@ def _uses_what_it_needs(objective: Objective) -> str:
         )
     if slope == 0 and "entropy" in declared.needs:
         return 'It needs "entropy", but its slope by entropy is 0. The values come free: remove the declaration.'
-    if "ref_logprobs" in declared.needs:
-        moved = apply(objective, replace(batch, ref_logprobs=3 * batch.logprobs))
+    if "ref_logprobs" in declared.needs and not (declared.before_step or declared.after_step):
+        moved = trial.apply(replace(batch, ref_logprobs=3 * batch.logprobs))
         if all(torch.equal(*pair) for pair in zip(outcome, moved, strict=True)):
             return (
                 'It needs "ref_logprobs", but tripling them changes nothing. They cost a pass: remove the declaration.'
@@ -233,15 +225,28 @@ def _uses_what_it_needs(objective: Objective) -> str:
     return ""
 
 
-def _real_gradient(objective: Objective, batch: LossBatch) -> Tensor:
+def _keeps_environment_rows_apart(trial: Trial) -> str:
+    batch = environment_example()
+    gradient = trial.environment_gradient(batch)
+    if not gradient.isfinite().all():
+        return "The gradient of on_environment is not finite. A row may have no token, so divide by no row's count."
+    rows = [changed(batch, itemgetter(slice(row, row + 1))) for row in range(len(LENGTHS))]
+    alone = [trial.environment_gradient(changed(row, _with_more_padding)) for row in rows if row.mask.any()]
+    if text := _difference(gradient, torch.cat(alone)):
+        return (
+            f"For one token, the gradient of on_environment is {text} when its rollout is alone and has more padding. "
+            "Take no sum, mean or count across rows: the trainer averages."
+        )
+    return ""
+
+
+def _real_gradient(trial: Trial, batch: LossBatch) -> Tensor:
     """Returns the gradient by the real tokens' logprobs, end to end."""
-    return apply(objective, batch).gradient[batch.mask]
+    return trial.apply(batch).gradient[batch.mask]
 
 
-def _change(batch: LossBatch, change: Callable[[Tensor], Tensor]) -> LossBatch:
-    """Applies `change` to each of the batch's tensors."""
-    tensors: dict[str, Any] = {each.name: getattr(batch, each.name) for each in fields(batch) if each.name != "step"}
-    return LossBatch(**{name: change(tensor) for name, tensor in tensors.items()}, step=batch.step)
+def _with_more_padding(tensor: Tensor) -> Tensor:
+    return torch.nn.functional.pad(tensor, (0, 5)) if tensor.ndim == 2 else tensor
 
 
 def _largest(values: Tensor) -> tuple[int, int]:

@@ -1,52 +1,86 @@
 """Defines what a step minimises: the loss, any KL penalty and entropy bonus, and the rule that averages them."""
 
-from collections.abc import Callable
-from numbers import Real
-from typing import Any
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from rl_core.algorithm.declaration import Need, bind_algorithm, declared_by
+from rl_core.algorithm.state import State, checked_state
 from rl_core.config.training import Loss
 from rl_core.errors import InputError
-from rl_core.plugins import Need, bind, declared_by
-from trainer.losses import LossBatch
+from trainer.losses import EnvironmentBatch, LossBatch
+from trainer.losses.builtin import kl_to_reference
+from trainer.losses.results import MetricSums, metric_sums, split_result
 
-KL_WEIGHT_CAP = 2.0  # as the PPO losses' default
+StepHook = Literal["before_step", "after_step"]
 
 
 class Objective:
-    """Joins a loss function with the [loss] settings of the config."""
+    """Joins a loss function and its hooks with the [loss] settings of the config, and holds their state."""
 
-    def __init__(self, function: Callable[..., Any], settings: Loss, max_tokens: int) -> None:
-        self._function = bind("loss", function, settings.args)
+    def __init__(self, function: Callable[..., Any], settings: Loss, max_tokens: int, label: str = "") -> None:
+        """`label` names the environment, if the algorithm is that one's own."""
+        self.functions = bind_algorithm(function, settings.args)
         self._settings = settings
         self._max_tokens = max_tokens
+        self.label = label
+        self.state: State = {}
         self.declared = declared_by(function)
         self.average = settings.average or self.declared.average
 
         self.needs: set[Need] = set(self.declared.needs)
+        if settings.kl_weight and "teacher_rollouts" in self.needs:
+            raise InputError(
+                "loss.kl_weight estimates the KL from the policy's own samples, and these are a teacher's."
+            )
         if settings.kl_weight:
             self.needs.add("ref_logprobs")
         if settings.entropy_weight:
             self.needs.add("entropy")
-        has_penalty = bool(settings.kl_weight or settings.entropy_weight)  # which also acts where advantages are 0
-        self.zero_on_flat = self.declared.zero_on_flat and not has_penalty
+        # These also act where the advantages are 0.
+        has_other_terms = bool(settings.kl_weight or settings.entropy_weight or self.declared.on_environment)
+        # `after_step` must see every group, and the pass for `before_step` has computed them all.
+        must_compute_all = bool(self.declared.after_step and not self.declared.before_step)
+        self.zero_on_flat = self.declared.zero_on_flat and not has_other_terms and not must_compute_all
 
-    def __call__(self, batch: LossBatch) -> tuple[Tensor, dict[str, Tensor]]:
+    def __call__(self, batch: LossBatch) -> tuple[Tensor, MetricSums]:
         """Returns each token's loss as [rollouts, tokens], and each metric's sum and count."""
-        losses, metrics = _checked(self._function(batch), batch.mask)
+        batch = replace(batch, state=MappingProxyType(self.state))
+        losses, metrics = split_result(self.functions["loss"](batch), batch.mask)
         if self._settings.kl_weight:
-            kl = _kl(batch)
+            kl = kl_to_reference(batch)
             losses = losses + self._settings.kl_weight * kl
             metrics = metrics | {"kl": kl}
         if self._settings.entropy_weight:
             losses = losses - self._settings.entropy_weight * batch.entropy
-        return losses, {name: _sum_and_count(name, value, batch.mask) for name, value in metrics.items()}
+        return losses, metric_sums(metrics, batch.mask)
+
+    def on_environment(self, batch: EnvironmentBatch) -> tuple[Tensor, MetricSums]:
+        """Does the same for the tokens that the environment wrote."""
+        batch = replace(batch, state=MappingProxyType(self.state))
+        losses, metrics = split_result(self.functions["on_environment"](batch), batch.mask, "on_environment")
+        return losses, metric_sums(metrics, batch.mask)
+
+    @torch.no_grad()
+    def run_hook(self, hook: StepHook, whole_batch: LossBatch) -> None:
+        """Lets the hook change the state. A step's record keeps the state from before, so it works on a copy."""
+        state = copy.deepcopy(self.state)
+        returned = self.functions[hook](replace(whole_batch, state=state), state)
+        if returned is not None and returned is not state:
+            raise InputError(f'{hook} must return nothing, and change the state instead: state["NAME"] = VALUE')
+        self.state = checked_state(state, hook)
+
+    def metric_name(self, kind: str, name: str) -> str:
+        return "/".join(filter(None, [kind, self.label, name]))
 
     def describe(self, advantage: str | None = None) -> str:
         flat = "skipped" if self.zero_on_flat else "trained"
-        return f'average "{self.average}", advantage "{advantage or self.declared.advantage}", flat groups {flat}'
+        return f'average "{self.average}", advantage "{advantage or self.declared.advantage_name}", flat groups {flat}'
 
     def weights(self, lengths: Tensor, group_ids: Tensor) -> Tensor:
         """Returns, for each rollout of the whole batch, what one of its tokens weighs in the average."""
@@ -62,48 +96,5 @@ class Objective:
         return torch.ones_like(lengths) / divisors[self.average]
 
 
-def _checked(result: Any, mask: Tensor) -> tuple[Tensor, dict[str, Any]]:
-    """Splits what a loss has returned into its values and its metrics, or says what is wrong with it."""
-    has_metrics = isinstance(result, tuple) and len(result) == 2
-    losses, metrics = result if has_metrics else (result, {})
-    if isinstance(losses, Tensor) and losses.shape == mask.shape and isinstance(metrics, dict):
-        return losses, metrics
-    returned = f"shape {list(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
-    raise InputError(
-        f"the loss must return one value a token, of shape {list(mask.shape)} here, or that and a dict "
-        f"of metrics. It returned {returned}. Leave masking and averaging to the trainer."
-    )
-
-
-def _kl(batch: LossBatch) -> Tensor:
-    """Estimates KL(policy || reference) for each token, by Schulman's k3.
-
-    The tokens come from the sampler and not from the policy. So k3 gets the importance weight policy / sampler,
-    which makes both its mean and its gradient those of the KL.
-    """
-    assert batch.ref_logprobs is not None
-    log_ratio = (batch.ref_logprobs - batch.logprobs).clamp(-20, 20)
-    sampler_to_old = (batch.old_logprobs - batch.sampler_logprobs).exp().clamp(max=KL_WEIGHT_CAP)
-    weighted_k3 = (log_ratio.expm1() - log_ratio) * sampler_to_old
-    old_to_policy = (batch.logprobs - batch.old_logprobs).clamp(-20, 20).exp()
-    return weighted_k3 * old_to_policy
-
-
-def _sum_and_count(name: str, value: Any, mask: Tensor) -> Tensor:
-    """A value for each token or each rollout is averaged over those. One number stands for the micro-batch's tokens."""
-    if isinstance(value, Tensor):
-        value = value.detach().float()
-    elif isinstance(value, Real):
-        value = mask.new_full((), float(value), dtype=torch.float32)
-    else:
-        raise InputError(f'the loss\'s metric "{name}" must be a tensor or a number, not {type(value).__name__}.')
-
-    rollouts = len(mask)
-    if value.shape in (mask.shape, ()):
-        return torch.stack([value.where(mask, 0).sum(), mask.sum()])
-    if value.shape in ((rollouts,), (rollouts, 1)):
-        return torch.stack([value.sum(), value.new_full((), rollouts)])
-    raise InputError(
-        f'the loss\'s metric "{name}" has shape {list(value.shape)}. '
-        f"Give it one value a token {list(mask.shape)}, one a rollout, or a single number."
-    )
+def needs_of(objectives: Sequence[Objective]) -> set[Need]:
+    return {need for objective in objectives for need in objective.needs}

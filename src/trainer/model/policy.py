@@ -34,6 +34,7 @@ class PolicyOutput(NamedTuple):
     logprobs: Tensor  # [sampled tokens], in fp32, the sequences end to end
     entropy: Tensor  # [sampled tokens]
     spans: list[Span]  # the positions that went through the model
+    environment_logprobs: Tensor  # [the environment's trained tokens], at temperature 1
 
 
 @dataclass
@@ -100,13 +101,30 @@ class Policy(nn.Module):
         """Call it within `sharding.passes()`. The entropy has a gradient only with `train_entropy`."""
         rows = [sequence.inputs for sequence in sequences]
         inputs = self._padded_inputs(rows) if self.layout == "padded" else self._tree_inputs(rows)
-        predictions = _distinct_predictions(sequences, inputs.paths)
-        nodes, tokens = upload(predictions.nodes_and_tokens, self.device)
-
         if "chunked head" in self.fast_paths:
-            hidden = self.model.base_model(**inputs.arguments, use_cache=False).last_hidden_state
+            states = self.model.base_model(**inputs.arguments, use_cache=False).last_hidden_state
+        else:
+            states = self.model(**inputs.arguments, use_cache=False).logits
+        states = states.flatten(0, 1)  # [positions, hidden size or vocabulary]
+
+        sampled = _distinct_predictions(sequences, inputs.paths, [sequence.sampled for sequence in sequences])
+        logprobs, entropy = self._score(states, sampled, sampling, train_entropy)
+
+        environment_logprobs = logprobs.new_zeros(0)
+        from_environment = [sequence.from_environment for sequence in sequences]
+        if any(from_environment):  # nothing has sampled those, so no temperature or cut-off applies
+            predictions = _distinct_predictions(sequences, inputs.paths, from_environment)
+            environment_logprobs, _ = self._score(states, predictions, Sampling(), train_entropy=False)
+        return PolicyOutput(logprobs, entropy, inputs.spans, environment_logprobs)
+
+    def _score(
+        self, states: Tensor, predictions: "_Predictions", sampling: Sampling, train_entropy: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the logprob of each predicted token, and the entropy at its position."""
+        nodes, tokens = upload(predictions.nodes_and_tokens, self.device)
+        if "chunked head" in self.fast_paths:
             logprobs, entropy = chunked_logprobs(
-                hidden.flatten(0, 1).index_select(0, nodes),
+                states.index_select(0, nodes),
                 self.model.get_output_embeddings(),
                 self._logit_transform,
                 tokens,
@@ -115,14 +133,9 @@ class Policy(nn.Module):
                 train_entropy=train_entropy,
             )
         else:
-            logits = self.model(**inputs.arguments, use_cache=False).logits
-            logits = logits.flatten(0, 1).index_select(0, nodes).float()
-            logprobs, entropy = token_logprobs(logits, tokens, sampling, train_entropy)
-
+            logprobs, entropy = token_logprobs(states.index_select(0, nodes).float(), tokens, sampling, train_entropy)
         of_each_token = upload(predictions.of_each_token, self.device)
-        return PolicyOutput(
-            logprobs.index_select(0, of_each_token), entropy.index_select(0, of_each_token), inputs.spans
-        )
+        return logprobs.index_select(0, of_each_token), entropy.index_select(0, of_each_token)
 
     @torch.no_grad()
     def reference_logprobs(self, sequences: Sequence[TokenSequence], sampling: Sampling) -> Tensor:
@@ -195,16 +208,18 @@ class Policy(nn.Module):
 
 class _Predictions(NamedTuple):
     nodes_and_tokens: np.ndarray  # [2, predictions]: a position of the model's output, and a token to score there
-    of_each_token: np.ndarray  # [sampled tokens], which of those it is
+    of_each_token: np.ndarray  # [scored tokens], which of those it is
 
 
-def _distinct_predictions(sequences: Sequence[TokenSequence], paths: list[np.ndarray]) -> _Predictions:
-    """Rollouts that chose the same token after the same prefix need its logprob only once."""
+def _distinct_predictions(
+    sequences: Sequence[TokenSequence], paths: list[np.ndarray], positions: list[list[int]]
+) -> _Predictions:
+    """Takes the positions to score in each sequence. The same token after the same prefix is scored only once."""
     pairs = []
-    for sequence, path in zip(sequences, paths, strict=True):
-        sampled = np.array(sequence.sampled)
-        nodes = path[sampled - 1]  # a token is predicted at the position before it
-        tokens = np.array(sequence.ids)[sampled]
+    for sequence, path, own_positions in zip(sequences, paths, positions, strict=True):
+        scored = np.array(own_positions, dtype=np.int64)
+        nodes = path[scored - 1]  # a token is predicted at the position before it
+        tokens = np.array(sequence.ids)[scored]
         pairs.append(np.stack([nodes, tokens]))
     distinct, inverse = np.unique(np.concatenate(pairs, axis=1), axis=1, return_inverse=True)
     return _Predictions(distinct, inverse.ravel())

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch.distributed as dist
 
 from rl_core import files
+from rl_core.algorithm.state import State
 from rl_core.config import Config
 from rl_core.launch import Launch
 from rl_core.messages import Finish, Metrics, Saved, StepDone, Weights
@@ -16,8 +17,9 @@ from rl_core.network.transport import Channel
 from rl_core.run import checkpoints
 from trainer.distributed import gather
 from trainer.model.policy import Policy
-from trainer.optimizer import AdamW
-from trainer.token_batch import TokenBatch
+from trainer.optimizers.updater import Updater
+from trainer.tokens.batch import TokenBatch
+from trainer.tokens.record import save_step
 from trainer.weights import checkpoint
 from trainer.weights.writers import Write, writer_for
 
@@ -30,7 +32,6 @@ class Publisher:
     """
 
     def __init__(self, policy: Policy, config: Config, launch: Launch, has_inference: bool) -> None:
-        self._policy = policy
         self._writer = writer_for(policy, config, launch.model_dir)
         self._folder = launch.folder
         self._snapshots = config.adapters
@@ -56,7 +57,7 @@ class Publisher:
         if self._has_inference:
             weights, write_version = self._stage_version(step, "policy")
             writes.append(write_version)
-            writes.append(lambda: tokens.save(self._folder.tokens))
+            writes.append(lambda: save_step(tokens, self._folder.tokens))
         if self._snapshots and step % self._snapshots.interval == 0:
             writes.append(self._stage_snapshot(step, self._snapshots.keep_last))
 
@@ -68,10 +69,10 @@ class Publisher:
 
         self._in_background(write_and_report)
 
-    def save_checkpoint(self, step: int, optimizer: AdamW, peak_rate: float) -> None:
+    def save_checkpoint(self, step: int, updater: Updater, peak_rate: float, loss_states: dict[str, State]) -> None:
         """Writes the trainer's part of a checkpoint, and sends Saved. The orchestrator adds its own, and commits."""
         folder = self._folder.checkpoint(step)
-        checkpoint.write(folder, self._policy, optimizer, peak_rate)
+        checkpoint.write(folder, updater, peak_rate, loss_states)
         write_weights = self._writer.stage(folder, served=False)  # it also waits until every rank has written
 
         def write_and_report(channel: Channel) -> None:

@@ -12,12 +12,13 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from datasets import Dataset
 
-from orchestrator.algorithm.assign import load_advantage
+from orchestrator.algorithm import advantages
 from orchestrator.metrics.env_facts import EnvFacts
 from orchestrator.metrics.verdict import assess
 from orchestrator.worker import blame
 from orchestrator.worker.limits import Limits
 from orchestrator.worker.protocol import Reply
+from rl_core.algorithm.advantage import Estimator
 from support import scripted
 
 DATASET = Dataset.from_list([{"question": f"Say {n}", "answer": "1", "info": {"odd": n % 2}} for n in range(10)])
@@ -78,14 +79,11 @@ async def test_a_failed_function_takes_its_worst_value_and_the_others_count(repl
     assert (await group(single_turn(short, number), "-0.5", "0", reply)).rewards == [0.5, 1, 0.5]
 
 
-async def test_a_failed_rollout_never_has_more_advantage_than_one_that_was_scored(tmp_path):
+async def test_a_failed_rollout_never_has_more_advantage_than_one_that_was_scored():
     result = await group(single_turn(right, short), "no", "22222", "1")
     assert result.rewards == [1, 0, 2]
-    launch = SimpleNamespace(
-        saved_source=lambda kind: None, step=0, folder=SimpleNamespace(save_source=lambda *_: False)
-    )
     for name in ("grpo", "mean", "length_penalty"):
-        load_advantage(name, {}, launch, None)([result])
+        Estimator(name, getattr(advantages, name)).assign([result])
         failed, wrong, good = (rollout.advantage for rollout in result.rollouts)
         assert failed <= wrong < 0 < good
 
@@ -241,3 +239,20 @@ def test_a_graders_own_time_out_is_the_models_doing():
 
     errors = [TimeoutException(), TimeoutError(), BrokenPipeError(), ConnectionResetError(), httpx.ReadTimeout("")]
     assert [blame.blame(error) for error in errors] == ["model"] * 3 + ["outage"] * 2
+
+
+async def test_only_the_rewards_that_an_environment_gave_single_turns_reach_them():
+    class Graded(vf.MultiTurnEnv):
+        async def env_response(self, messages, state, **_):
+            if len(state["trajectory"]) == 1:
+                state["trajectory"][0]["reward"] = 0.25
+            return [vf.UserMessage(content="And?")]
+
+    def last_turn(state):
+        state["trajectory"][-1]["reward"] = 0.5
+        state["feedback"] = "Nearly."
+        return 1.0
+
+    environment = Graded(dataset=DATASET, rubric=vf.Rubric(funcs=[last_turn]), max_turns=3)
+    (rollout,) = (await scripted.evaluate(environment, [[["a", "b", "c"]]])).groups[0].rollouts
+    assert ([turn.reward for turn in rollout.turns], rollout.feedback) == ([0.25, None, 0.5], "Nearly.")

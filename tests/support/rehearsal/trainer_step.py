@@ -14,6 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from rl.planning.memory import GIB
 from rl_checks.training import GRPO
 from rl_core.messages import TrainBatch
+from support.algorithms import batch_for, objectives_for
 from support.rehearsal import plan, run_cases
 from support.rehearsal.fake_cuda import DEVICE, fake_cuda
 from trainer.gradient import accumulate_gradient
@@ -21,11 +22,11 @@ from trainer.memory_warmup import largest_batch
 from trainer.model import fast_paths, loading
 from trainer.model.policy import Policy
 from trainer.model.sharding import ShardingOptions
-from trainer.optimizer import AdamW
-from trainer.token_batch import TokenBatch
+from trainer.optimizers.updater import Updater
+from trainer.tokens.batch import TokenBatch
 
 FAULTS = {
-    "a tensor left on the CPU": ("trainer.gradient.upload", lambda values, device: values),
+    "a tensor left on the CPU": ("trainer.tokens.batch_loss.upload", lambda values, device: values),
     "a changed shape": (
         "trainer.model.attention.FlashTreeAttention.attend",
         lambda self, query, key, *_: query[:, : key.shape[1]],
@@ -49,7 +50,7 @@ def build_fake(folder, dtype, empty, trust_remote_code):
     return model if empty else model.to_empty(device=DEVICE)
 
 
-def rehearse(arguments, gpus, gib, capability=89, fault=None):
+def rehearse(arguments, gpus, gib, capability=89, fault=None, algorithms=None):
     config, _, placement = plan(arguments, gpus, gib, "trainer", capability)
     sizes = placement.sizes
     with ExitStack() as stack:
@@ -57,7 +58,8 @@ def rehearse(arguments, gpus, gib, capability=89, fault=None):
         stack.callback(dist.destroy_process_group)
         stack.enter_context(fake_cuda(divmod(capability, 10)))
         stack.enter_context(patch.multiple(loading, build=build_fake, fill_model=do_nothing, fill=do_nothing))
-        stack.enter_context(patch("trainer.rank_results.gather", lambda value: [value]))  # the other ranks say nothing
+        # The other ranks say nothing.
+        stack.enter_context(patch("trainer.tokens.rank_results.gather", lambda value: [value]))
         if fault:
             stack.enter_context(patch(*FAULTS[fault]))
 
@@ -65,7 +67,7 @@ def rehearse(arguments, gpus, gib, capability=89, fault=None):
         policy = Policy(config.model, config.lora, getattr(torch, placement.dtype), DEVICE, 0, shards)
         policy.recompute(sizes.recomputed_blocks)
         policy.use([path for path in fast_paths._candidates(policy) if path != "compilation"])
-        optimizer = AdamW(policy.trained().values(), config.optimizer)
+        optimizer = Updater(policy.trained(), config.optimizer)
         for weight in policy.trained().values():  # so that the optimizer has its moments, as in any later step
             weight.grad = torch.zeros_like(weight)
         optimizer.update(1e-5)
@@ -75,10 +77,15 @@ def rehearse(arguments, gpus, gib, capability=89, fault=None):
         batch = TrainBatch.of(
             largest_batch(budget, config.max_seq_len, config.sampling.max_tokens, 2 * placement.ranks)
         )
+        objectives = [GRPO]
+        if algorithms:
+            batch, objectives = TrainBatch.of(batch_for(algorithms)), objectives_for(algorithms)
         tracker = PeakTracker()
-        tracker.track_external(*policy.parameters(), *(each for state in optimizer.state() for each in state.values()))
+        tracker.track_external(
+            *policy.parameters(), *(each for state in optimizer.state().values() for each in state.values())
+        )
         with tracker:
-            accumulate_gradient(policy, batch, TokenBatch.of(batch), GRPO, config.sampling, budget)
+            accumulate_gradient(policy, batch, TokenBatch.of(batch), objectives, config.sampling, budget)
             optimizer.update(1e-5)
     planned = placement.needs["trainer"]
     return {

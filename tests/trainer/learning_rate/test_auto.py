@@ -12,8 +12,8 @@ from trainer.gradient import accumulate_gradient
 from trainer.learning_rate import auto
 from trainer.learning_rate.rule import target_divergence
 from trainer.oom import OomBackoff
-from trainer.optimizer import AdamW
-from trainer.token_batch import TokenBatch
+from trainer.optimizers.updater import Updater
+from trainer.tokens.batch import TokenBatch
 
 
 class Trained:
@@ -22,7 +22,7 @@ class Trained:
         config = Config(model="m", env=[{"id": "e"}], lora={"r": 4, "alpha": 8, "dropout": dropout}, **settings)
         self.policy = start_policy(model, adapter, lora=config.lora)
         self.policy.set_dropout(True)
-        self.optimizer = AdamW(self.policy.trained().values(), config.optimizer)
+        self.optimizer = Updater(self.policy.trained(), config.optimizer)
         self.rate = auto.AutoRate(
             self.policy, self.optimizer, OomBackoff(self.policy, 60, 60, print), config, first_rate
         )
@@ -31,7 +31,7 @@ class Trained:
         rate = self.rate.begin_step(batch.step)
         train_batch = TrainBatch.of(batch)
         tokens = TokenBatch.of(train_batch)
-        accumulate_gradient(self.policy, train_batch, tokens, self.objective, Sampling(), 60)
+        accumulate_gradient(self.policy, train_batch, tokens, [self.objective], Sampling(), 60)
         self.optimizer.update(rate)
         return self.rate.end_step(train_batch)
 

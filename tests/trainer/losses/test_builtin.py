@@ -11,8 +11,9 @@ from trl import GRPOConfig, GRPOTrainer
 
 from rl_checks.training import objective
 from rl_core.errors import InputError
+from support.objectives import apply
 from trainer.losses import builtin, loss
-from trainer.losses.check import apply, example
+from trainer.losses.made_up import example
 
 
 def one_token(name, now, old, sampler, advantage, truncated=False, **args):

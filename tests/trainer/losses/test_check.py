@@ -3,8 +3,11 @@ import json
 import pytest
 import torch
 
+from orchestrator.algorithm import advantages
+from rl_core.plugins import BUILT_IN, PluginSource
 from support.runs import rl
-from trainer.losses import builtin, loss
+from trainer.lab.check_advantage import check_advantage
+from trainer.losses import loss
 from trainer.losses.check import check
 
 
@@ -12,9 +15,10 @@ def faults(function):
     return {rule: fault for rule, fault in check(function, {}).items() if fault}
 
 
-@pytest.mark.parametrize("name", ["grpo", "dr_grpo", "dapo", "gspo", "cispo", "dppo"])
+@pytest.mark.parametrize("name", BUILT_IN["loss"])
 def test_the_built_in_losses_pass(name):
-    assert faults(getattr(builtin, name)) == {}
+    source = PluginSource.find("loss", name)
+    assert faults(source.load(source.read())) == {}
 
 
 @pytest.mark.parametrize(
@@ -60,6 +64,68 @@ def test_sound_losses_pass(function):
 )
 def test_each_fault_is_caught_and_explained(function, message):
     assert message in "".join(faults(function).values())
+
+
+def reinforce(batch):
+    return -batch.advantages * batch.logprobs
+
+
+async def ask_teacher(group, models):
+    return {"q": [await models.teacher.logprobs(rollout) for rollout in group.rollouts]}
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (loss(reinforce, annotate=lambda group, models: {"x": [[1]] * 4}), "For the 2 turns of a rollout"),
+        (loss(reinforce, annotate=lambda group, models: [1] * 4), "must return a dict"),
+        (loss(reinforce, annotate=ask_teacher), 'Declare needs="teacher_logprobs"'),
+        (loss(lambda b: -b.values["qq"] * b.logprobs, annotate=ask_teacher), 'Did you mean "q"'),
+        (loss(reinforce, advantage=lambda groups: [1, 2]), "For the 4 rollouts of a group it gave 1"),
+        (loss(reinforce, before_step=lambda batch, state: state.update(x=batch)), "it holds a LossBatch"),
+        (loss(reinforce, after_step=lambda batch, state: state.update(x=float("nan"))), "finite numbers"),
+        (loss(reinforce, before_step=lambda batch, state: {"x": 1}), "must return nothing"),
+        (loss(reinforce, annotate=lambda group, models: {str(group.number): [1] * 4}), "the same names"),
+        (
+            loss(
+                lambda b: (b.values["teacher_logprobs"] - b.old_logprobs) * b.logprobs,
+                annotate=lambda group, models: {"teacher_logprobs": [-1] * 4},
+            ),
+            "The likelier the teacher finds a token",
+        ),
+        (lambda b: b.state.update(x=1), "may only read the state"),
+        (loss(reinforce, on_environment=lambda b: -b.logprobs.sum()), "on_environment must return one value a token"),
+        (loss(reinforce, on_environment=lambda b: -b.logprobs / b.mask.sum()), "when its rollout is alone"),
+    ],
+)
+def test_each_fault_of_a_hook_is_caught_and_explained(function, message):
+    assert message in "".join(faults(function).values())
+
+
+@pytest.mark.parametrize("name", BUILT_IN["advantage"])
+def test_the_built_in_advantages_pass(name):
+    assert not any(check_advantage(name, getattr(advantages, name), {}).values())
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (
+            lambda groups: [reward for group in groups for reward in group.rewards],
+            "For the 2 groups it gave a list of 8",
+        ),
+        (lambda groups: [[reward / group.mean for reward in group.rewards] for group in groups], "ZeroDivisionError"),
+        (lambda groups: [[group.rewards[n] for n in range(4)] for group in groups], "IndexError"),
+        (lambda groups: [[-reward for reward in group.rewards] for group in groups], "Reward 1 gets the advantage -1"),
+    ],
+)
+def test_each_fault_of_an_advantage_is_caught_and_explained(function, message):
+    assert message in "".join(check_advantage("mine", function, {}).values())
+
+
+def test_the_command_tells_an_advantage_from_a_loss(tmp_path):
+    (tmp_path / "mine.py").write_text("def flat(gs):\n    return [0 for group in gs]\n")
+    assert "which is no list" in rl("loss", "check", "mine.py:flat", status=1, cwd=tmp_path).stdout
 
 
 def test_a_loss_must_run_at_the_step_that_it_would_train():

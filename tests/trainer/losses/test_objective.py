@@ -33,7 +33,7 @@ def test_a_later_update_is_clipped_against_the_logprobs_before_the_first(one_ran
     batch, models = random_batch(0), [reference.load(tiny(), each) for each in (None, adapter())]
     _, tokens = gradient(start_policy(tiny()), batch, 60)
     loss, moved = tokens.loss, start_policy(tiny(), adapter())
-    accumulate_gradient(moved, TrainBatch.of(batch), tokens, GRPO, Sampling(), 60)
+    accumulate_gradient(moved, TrainBatch.of(batch), tokens, [GRPO], Sampling(), 60)
 
     turns = [(turn, rollout) for group in batch.groups for rollout in group.rollouts for turn in rollout.turns]
     old, new = (reference.logprobs(model, [turn for turn, _ in turns]) for model in models)

@@ -34,7 +34,9 @@ def test_a_pass_never_reads_a_value_back(one_rank, tiny):
             return function(*args, **kwargs or {})
 
     policy = start_policy(tiny("olmo3"))
-    sequences = [each for rollout in TrainBatch.of(random_trees(1)).groups[0] for each in to_sequences(rollout)]
+    sequences = [
+        each for rollout in TrainBatch.of(random_trees(1)).groups[0].rollouts for each in to_sequences(rollout)
+    ]
     with policy.sharding.passes(), Watch():
         policy(sequences, Sampling(top_k=5)).logprobs.sum().backward()
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from orchestrator.metrics.batch_metrics import groups_by_env
@@ -39,7 +39,15 @@ def flat_step_limit(max_flat_steps: int | None, groups_per_batch: int) -> int:
 class HealthMonitor:
     """Reports trouble and success, and tells the loop when `max_flat_steps` batches in a row had no signal."""
 
-    def __init__(self, max_flat_steps: int, histories: Sequence[EnvHistory], reporter: Reporter) -> None:
+    def __init__(
+        self,
+        max_flat_steps: int,
+        histories: Sequence[EnvHistory],
+        reporter: Reporter,
+        without_reward: Collection[str] = (),
+    ) -> None:
+        """`without_reward` names the environments whose algorithm needs none. Theirs may be level, or a teacher's."""
+        self._without_reward = without_reward
         self.max_flat_steps = max_flat_steps
         self._histories = {history.label: history for history in histories}
         self._reporter = reporter
@@ -91,12 +99,14 @@ class HealthMonitor:
             history.add_step(row, [group.first_round for group in groups])
             self._check_collapse(step, history)
             self._warn_once(step, f"truncation {env}", symptoms.rising_truncation(history, rate))
-            if env not in self._collapses and not self._flat_lasts():  # or else the cause is known
+            is_explained = env in self._collapses or self._flat_lasts() or env in self._without_reward
+            if not is_explained:
                 self._warn_once(step, f"plateau {env}", symptoms.plateau(history, rate))
         self._warn_once(step, "fresh mismatch", symptoms.fresh_mismatch(self._fresh_mismatches, rate))
         self._warn_once(step, "stale mismatch", symptoms.stale_mismatch(self._stale_mismatches, rate))
         self._check_flat(step)
-        if self._knows_full_reward() and all(map(_is_mastered, self._histories.values())):
+        is_mastered = self._knows_full_reward() and all(map(_is_mastered, self._histories.values()))
+        if is_mastered and not self._without_reward:
             self.say_solved(step)
 
     def say_solved(self, step: int) -> None:
@@ -189,8 +199,8 @@ class HealthMonitor:
 
 
 def _has_signal(group: Group) -> bool:
-    """An advantage such as the length penalty can tell the rollouts of a flat group apart."""
-    return not group.flat or any(rollout.advantage for rollout in group.rollouts)
+    """A flat group may teach too: through a teacher, or an advantage such as the length penalty."""
+    return not group.flat or group.has_signal
 
 
 def _is_mastered(history: EnvHistory) -> bool:

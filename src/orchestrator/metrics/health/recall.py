@@ -1,6 +1,6 @@
 """This module starts the health monitor from what the run folder holds: the baseline, and any steps before a resume."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from orchestrator.envs.client import EnvClient
@@ -17,13 +17,18 @@ from rl_core.run.history import StepRow, steps
 
 
 def start_monitor(
-    config: Config, environments: Sequence[EnvClient], folder: RunFolder, reporter: Reporter
+    config: Config,
+    environments: Sequence[EnvClient],
+    folder: RunFolder,
+    reporter: Reporter,
+    without_reward: Collection[str],
 ) -> HealthMonitor:
     rows = list(steps(folder))
     histories = [EnvHistory(env.label, EnvFacts.of(env), env.loaded.result().reward_range) for env in environments]
     for history in histories:
         recall_history(history, rows, folder, config.groups_per_batch)
-    monitor = HealthMonitor(flat_step_limit(config.max_flat_steps, config.groups_per_batch), histories, reporter)
+    limit = flat_step_limit(config.max_flat_steps, config.groups_per_batch)
+    monitor = HealthMonitor(limit, histories, reporter, without_reward)
     for row in rows:
         monitor.recall_step(row)
     return monitor

@@ -18,6 +18,8 @@ from orchestrator.worker.reward_parts import as_reward, failed_part
 from orchestrator.worker.threads import Caller
 
 PARTS = "tercet_parts"  # the key in a rollout's state that holds a RewardPart for each call
+# verifiers gives each turn without a reward that of its whole rollout. This key holds those that the environment set.
+TURN_REWARDS = "tercet_turn_rewards"
 
 
 @dataclass
@@ -49,13 +51,15 @@ class RewardRecorder:
         """Adds a RewardPart to each rollout's state, and returns what verifiers is to take as the function's result."""
         name = function.__name__ if hasattr(function, "__name__") else repr(function)
         model_text = "" if scoring.is_group else _model_text(scoring.states[0])
+        turn_rewards_before = [turn_rewards(state) for state in scoring.states]
         try:
             values = await retry_outages(lambda: self._call_once(function, arguments, scoring), model_text)
             parts = [_part(name, weight, value) for value in values]
         except Exception as error:
             parts = [failed_part(name, weight, error, model_text)] * len(scoring.states)
-        for state, part in zip(scoring.states, parts, strict=True):
+        for state, part, before in zip(scoring.states, parts, turn_rewards_before, strict=True):
             state.setdefault(PARTS, []).append(part)
+            _note_changed_turn_rewards(state, before)
         rewards = [part.value or 0.0 for part in parts]
         return rewards if scoring.is_group else rewards[0]
 
@@ -66,6 +70,18 @@ class RewardRecorder:
         if len(values) != len(scoring.states):
             raise ValueError(f"it returned {len(values)} rewards for {len(scoring.states)} rollouts")
         return values
+
+
+def turn_rewards(state: Any) -> list[Any]:
+    return [step.get("reward") for step in state.get("trajectory") or []]
+
+
+def _note_changed_turn_rewards(state: Any, before: list[Any]) -> None:
+    """A reward function may give single turns their rewards too."""
+    noted = state.get(TURN_REWARDS) or []
+    for turn, (_, old, new) in enumerate(zip(noted, before, turn_rewards(state), strict=False)):
+        if new is not old:
+            noted[turn] = new
 
 
 def _weight_of(function: Any, rubric: Any) -> float:

@@ -11,12 +11,12 @@ from typing import Any
 from orchestrator.worker import blame, patches
 from orchestrator.worker.classic import rubrics
 from orchestrator.worker.classic.client import TokenClient, to_openai_messages
-from orchestrator.worker.classic.rewards import PARTS, RewardRecorder
+from orchestrator.worker.classic.rewards import PARTS, TURN_REWARDS, RewardRecorder, turn_rewards
 from orchestrator.worker.classic.tools import ToolRecorder
 from orchestrator.worker.fingerprints import ExampleText
 from orchestrator.worker.limits import Limits, NoFirstTurn
-from orchestrator.worker.protocol import CallModel, Failure, Outcome, RewardPart, ScoredRollout, Split
-from orchestrator.worker.reward_parts import warn_of_failed_metrics
+from orchestrator.worker.protocol import CallModel, Failure, Json, Outcome, RewardPart, ScoredRollout, Split
+from orchestrator.worker.reward_parts import as_reward, warn_of_failed_metrics
 from orchestrator.worker.runner import Warn
 from orchestrator.worker.threads import Caller, ThreadedCaller, is_being_cancelled
 
@@ -72,6 +72,11 @@ class ClassicRunner:
 
     def answer(self, example: Any) -> Any:
         return example.get("answer")
+
+    def info(self, example: Any) -> Json:
+        info = example.get("info") or {}
+        other_columns = {name: cell for name, cell in example.items() if name not in IDENTITY_COLUMNS}
+        return other_columns | (json.loads(info) if isinstance(info, str) else info)
 
     def serving(self) -> AbstractAsyncContextManager[None]:
         return nullcontext()
@@ -140,6 +145,8 @@ class ClassicRunner:
         """Has the rubric score the rollouts. If its own code raises, the rollouts that cause that get a failure."""
         rubric = self._environment.rubric
         states = [rollout.state for rollout in rollouts]
+        for state in states:
+            state.setdefault(TURN_REWARDS, turn_rewards(state))
 
         async def score_once() -> None:
             for state in states:
@@ -165,6 +172,10 @@ class ClassicRunner:
         reward = state["reward"]
         if reward is None or not math.isfinite(reward):
             return Failure(f"the rubric gave the reward {reward}", in_reward=True)
+        try:
+            by_turn = [as_reward(each) for each in state[TURN_REWARDS]]
+        except (TypeError, ValueError):
+            return Failure(f"the turns have the rewards {state[TURN_REWARDS]!r:.100}", in_reward=True)
         parts: list[RewardPart] = state[PARTS]
         warn_of_failed_metrics(parts, warn)
         return ScoredRollout(
@@ -176,6 +187,8 @@ class ClassicRunner:
             completion=to_openai_messages(state["completion"]),
             calls=[int(step["response"].id) for step in state["trajectory"]],
             parsed=self._parsers.find_answer(state["completion"]),
+            turn_rewards=by_turn,
+            feedback=str(state.get("feedback") or ""),
         )
 
 

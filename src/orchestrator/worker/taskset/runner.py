@@ -87,6 +87,9 @@ class TasksetRunner:
     def answer(self, task: Any) -> Any:
         return getattr(task.data, "answer", None)
 
+    def info(self, task: Any) -> Json:
+        return task.data.model_dump(mode="json")
+
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
         await self._endpoint.start()

@@ -15,6 +15,7 @@ from rl.jobs.gpu_count import check_gpus
 from rl.jobs.k8s import SHARED_VOLUME, env_secret_name, manifests, object_name
 from rl.printing import print_warning
 from rl_core.config import Config
+from rl_core.config.cautions import named_plugins
 from rl_core.config.load import read_env_files
 from rl_core.errors import InputError
 
@@ -39,8 +40,8 @@ def k8s_command(arguments: ConfigArguments, **start: Any) -> None:
 
 def _warn_of_local_paths(config: Config) -> None:
     sft_data = config.sft.data if config.sft else None
-    loss_file, _, _ = config.loss.name.rpartition(":")
-    for path in [config.model, config.start_from, sft_data, *(env.id for env in config.env), loss_file]:
+    plugin_files = [name.rpartition(":")[0] for _, name in named_plugins(config).values()]
+    for path in [config.model, config.start_from, sft_data, *(env.id for env in config.env), *plugin_files]:
         if path and Path(path).expanduser().exists() and not path.startswith(f"{SHARED_VOLUME}/"):
             print_warning(f'"{path}" is on this machine. The pods need it in the image or under {SHARED_VOLUME}.')
 

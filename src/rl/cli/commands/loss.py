@@ -26,7 +26,7 @@ def loss_group() -> None:
 @click.option("--plot", type=NAME_OR_PATH, metavar="FILE", help="Draw gradient against ratio, beside GRPO's.")
 @json_option
 def check_command(loss: str, plot: str | None, as_json: bool) -> None:
-    """Tests a loss for common faults. The exit status is 1 if it has one.
+    """Tests a loss, an advantage or a whole algorithm for common faults. The exit status is 1 if it has one.
 
     NAME is built in, file.py:function or module:function. Args follow after commas, as in grpo,clip_high=0.28.
     """
@@ -44,10 +44,20 @@ def check_command(loss: str, plot: str | None, as_json: bool) -> None:
     metavar="NAME",
     help=f'A loss, named as for `rl loss check`. It may be given twice. Default: "{TRAINED}", the step\'s own.',
 )
+@click.option(
+    "--advantage",
+    "advantages",
+    multiple=True,
+    type=NAME_OR_PATH,
+    metavar="NAME",
+    help=f'An advantage, named in the same way. It may be given twice. Default: "{TRAINED}", as recorded.',
+)
 @json_option
-def replay_command(run: str, step: int | None, losses: tuple[str, ...], as_json: bool) -> None:
-    """Applies one or two losses to a step that the run folder RUN recorded."""
-    _hand_over(ReplayRequest(run, step, losses or (TRAINED,), as_json))
+def replay_command(
+    run: str, step: int | None, losses: tuple[str, ...], advantages: tuple[str, ...], as_json: bool
+) -> None:
+    """Applies one or two losses or advantages to a step that the run folder RUN recorded."""
+    _hand_over(ReplayRequest(run, step, losses or (TRAINED,), advantages or (TRAINED,), as_json))
 
 
 def _hand_over(request: LabRequest) -> NoReturn:

@@ -14,15 +14,16 @@ from rl_core.config.load import apply_env_files
 from rl_core.errors import InputError
 
 if TYPE_CHECKING:  # the functions import these late, since the Hub's client must see env_file
+    from rl.models.model_info import ModelInfo
     from rl.planning.devices import Gpu, Machine
     from rl.planning.placement import Placement
 
 GIB = 2**30
 MAX_GPUS = 64
 MAX_GPU_GIB = 4096
-# With cpu_offload, the host holds a 16-bit base model, or else fp32 weights, gradients and AdamW's two moments.
+# With cpu_offload, the host holds a 16-bit base model, or else fp32 weights and gradients, and the optimizer's state.
 OFFLOADED_BYTES_WITH_LORA = 2
-OFFLOADED_BYTES_IN_FULL_FINETUNE = 16
+OFFLOADED_BYTES_IN_FULL_FINETUNE = 8
 
 Plan = dict[str, Any]  # what --json prints
 
@@ -71,8 +72,10 @@ def _machine_to_plan_for(gpu_count: int | None, gpu_gib: float | None) -> "Machi
 
 def _make_plan(config: Config, machine: "Machine") -> Plan:
     from rl.models.model_info import describe_model
+    from rl.models.teacher import describe_teacher
     from rl.planning.placement import place
     from rl.planning.step_time import estimate
+    from rl.planning.teacher import place_with_teacher
 
     model = describe_model(config.model, config.max_seq_len)
     trainer_machines, inference_machines = config.machines or (1, 1)
@@ -84,9 +87,10 @@ def _make_plan(config: Config, machine: "Machine") -> Plan:
             serving = place(config, machine, model, "inference")
             devices += "\n" + _describe_machines(inference_machines, serving)
     else:
-        training = serving = place(config, machine, model, "both")
+        training = serving = place_with_teacher(config, machine, model, describe_teacher(config))
         devices = training.describe()
 
+    teacher = serving.teacher
     tightest = training if training.shortage else serving
     return {
         "model": {"name": config.model, "parameters": model.parameters, "blocks": model.layers},
@@ -95,7 +99,7 @@ def _make_plan(config: Config, machine: "Machine") -> Plan:
         "trainer": {
             "machines": trainer_machines,
             "ranks": training.ranks,
-            "host_bytes": _offloaded_bytes(config, model.parameters) // trainer_machines,
+            "host_bytes": _offloaded_bytes(config, model, training.ranks * trainer_machines) // trainer_machines,
             **_memory_of("trainer", training, training.trainer_gpus),
             "micro_batch_tokens": training.sizes.micro_batch_tokens,
             "recomputed_blocks": training.sizes.recomputed_blocks,
@@ -110,6 +114,7 @@ def _make_plan(config: Config, machine: "Machine") -> Plan:
             "tensor_parallel": serving.tensor_parallel,
             "cached_rollouts": serving.cached_rollouts,
         },
+        "teacher": _memory_of("inference", teacher, teacher.inference_gpus) if teacher else None,
         "estimated_step": asdict(estimate(config, model, training, serving)),
         "fits": not tightest.shortage,
         "shortage": tightest.shortage or None,
@@ -128,12 +133,16 @@ def _memory_of(service: str, placement: "Placement", gpus: list["Gpu"]) -> dict[
     return {"gpus": [gpu.index for gpu in gpus], "bytes": sum(parts.values()), "parts": parts}
 
 
-def _offloaded_bytes(config: Config, parameters: int) -> int:
+def _offloaded_bytes(config: Config, model: "ModelInfo", ranks: int) -> int:
     """Returns the host memory that cpu_offload takes, on all the trainer's machines together."""
+    from rl.planning.tuning import optimizer_bytes
+
     if not config.trainer.cpu_offload:
         return 0
-    per_parameter = OFFLOADED_BYTES_WITH_LORA if config.lora.enabled else OFFLOADED_BYTES_IN_FULL_FINETUNE
-    return parameters * per_parameter * config.trainer.copies
+    if config.lora.enabled:
+        return model.parameters * OFFLOADED_BYTES_WITH_LORA * config.trainer.copies
+    state = optimizer_bytes(config, model.parameters, ranks, model.embedding_parameters)
+    return (model.parameters * OFFLOADED_BYTES_IN_FULL_FINETUNE + state) * config.trainer.copies
 
 
 def _format_plan(plan: Plan) -> str:
@@ -142,6 +151,8 @@ def _format_plan(plan: Plan) -> str:
     lines += _trainer_lines(plan["trainer"], model["blocks"])
     if plan["inference"]["parts"]:
         lines += _inference_lines(plan["inference"])
+    if plan["teacher"]:
+        lines.append(f"teacher    {_format_memory(plan['teacher'], 'GiB')}")
     if plan["fits"]:
         lines.append(_step_line(plan["estimated_step"]))
     return "\n".join([*lines, "", _conclusion(plan)])

@@ -2,6 +2,7 @@
 
 import { colour, draw } from "./charts.js";
 import { fill, get, h, link, number, table } from "./dom.js";
+import { shadingsOf } from "./shading.js";
 
 const mean = (values) => values.reduce((sum, each) => sum + each, 0) / values.length;
 const spread = (rewards) => {
@@ -35,17 +36,26 @@ function completions(id, rows) {
   const expected = answer && message({ role: "expected answer", content: answer });
   const follow = h("a", { href: link("run", id, "example", env, example_id) }, "Follow this example through training");
   const heading = h("div.row", {}, h("h2.grow", {}, `${env}, example ${example_id}`), follow);
-  const key = h("p.soft", {}, "Best first. The darker a token, the less likely it was; hover for its probability.");
-  const cards = rows.toSorted((one, other) => other.reward - one.reward).map(completion);
-  return [h("div.card", {}, heading, prompt.map(message), expected), key, h("div.grid", {}, cards)];
+  const ranked = rows.toSorted((one, other) => other.reward - one.reward);
+  const shadings = shadingsOf(rows);
+  const grid = h("div.grid", {});
+  const key = h("span.soft", {});
+  const show = (name) => {
+    key.textContent = `Best first. ${shadings[name].key} Hover over a token for its value.`;
+    fill(grid, ranked.map((row) => completion(row, shadings[name])));
+  };
+  const options = Object.keys(shadings).map((name) => h("option", { value: name }, name));
+  const choice = h("label", {}, "Shade tokens by ", h("select", { onchange: (event) => show(event.target.value) }, options));
+  show("probability");
+  return [h("div.card", {}, heading, prompt.map(message), expected), h("div.row", {}, choice, key), grid];
 }
 
-function completion({ reward, advantage, reward_parts, truncated, extra, turns, completion }) {
+function completion({ reward, advantage, reward_parts, truncated, extra, turns, completion }, shading) {
   const parts = Object.entries(reward_parts).map(([name, value]) => `${name} ${number(value, 2)}`);
   const aligned = completion.filter(({ role }) => role === "assistant").length === turns.length;
   let turn = 0;
   const messages = completion.map((each) =>
-    aligned && each.role === "assistant" ? [tokens(turns[turn], ++turn), calls(each)] : message(each),
+    aligned && each.role === "assistant" ? [tokens(turns[turn], ++turn, shading, advantage), calls(each)] : message(each),
   );
   return h(
     "div.card.completion",
@@ -53,16 +63,17 @@ function completion({ reward, advantage, reward_parts, truncated, extra, turns, 
     h("h2", {}, `Reward ${number(reward)} `, h("span.soft", {}, `advantage ${number(advantage, 2)}${truncated ? ", cut off" : ""}${extra ? ", extra rollout" : ""}`)),
     h("p.soft", {}, parts.join(" · ")),
     messages,
-    !aligned && turns.map((each, at) => tokens(each, at + 1)),
+    !aligned && turns.map((each, at) => tokens(each, at + 1, shading, advantage)),
   );
 }
 
-function tokens({ tokens, logprobs, version }, turn) {
-  const shaded = tokens.map((text, at) => {
-    const style = `background: rgba(232, 120, 20, ${Math.min(-logprobs[at] / 8, 0.7)})`;
-    return h("span", { style, title: `p = ${Math.exp(logprobs[at]).toPrecision(2)}` }, text);
-  });
-  return [h("div.soft", {}, `assistant, turn ${turn}, version ${version}`), h("div.text", {}, shaded)];
+function tokens(turn, count, shading, advantage) {
+  const values = shading.values(turn, advantage);
+  const shaded = turn.tokens.map((text, at) =>
+    h("span", { style: `background: ${shading.colour(values[at])}`, title: shading.title(values[at]) }, text),
+  );
+  const reward = turn.reward === undefined ? "" : `, reward ${number(turn.reward, 2)}`;
+  return [h("div.soft", {}, `assistant, turn ${count}, version ${turn.version}${reward}`), h("div.text", {}, shaded)];
 }
 
 function message(each) {

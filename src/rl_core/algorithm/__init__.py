@@ -1,0 +1,1 @@
+"""This package holds the part of the algorithm seam that the orchestrator, the trainer and the lab all use."""
