@@ -30,6 +30,8 @@ ARMS = {name: PLAIN_GRPO | {"learning_rate": rate} for name, rate in FIXED_RATES
     "auto rate, groups of 4": {"rollouts_per_example": 4},
     "defaults": {},
     "defaults, 360M": {"model": LARGER_MODEL},
+    "opd": {"loss": {"name": "opd"}},  # its teacher is the result of "defaults, 360M"
+    "opsd": {"loss": {"name": "opsd"}, "rollouts_per_example": 1},
 }
 
 
@@ -44,6 +46,8 @@ def measure_tercet(task_name, data_dir, settings, seed):
         task = TASKS[task_name](data_dir, folder)
         output_dir = Path(folder, "run")
         config = _config(task, seed) | settings | {"env": [task.env], "output_dir": str(output_dir)}
+        if settings == ARMS["opd"]:
+            config["teacher"] = {"model": str(TEACHERS.absolute() / task_name)}
         config["max_steps"] = _steps(task, Config(**config))
         config["eval"] = {"interval": config["max_steps"] // CURVE_POINTS, "num_examples": -1, "eval_base_model": False}
         config_file = Path(folder, "config.toml")
@@ -82,8 +86,10 @@ def measure_trl(task_name, data_dir, rate, seed, seconds):
 
 
 def _steps(task, config):
-    """An arm with extra rollouts gets half the steps, since its batches can be much larger than their stated size."""
+    """Batches with extra rollouts can be much larger than their stated size. Distillation should need few tokens."""
     steps = task.rollouts // config.batch_size
+    if config.rollouts_per_example == 1:
+        return steps // 4
     return steps // 2 if config.extra_rollouts else steps
 
 

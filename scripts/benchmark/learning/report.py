@@ -43,6 +43,7 @@ def plot(results, file):
                 style = {"color": f"C{arms.index(arm)}", "linewidth": 2.5 if arm == "defaults" else 1, "marker": "."}
                 (lines[arm],) = panel.plot(*results.mean_curve(task, arm, axis), **style)
             panel.set(title=task, xlabel=axis_label, ylabel="held-out reward")
+            panel.locator_params(axis="x", nbins=5)
     figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=5)
     figure.savefig(file, dpi=80)
 
