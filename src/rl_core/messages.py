@@ -45,6 +45,11 @@ class Turn(Struct, omit_defaults=True):
     values: dict[str, list[float]] = {}  # from an algorithm's `annotate`. Each has one number for each sampled id
     environment_spans: list[EnvironmentSpan] = []  # that are new in this turn. Only if the algorithm trains on them
 
+    def extends(self, earlier: "Turn") -> bool:
+        """Tells whether its prompt begins with all the tokens of an earlier turn."""
+        history = earlier.prompt_ids + earlier.sampled_ids
+        return self.prompt_ids[: len(history)] == history
+
 
 class Rollout(Struct):
     """Holds what the model did with one example, over one or more turns, and its reward."""
@@ -74,11 +79,7 @@ class Rollout(Struct):
     @property
     def rewritten(self) -> bool:
         """Tells whether some turn's prompt does not extend the turn before, so that it trains as several sequences."""
-        for earlier, later in pairwise(self.turns):
-            history = earlier.prompt_ids + earlier.sampled_ids
-            if later.prompt_ids[: len(history)] != history:
-                return True
-        return False
+        return not all(later.extends(earlier) for earlier, later in pairwise(self.turns))
 
 
 class Group(Struct):

@@ -1,9 +1,5 @@
 """Full fine-tuning and sharded loading, against plain transformers."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -15,6 +11,7 @@ from rl_core.config import Optimizer
 from rl_core.run.checkpoints import tensor_files
 from support.batches import random_batch
 from support.four_ranks import FULL, RATE, SPREADS
+from support.ranks import run_ranks
 from trainer.model.sharding import ShardingOptions
 from trainer.optimizers.updater import Updater
 from trainer.weights.writers import ModelWriter
@@ -94,14 +91,7 @@ def test_a_saved_model_keeps_its_vision_tower_and_the_bases_names(one_rank, tiny
 @pytest.fixture(scope="module")
 def from_four_ranks(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    shared = os.environ | {"WORLD_SIZE": "4", "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-P", "-m", "support.four_ranks", folder, *map(tiny, SPREADS)]
-    processes = [subprocess.Popen(command, env=shared | {"RANK": str(rank)}) for rank in range(4)]
-    try:
-        assert [process.wait(300) for process in processes] == [0] * 4
-    finally:
-        for process in processes:
-            process.kill()
+    run_ranks(4, "support.four_ranks", folder, *map(tiny, SPREADS))
     return folder
 
 

@@ -1,7 +1,4 @@
 import json
-import os
-import subprocess
-import sys
 from itertools import product
 
 import pytest
@@ -17,6 +14,7 @@ from rl_core.messages import TrainBatch
 from support.batches import random_batch
 from support.objectives import SETTINGS
 from support.objectives import plain as plain_objective
+from support.ranks import run_ranks
 from support.training import batch_named
 from trainer.gradient import accumulate_gradient
 from trainer.losses.builtin import grpo
@@ -63,14 +61,7 @@ def from_two_ranks(tiny, adapter, tmp_path_factory):
         kind, _, sharded = label.partition(", ")
         cases[label] = [str(tiny(kind)), str(adapter(kind)), bool(sharded), own + OBJECTIVES.get(label, [])]
     (folder / "cases.json").write_text(json.dumps(cases))
-    shared = os.environ | {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-P", "-m", "support.training", folder]
-    processes = [subprocess.Popen(command, env=shared | {"RANK": str(rank)}) for rank in range(2)]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    run_ranks(2, "support.training", folder)
     return folder
 
 

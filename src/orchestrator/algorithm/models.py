@@ -128,10 +128,8 @@ def _hint_edit(policy: Sampler, rollout: Rollout, hint: str) -> PromptEdit:
 def _sequences(turns: list[Turn]) -> list[list[Turn]]:
     """Splits the turns wherever a prompt does not extend the turn before."""
     sequences: list[list[Turn]] = []
-    history: list[int] = []
     for turn in turns:
-        if not sequences or turn.prompt_ids[: len(history)] != history:
+        if not sequences or not turn.extends(sequences[-1][-1]):
             sequences.append([])
         sequences[-1].append(turn)
-        history = turn.prompt_ids + turn.sampled_ids
     return sequences

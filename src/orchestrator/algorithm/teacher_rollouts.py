@@ -37,8 +37,7 @@ class TeacherAsSampler:
 
         room = policy.max_seq_len - len(prompt_ids)
         if room < 1:
-            reason = f"a prompt of {len(prompt_ids)} tokens leaves no room within max_seq_len = {policy.max_seq_len}"
-            return Reply(request.call, error=reason, too_long=True)
+            return policy.refuse_long_prompt(request, prompt_ids)
         finish_reason = "length" if len(reply_ids) > room else reply.finish_reason
         reply_ids = reply_ids[:room]
         version = policy.router.versions.newest.version

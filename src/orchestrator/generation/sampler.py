@@ -51,8 +51,7 @@ class Sampler:
         if room < 1:
             if history:
                 self._warn_of_budget()
-            reason = f"a prompt of {len(prompt_ids)} tokens leaves no room within max_seq_len = {self.max_seq_len}"
-            return Reply(request.call, error=reason, too_long=True)
+            return self.refuse_long_prompt(request, prompt_ids)
 
         sample_request = SampleRequest(
             prompt_ids,
@@ -81,6 +80,10 @@ class Sampler:
             thinking = self.sampling.enable_thinking
             reply.environment_spans = environment_spans(self.chat, request, prompt_ids, last_reply, thinking)
         return reply
+
+    def refuse_long_prompt(self, request: TurnRequest, prompt_ids: list[int]) -> Reply:
+        reason = f"a prompt of {len(prompt_ids)} tokens leaves no room within max_seq_len = {self.max_seq_len}"
+        return Reply(request.call, error=reason, too_long=True)
 
     async def score(self, group: int | str, ids: list[int], first: int) -> list[float]:
         """Returns the logprobs of `ids[first:]`, each given all before it."""

@@ -115,7 +115,7 @@ class GroupCollector:
         return None
 
     def _is_for_trainer(self, group: Group) -> bool:
-        """Decides that, and keeps a flat group that is to be replaced for the metrics."""
+        """Tells whether a group is to be trained on. A flat one that is replaced is kept for the metrics."""
         if len(group.rollouts) < self._least_size:
             return False
         teaches_nothing = group.flat and self._needs_reward(group)

@@ -119,8 +119,9 @@ def _read_plugins(config: Config) -> dict[str, PluginText]:
 
     def load(kind: PluginKind, name: str, choice: AlgorithmChoice) -> Callable[..., Any]:
         source = PluginSource.find(kind, name)
-        texts[choice.source_name(kind)] = PluginText(source, source.read())
-        return source.load(source.read())
+        text = source.read()
+        texts[choice.source_name(kind)] = PluginText(source, text)
+        return source.load(text)
 
     for choice in config.algorithms:
         loss = load("loss", choice.loss.name, choice)

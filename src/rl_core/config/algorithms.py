@@ -89,12 +89,12 @@ class AlgorithmChoice(NamedTuple):
 
     @property
     def has_no_advantage(self) -> bool:
-        """Tells whether that follows from built-in names alone."""
+        """Tells whether the built-in names show that every advantage is 0."""
         return self.advantage.name == "none" or (self.loss.name in HAVE_NO_ADVANTAGE and not self.advantage.name)
 
     @property
     def compares_rollouts(self) -> bool:
-        """Tells whether that follows from built-in names alone. A group of one would then teach nothing."""
+        """Tells whether the built-in names show that the advantage compares a group's rollouts with each other."""
         if self.advantage.name:
             return self.advantage.name in GROUP_ADVANTAGES
         return self.loss.name in BUILT_IN["loss"] and not self.has_no_advantage

@@ -145,7 +145,7 @@ class Config(BaseSettings):
 
     @property
     def uses_teacher(self) -> bool:
-        """An arm of a comparison may have the [teacher] of another."""
+        """Tells whether some loss may ask the teacher. In a comparison, only some arms may do so."""
         return bool(self.teacher) and not self.is_sft and any(choice.may_need_teacher for choice in self.algorithms)
 
     @property

@@ -1,9 +1,6 @@
 """Each built-in algorithm and Muon, against plain transformers + PEFT, for any layout, budget and number of ranks."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -15,6 +12,7 @@ from rl_checks.training import start_policy
 from rl_core import files
 from support import algorithms
 from support.algorithms import CASES, MUON, plain, train_step
+from support.ranks import run_ranks
 from trainer.distributed import local_shard
 from trainer.lab.replay import replay
 from trainer.optimizers.updater import Updater
@@ -42,14 +40,7 @@ def test_the_gradient_is_the_formulas_with_trees_or_padding_and_any_budget(one_r
 @pytest.fixture(scope="module")
 def from_two_ranks(tiny, adapter, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    shared = os.environ | {"WORLD_SIZE": "2", "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-P", "-m", "support.algorithm_ranks", folder, tiny(), adapter()]
-    processes = [subprocess.Popen(command, env=shared | {"RANK": str(rank)}) for rank in range(2)]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    run_ranks(2, "support.algorithm_ranks", folder, tiny(), adapter())
     return folder
 
 
