@@ -22,6 +22,7 @@ from rl_core.config.sources import ConfigSource, read_file, read_sources
 from rl_core.errors import InputError
 
 PathOrName = str | os.PathLike[str]
+UNWRITTEN_LOSS = "bundled_loss:bundled_loss"  # `Bundle.write` replaces it
 
 
 @overload
@@ -65,7 +66,8 @@ def train(
     """
     loss_function = loss if callable(loss) else None
     bundle = Bundle(env_class, env_args, train_dataset, eval_dataset, local_modules, loss_function)
-    keywords = settings | {"model": model, "name": name, "loss": None if loss_function else loss}
+    # Some defaults depend on whether a loss is named, so a function has a name even before its file is written.
+    keywords = settings | {"model": model, "name": name, "loss": UNWRITTEN_LOSS if loss_function else loss}
     resolved = _resolve_config(config, bundle, keywords)
     if bundle.env_name:  # that environment has no file yet
         check_names(resolved.model_copy(update={"env": [], "eval": None}))

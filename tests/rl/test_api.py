@@ -28,3 +28,14 @@ def test_a_child_that_crashes_is_a_run_error_with_its_last_output(monkeypatch):
     monkeypatch.setattr(child_process, "REQUEST_FILE", "under-another-name.json")  # the child then finds none
     with pytest.raises(rl.RunError, match=r"(?s)status 1:.*FileNotFoundError"):
         rl.evaluate(model="m", env=GSM8K)
+
+
+def reinforce(batch):
+    return -batch.advantages * batch.logprobs
+
+
+def test_a_loss_that_is_given_as_a_function_counts_as_named(monkeypatch):
+    monkeypatch.setattr("rl.api.submit", lambda config, write_bundle: config)
+    config = rl.train(model="m", env=GSM8K, loss=reinforce)
+    assert (config.advantage.name, config.extra_rollouts) == (None, 0)  # so it gets the advantage that it declares
+    assert rl.train(model="m", env=GSM8K, loss=reinforce, teacher={"model": "t"}).serves_teacher
