@@ -1,16 +1,18 @@
 """Builds the command and the environment variables that start stock vLLM for a run."""
 
+import json
 import os
 import shutil
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from inference import guard
 from rl_core.config import Config
+from rl_core.interpreters import vllm_python
 from rl_core.launch import Launch
-from rl_core.model_families import VLLM_LORA_TARGETS_BESIDE_EXPERTS
+from rl_core.model.families import VLLM_LORA_TARGETS_BESIDE_EXPERTS
+from rl_core.model.setup import ModelSetup
 from rl_core.network import tls
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # the only ones that --max-lora-rank takes
@@ -102,7 +104,7 @@ def profiles_memory(config: Config) -> bool:
 
 def command(config: Config, launch: Launch, address: str, deployment: Deployment) -> list[str]:
     """Returns the command of one replica. The user's arguments come last, so they override ours."""
-    mode = _serving_mode(config)
+    mode = _serving_mode(config.synchronous() if launch.sizes.takes_turns else config)
     flags = _address_flags(address, launch.socket_dir)
     flags |= {
         "--middleware": "tercet_guard.Guard",
@@ -124,17 +126,27 @@ def command(config: Config, launch: Launch, address: str, deployment: Deployment
         flags |= _cpu_flags(config) | mode.cpu_flags()
     if deployment.eager:
         flags["--enforce-eager"] = None
-    if deployment.multimodal:
-        flags["--language-model-only"] = None
+    if launch.sizes.takes_turns:
+        flags["--enable-sleep-mode"] = None
+    flags |= _setup_flags(launch.setup, deployment)
     if config.trust_remote_code:
         flags["--trust-remote-code"] = None
 
-    program = [_interpreter(config), "-P", "-m", "vllm.entrypoints.openai.api_server"]
+    program = [vllm_python(config.inference, launch.setup.nf4), "-P", "-m", "vllm.entrypoints.openai.api_server"]
     return program + _as_arguments(flags) + config.inference.args
 
 
-def _interpreter(config: Config) -> str:
-    return config.inference.python or sys.executable
+def _setup_flags(setup: ModelSetup, deployment: Deployment) -> Flags:
+    flags: Flags = {}
+    if setup.nf4:
+        flags["--quantization"] = "bitsandbytes"
+    if setup.sees_images:
+        flags["--limit-mm-per-prompt"] = '{"video": 0}'
+        flags["--mm-processor-kwargs"] = json.dumps(setup.image_settings)
+        flags["--skip-mm-profiling"] = None  # it would encode a far larger image than max_seq_len has room for
+    elif deployment.multimodal:
+        flags["--language-model-only"] = None
+    return flags
 
 
 def _address_flags(address: str, socket_dir: str) -> Flags:
@@ -197,10 +209,13 @@ def variables(config: Config, launch: Launch, gpus: int) -> dict[str, str]:
         python_path.append(os.environ["PYTHONPATH"])
 
     # vLLM runs tools, such as ninja, that are installed beside its interpreter.
-    python = _interpreter(config)
+    python = vllm_python(config.inference, launch.setup.nf4)
     tools_folder = os.path.dirname(os.path.abspath(shutil.which(python) or python))
 
+    # This turns on the routes for sleep. In newer versions, the route for images needs it too.
+    needs_dev_routes = launch.sizes.takes_turns or launch.setup.sees_images
     return overridable | {
+        **({"VLLM_SERVER_DEV_MODE": "1"} if needs_dev_routes else {}),
         _serving_mode(config).enabling_variable: "1",
         "VLLM_RPC_BASE_PATH": launch.socket_dir,
         "PATH": os.pathsep.join([tools_folder, os.environ.get("PATH", os.defpath)]),

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from orchestrator.algorithm.algorithms import Algorithms
 from orchestrator.algorithm.sources import RolloutSources
+from orchestrator.chat.template import ChatTemplate
 from orchestrator.checkpoints import RlCheckpointer
 from orchestrator.envs.pool import EnvPool
 from orchestrator.evals.baseline import run_baseline
@@ -13,7 +14,7 @@ from orchestrator.evals.periodic import PeriodicEvals
 from orchestrator.evals.plan import eval_plans
 from orchestrator.evals.runner import Evaluator
 from orchestrator.evals.sampling import choose_eval_sampling
-from orchestrator.generation.chat_template import ChatTemplate
+from orchestrator.generation.device_owner import DeviceOwner, TurnTakingOwner
 from orchestrator.generation.router import Router
 from orchestrator.generation.sampler import Sampler
 from orchestrator.generation.serving import FullModelServing, LoraServing
@@ -45,6 +46,7 @@ class RolloutParts:
     sampler: Sampler
     eval_sampling: Sampling
     sources: RolloutSources
+    device: DeviceOwner
 
 
 async def train(startup: Startup, trainer: TrainerClient) -> None:
@@ -94,7 +96,8 @@ async def start_rollouts(startup: Startup, trainer: TrainerClient, chat: ChatTem
     launch = startup.launch
     router = await startup.connect_router(LoraServing() if config.lora.enabled else FullModelServing())
     environments = await startup.start_environments(config.env)
-    ready = await load_first_version(router, trainer, chat, startup.reporter)
+    device = TurnTakingOwner(router) if launch.sizes.takes_turns else DeviceOwner()
+    ready = await load_first_version(startup, router, trainer, chat, device)
 
     sampler = startup.new_sampler(router, chat)
     algorithms = Algorithms(config, ready.losses, launch, startup.reporter)
@@ -103,18 +106,22 @@ async def start_rollouts(startup: Startup, trainer: TrainerClient, chat: ChatTem
         environment.with_info = bool(algorithms.of(environment.label).annotator)
     startup.reporter.stage(f"a batch is {config.describe_batch()}")
     eval_sampling = choose_eval_sampling(config, launch.model_dir, chat.has_reasoning, history.evals(launch.folder))
-    return RolloutParts(environments, sampler, eval_sampling, sources)
+    return RolloutParts(environments, sampler, eval_sampling, sources, device)
 
 
-async def load_first_version(router: Router, trainer: TrainerClient, chat: ChatTemplate, reporter: Reporter) -> Ready:
+async def load_first_version(
+    startup: Startup, router: Router, trainer: TrainerClient, chat: ChatTemplate, device: DeviceOwner
+) -> Ready:
     """Waits for the servers and the trainer, and runs the weight-sync check on the trainer's first weights."""
+    reporter = startup.reporter
     replicas = await router.wait_until_up()
     reporter.stage("inference ready" if replicas == 1 else f"inference ready: {replicas} replicas")
     reporter.status("waiting for the trainer's first weights")
-    ready = await trainer.wait_until_ready()
+    async with device.trainers_turn():
+        ready = await trainer.wait_until_ready(waits_for_device=device.takes_turns)
 
     reporter.status("running the weight-sync check")
-    agreement = await check_weight_sync(router, chat, ready, trainer.score_probe)
+    agreement = await check_weight_sync(router, chat, ready, trainer.score_probe, device, startup.config.max_seq_len)
     await router.drop_unused_weights()
     reporter.stage(
         f"weight-sync check passed: a probe moves logprobs by {agreement.effect:.2g}, "
@@ -163,7 +170,7 @@ def build_evals(startup: Startup, parts: RolloutParts, evaluator: Evaluator) -> 
         parts.eval_sampling,
         evaluator,
         early_stopping,
-        blocks_training=is_deterministic(config, startup.launch),
+        blocks_training=is_deterministic(config, startup.launch) or parts.device.takes_turns,
     )
 
 
@@ -187,6 +194,7 @@ def build_loop(
         algorithms=parts.sources.algorithms,
         trainer=trainer,
         router=parts.sampler.router,
+        device=parts.device,
         evals=evals,
         checkpoints=RlCheckpointer(config, launch, groups, parts.sources.algorithms, evals),
         recorder=build_recorder(startup, parts, writer),
@@ -219,6 +227,8 @@ def report_end(loop: RlLoop, config: Config, reporter: Reporter) -> None:
 
 
 def main(config: Config, launch: Launch, reporter: Reporter) -> None:
+    if launch.sizes.takes_turns:
+        config = config.synchronous()
     run_with_trainer(dry_run if launch.dry_run else train, config, launch, reporter)
 
 

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from orchestrator.algorithm.algorithms import Algorithms
 from orchestrator.checkpoints import RlCheckpointer
 from orchestrator.evals.periodic import PeriodicEvals
+from orchestrator.generation.device_owner import DeviceOwner
 from orchestrator.generation.router import Router
 from orchestrator.metrics.recorder import StepRecorder
 from orchestrator.rollouts.groups import GroupCollector
@@ -47,6 +48,7 @@ class RlLoop:
     checkpoints: RlCheckpointer
     recorder: StepRecorder  # writes rollouts and metrics, and watches the run's health
     reporter: Reporter
+    device: DeviceOwner = field(default_factory=DeviceOwner)  # matters only if the services take turns on one
 
     _inbox: asyncio.Queue[FinishedGroup | Weights] = field(default_factory=asyncio.Queue, init=False)
     _running: dict[Ticket, asyncio.Task[None]] = field(default_factory=dict, init=False)
@@ -74,6 +76,7 @@ class RlLoop:
                     del self._running[ticket]
                     self.schedule.finish(ticket, group)
                 case Weights() as weights:
+                    await self.device.give_to_inference()
                     self.router.load_weights(weights)
                     is_last = weights.version == self.schedule.last_step
                     await self.evals.start_if_due(weights, tasks, is_last)
@@ -112,6 +115,7 @@ class RlLoop:
         replaced, failures = self.groups.close_batch(batch)
         self.recorder.note_batch(batch, replaced, failures)
         self.checkpoints.plan_checkpoint(batch)
+        await self.device.give_to_trainer()
         await self.trainer.send_batch(batch)
 
     def _should_stop_early(self) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
+from orchestrator.chat.template import ChatTemplate, import_transformers_without_torch
 from orchestrator.envs.pool import EnvPool, start_workers
-from orchestrator.generation.chat_template import ChatTemplate, import_transformers_without_torch
 from orchestrator.generation.router import Router
 from orchestrator.generation.sampler import Sampler
 from orchestrator.generation.serving import WeightServing
@@ -16,6 +16,7 @@ from orchestrator.signals import Signals
 from orchestrator.trainer_client import TrainerClient
 from rl_core.config import Config, Env
 from rl_core.events import Reporter
+from rl_core.images.store import ImageStore
 from rl_core.launch import Launch
 
 
@@ -29,7 +30,12 @@ class Startup:
     stack: AsyncExitStack
 
     def load_chat_template(self) -> ChatTemplate:
-        return ChatTemplate(self.launch.model_dir, self.config.trust_remote_code)
+        launch = self.launch
+        return ChatTemplate(launch.model_dir, self.config.trust_remote_code, launch.setup, self.images)
+
+    @property
+    def images(self) -> ImageStore:
+        return ImageStore(self.launch.folder.images)
 
     def start_wandb(self) -> WandbLogger | None:
         """Returns None if the config has no [wandb] table."""
@@ -55,6 +61,13 @@ class Startup:
         return Sampler(router, chat, self.reporter, config.sampling, config.max_seq_len, config.seed)
 
 
+def import_transformers(launch: Launch) -> None:
+    """Leaves torch out, unless an image processor needs it."""
+    setups = [launch.setup, launch.teacher.setup] if launch.teacher else [launch.setup]
+    if not any(setup.sees_images for setup in setups):
+        import_transformers_without_torch()
+
+
 def run_with_trainer(
     program: Callable[[Startup, TrainerClient], Awaitable[None]], config: Config, launch: Launch, reporter: Reporter
 ) -> None:
@@ -65,6 +78,6 @@ def run_with_trainer(
         async with AsyncExitStack() as stack:
             await program(Startup(config, launch, reporter, stack), trainer)
 
-    import_transformers_without_torch()
+    import_transformers(launch)
     with suppress(asyncio.CancelledError):  # a signal has ended it
         asyncio.run(run())

@@ -9,6 +9,7 @@ from rl_core.events import Reporter
 from rl_core.launch import Launch
 from rl_core.messages import (
     Batch,
+    DeviceFree,
     Finish,
     Group,
     ProbeSamples,
@@ -31,7 +32,9 @@ class TrainerClient:
         self._signals = signals
         self._reporter = reporter
 
-    async def wait_until_ready(self) -> Ready:
+    async def wait_until_ready(self, waits_for_device: bool = False) -> Ready:
+        if waits_for_device:
+            await self._requests.send(DeviceFree())
         return await self._requests.receive(Ready)
 
     async def score_probe(self, samples: ProbeSamples) -> ProbeScores:

@@ -35,6 +35,8 @@ SHAPES = {
     "Qwen2.5-1.5B": _qwen("qwen2", hidden=1536, mlp=8960, layers=28, heads=12, kv_heads=2),
     "Qwen3-0.6B": _qwen("qwen3", hidden=1024, mlp=3072, layers=28, heads=16, kv_heads=8),
     "Qwen3-4B": _qwen("qwen3", hidden=2560, mlp=9728, layers=36, heads=32, kv_heads=8),
+    "Qwen3-8B": _qwen("qwen3", hidden=4096, mlp=12288, layers=36, heads=32, kv_heads=8, tie_word_embeddings=False),
+    "Qwen3-14B": _qwen("qwen3", hidden=5120, mlp=17408, layers=40, heads=40, kv_heads=8, tie_word_embeddings=False),
     "Qwen3.5-4B": _qwen(
         "qwen3_5_text", hidden=2560, mlp=9216, layers=32, heads=16, kv_heads=4, head_dim=256, vocab_size=248320
     ),

@@ -9,6 +9,7 @@ import msgspec
 from rl_core import files
 from rl_core.config import Config, Lora
 from rl_core.errors import InputError
+from rl_core.model.setup import ModelSetup
 from rl_core.network.heartbeat import HeartbeatReader, MachineStatus
 from rl_core.run.checkpoints import BaseIdentity
 from rl_core.run.folder import RunFolder
@@ -34,6 +35,7 @@ class TeacherLaunch(msgspec.Struct, frozen=True):
     device: str
     dtype: Dtype
     sizes: Sizes
+    setup: ModelSetup = ModelSetup()
     adapter_dir: str = ""  # if the teacher is an adapter on that model
     rank: int = 1  # of that adapter
     adapted_layers: list[str] = []  # the last parts of their names
@@ -50,6 +52,7 @@ class Launch(msgspec.Struct):
     trainer_device: str
     dtype: Dtype
     sizes: Sizes
+    setup: ModelSetup = ModelSetup()
     dry_run: bool = False
     start_from: str = ""  # the folder of an adapter, or in a full fine-tune of a model
     frozen_experts: bool = False  # whether routed experts are neither trained nor sent to the servers
@@ -94,6 +97,7 @@ class Launch(msgspec.Struct):
             inference_device=teacher.device,
             dtype=teacher.dtype,
             sizes=teacher.sizes,
+            setup=teacher.setup,
         )
         lora = Lora(r=teacher.rank, target_modules=teacher.adapted_layers or None)
         return config.as_teacher(TEACHER, teacher.max_seq_len, lora), launch

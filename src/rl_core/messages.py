@@ -4,6 +4,7 @@ orchestrator -> trainer:         ProbeSamples,             TrainBatch, ...      
 trainer -> orchestrator:  Ready,               ProbeScores,            StepDone, Saved, ...        Saved, Finish
 
 The first three messages are the weight-sync check. SFT has no such check, and begins with a Validation instead.
+If the services take turns on a device, a DeviceFree comes before them all.
 From the first StepDone on, the trainer answers on a second channel, from the thread that writes the weights.
 """
 
@@ -35,7 +36,7 @@ class EnvironmentSpan(Struct, array_like=True):
 class Turn(Struct, omit_defaults=True):
     """Holds one request to the inference server, and its reply."""
 
-    prompt_ids: list[int]
+    prompt_ids: list[int]  # those of an image are negative: see images/tokens.py
     sampled_ids: list[int]
     logprobs: list[float]  # the sampler's, one for each sampled id
     finish_reason: Literal["stop", "length"]
@@ -243,6 +244,10 @@ class LoadedLoss(Struct, frozen=True):
 
     advantage: str = "grpo"
     source: str = ""  # the text of its file, if it declares more for the orchestrator than an advantage's name
+
+
+class DeviceFree(Struct, tag=True):
+    """Tells the trainer that inference is asleep, so that it may load the model."""
 
 
 class Ready(Struct, tag=True):

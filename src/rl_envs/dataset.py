@@ -49,7 +49,9 @@ class Task:
         caveats = [caveat for reward in self.rewards.values() for caveat in reward.caveats(self._row_texts(held_out))]
         few_shot = choose_few_shot(self.few_shot, train, held_out, self._write_reply)
 
-        preamble = Preamble(self._with_instructions(instructions), few_shot.turns)
+        preamble = Preamble(
+            self._with_instructions(instructions), few_shot.turns, train.image_urls | held_out.image_urls
+        )
         return Examples(
             train=train.dataset(preamble, without_rows=few_shot.shown_rows),
             held_out=held_out.dataset(preamble) if held_out else None,
@@ -110,6 +112,7 @@ def load_environment(
     split: str = "train",
     eval_split: str | None = None,
     few_shot: Annotated[int, Field(ge=0)] = 0,
+    image_column: str | None = None,
 ) -> Any:
     rewards_by_name = read_rewards(rewards or {"exact": 1})
     total_weight = sum(reward.weight for reward in rewards_by_name.values())
@@ -122,7 +125,9 @@ def load_environment(
         raise ValueError('the reward "format" checks for the answer\'s tags. Set answer_tag = "answer".')
 
     table = Table(path, encoding, subset, split)
-    columns = Columns(prompt_column, answer_column, prompt_template, json_answers="json" in rewards_by_name)
+    columns = Columns(
+        prompt_column, answer_column, prompt_template, json_answers="json" in rewards_by_name, image=image_column
+    )
     reader = Reader(table, columns)
     eval_reader = None
     if eval_path or eval_split:
@@ -206,7 +211,7 @@ def _submission(prompt: Any, completion: Any, references: list[str], is_truncate
     reply_with_thinking = replies(completion)[-1]
     reply = without_reasoning(reply_with_thinking)
     # A prompt that ends in the start of the reply (a prefill) may hold the opening tag or brace.
-    prefill = prompt[-1]["content"] if prompt[-1]["role"] == "assistant" else ""
+    prefill = _text(prompt[-1]["content"]) if prompt[-1]["role"] == "assistant" else ""
     if answer_tag:
         answer_text = text_in_tags(answer_tag, prefill + reply)
         prefill = ""
@@ -214,7 +219,7 @@ def _submission(prompt: Any, completion: Any, references: list[str], is_truncate
     else:
         answer_text = reply.strip()
         cut_off = is_truncated
-    user_messages = [message["content"] for message in prompt if message["role"] == "user"]
+    user_messages = [_text(message["content"]) for message in prompt if message["role"] == "user"]
     return Submission(
         question=user_messages[-1] if user_messages else "",
         reply=reply,
@@ -224,3 +229,8 @@ def _submission(prompt: Any, completion: Any, references: list[str], is_truncate
         cut_off=cut_off,
         references=references,
     )
+
+
+def _text(content: Any) -> str:
+    """Returns a message's text without its images. verifiers has made an object of each part."""
+    return content if isinstance(content, str) else "".join(getattr(part, "text", "") for part in content)

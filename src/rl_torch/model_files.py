@@ -12,9 +12,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from rl_core.errors import InputError
-from rl_core.model_families import EXPERT_PARTS
+from rl_core.model.families import EXPERT_PARTS
+from rl_core.model.weight_names import expert_weight_name, names_in_checkpoint
 from rl_core.run.checkpoints import tensor_files
-from rl_core.weight_names import expert_weight_name, names_in_checkpoint
 
 
 class ModelFiles(ExitStack):

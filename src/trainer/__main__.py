@@ -1,6 +1,7 @@
 """Sets up one rank of the trainer, and then runs `loop.py`."""
 
 import signal
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -8,9 +9,11 @@ import torch.distributed as dist
 from rl_core.config import Config
 from rl_core.events import Reporter
 from rl_core.launch import Launch
+from rl_core.messages import DeviceFree
 from rl_core.plugins import BUILT_IN, PluginSource
 from rl_core.service import run_service
 from rl_torch.cores import Cores
+from rl_torch.offload import Offloader
 from rl_torch.precision import fast_cpu_products
 from trainer import distributed
 from trainer.batching.flops import matmul_rate
@@ -52,6 +55,11 @@ def set_up(config: Config, launch: Launch, device: torch.device, reporter: Repor
     orchestrator = OrchestratorLink(launch.address("trainer"), launch.attempt)
     cores = Cores(launch.socket_dir, "trainer", launch.sizes.shared_cores // dist.get_world_size())
 
+    takes_turns = launch.sizes.takes_turns
+    if takes_turns:
+        reporter.status("waiting for the inference server to start, and to go to sleep")
+        orchestrator.receive(DeviceFree)
+
     with cores.working():
         policy = load_policy(config, launch, device, reporter)
         cores.follow(policy.blocks)
@@ -59,11 +67,15 @@ def set_up(config: Config, launch: Launch, device: torch.device, reporter: Repor
         if device.type == "cpu":
             peak_flops *= cores.max_threads
         publisher = Publisher(policy, config, launch, mode.has_inference)
-        mode.handshake(policy, publisher, orchestrator)
-        policy.set_dropout(True)
+        base = Offloader(weight for weight in policy.parameters() if takes_turns and not weight.requires_grad)
         backoff = OomBackoff(policy, launch.sizes.micro_batch_tokens, config.max_seq_len, reporter.warn)
-        if device.type == "cuda":
-            warm_up_memory(policy, mode.objectives, config, mode.max_sampled_tokens, backoff, reporter)
+        warm_up = partial(warm_up_memory, policy, mode.objectives, config, mode.max_sampled_tokens, backoff, reporter)
+        if device.type == "cuda" and takes_turns:  # after the handshake, inference has the device
+            warm_up()
+        mode.handshake(policy, publisher, orchestrator, base)
+        policy.set_dropout(True)
+        if device.type == "cuda" and not takes_turns:
+            warm_up()
 
     optimizer = Updater(policy.trained(), config.optimizer)
     if dist.get_rank() == 0 and config.optimizer.name not in BUILT_IN["optimizer"]:
@@ -86,6 +98,7 @@ def set_up(config: Config, launch: Launch, device: torch.device, reporter: Repor
         publisher=publisher,
         meter=StepMeter(device, peak_flops, reporter),
         cores=cores,
+        base=base,
         reporter=reporter,
         step=launch.step,
         saved_step=launch.step,
@@ -108,7 +121,18 @@ def load_policy(config: Config, launch: Launch, device: torch.device, reporter: 
     dtype = getattr(torch, launch.dtype)
     shards = ShardingOptions(config.trainer.copies, config.trainer.cpu_offload) if launch.sizes.shard_base else None
     frozen: Frozen = "experts" if launch.frozen_experts else "routers"
-    policy = Policy(launch.model_dir, config.lora, dtype, device, config.seed, shards, config.trust_remote_code, frozen)
+    policy = Policy(
+        launch.model_dir,
+        config.lora,
+        dtype,
+        device,
+        config.seed,
+        shards,
+        config.trust_remote_code,
+        frozen,
+        launch.setup,
+        launch.folder.images,
+    )
     if launch.step:
         policy.load(launch.folder.checkpoint(launch.step))
     elif launch.start_from:

@@ -11,6 +11,7 @@ from rl_core.config import Config
 from rl_core.events import Reporter
 from rl_core.messages import TrainBatch
 from rl_torch.cores import Cores
+from rl_torch.offload import Offloader
 from trainer import distributed
 from trainer.gradient import accumulate_gradient
 from trainer.learning_rate.stated import LearningRate
@@ -40,6 +41,7 @@ class Trainer:
     publisher: Publisher
     meter: StepMeter
     cores: Cores
+    base: Offloader  # the frozen weights, which leave the device between steps if the services take turns
     reporter: Reporter
     step: int  # the latest that has begun
     saved_step: int
@@ -66,7 +68,7 @@ class Trainer:
                 metrics |= self.meter.metrics(tokens, grad_norms)
                 if batch.validate:
                     metrics |= self.mode.validate(self.policy, batch.step, self.backoff.budget)
-                self.publisher.publish_step(tokens, metrics)  # writes version `step`, and tells the orchestrator
+            self.publisher.publish_step(tokens, metrics)  # writes version `step`, and tells the orchestrator
 
             if batch.checkpoint:
                 self._save_checkpoint()
@@ -80,12 +82,13 @@ class Trainer:
 
     @contextmanager
     def _working_on(self, step: int) -> Iterator[None]:
-        """Seeds the step and starts its clock. On a CPU, it also takes back the cores that inference has borrowed."""
+        """Seeds the step and starts its clock. It takes back what inference may have had: CPU cores, or the GPU."""
         self.step = step
         distributed.seed_step(self.config.seed, step)
         with self.cores.working():
             self.meter.start_step()
-            yield
+            with self.base.on_device():
+                yield
 
     def _accumulate_gradient(self, batch: TrainBatch, tokens: TokenBatch, objectives: list[Objective]) -> None:
         """Leaves the batch's gradient in `.grad`. If memory runs out, it starts again with smaller micro-batches."""

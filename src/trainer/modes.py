@@ -14,6 +14,7 @@ from rl_core.events import Reporter
 from rl_core.launch import Launch
 from rl_core.messages import Metrics, ProbeSamples, Ready, TrainRollout, Validation
 from rl_core.run.history import ExampleLoss
+from rl_torch.offload import Offloader
 from trainer.losses import LossBatch
 from trainer.losses.objective import Objective
 from trainer.losses.reload import LossReloader
@@ -32,8 +33,8 @@ class Mode(Protocol):
     max_sampled_tokens: int  # in one turn
     has_inference: bool  # whether servers wait for each new version
 
-    def handshake(self, policy: Policy, publisher: Publisher, orchestrator: OrchestratorLink) -> None:
-        """Exchanges the messages that come before the first batch."""
+    def handshake(self, policy: Policy, publisher: Publisher, orchestrator: OrchestratorLink, base: Offloader) -> None:
+        """Exchanges the messages that come before the first batch. The `base` is on the device at the start."""
 
     def objectives_for(self, step: int) -> list[Objective]: ...
 
@@ -54,17 +55,20 @@ class RlMode:
         self.sampling = config.sampling
         self.max_sampled_tokens = config.sampling.max_tokens
 
-    def handshake(self, policy: Policy, publisher: Publisher, orchestrator: OrchestratorLink) -> None:
+    def handshake(self, policy: Policy, publisher: Publisher, orchestrator: OrchestratorLink, base: Offloader) -> None:
         """Publishes the first version, and does the trainer's part of the weight-sync check."""
         probe = Probe(policy)
         with probe.applied():
             probe_weights = publisher.publish(self._first_version, "probe")
         first_weights = publisher.publish(self._first_version)
+        base.leave_device()
         orchestrator.send(Ready(first_weights, probe_weights, tuple(loss.for_orchestrator() for loss in self._losses)))
 
         self._reporter.status("waiting for the server's samples of the probe")
         samples = orchestrator.receive(ProbeSamples)
-        orchestrator.send(probe.score(samples))
+        with base.on_device():
+            scores = probe.score(samples)
+        orchestrator.send(scores)
 
     def objectives_for(self, step: int) -> list[Objective]:
         self.objectives = [loss.objective_for(step) for loss in self._losses]
@@ -91,7 +95,7 @@ class SftMode:
         self.sampling = Sampling()
         self.max_sampled_tokens = config.max_seq_len
 
-    def handshake(self, policy: Policy, publisher: Publisher, orchestrator: OrchestratorLink) -> None:
+    def handshake(self, policy: Policy, publisher: Publisher, orchestrator: OrchestratorLink, base: Offloader) -> None:
         """Receives the held-out examples. A new run also reports their loss before training."""
         self._reporter.status("waiting for the data")
         self._held_out = orchestrator.receive(Validation).examples

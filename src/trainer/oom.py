@@ -13,6 +13,7 @@ import torch
 from rl_core.errors import RunError
 from trainer.distributed import on_any_rank
 from trainer.model.policy import Policy
+from trainer.model.sharding import FailedOnAnotherRank
 
 Result = TypeVar("Result")
 SMALLEST_BUDGET = 64
@@ -38,6 +39,7 @@ class OomBackoff:
                 return work(self.budget)
             except _OutOfMemory:
                 self._back_off()
+            self._policy.forget_failed_pass()
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -63,17 +65,19 @@ class OomBackoff:
 
 @contextmanager
 def failing_together(policy: Policy) -> Iterator[None]:
-    """If one rank runs out of memory in here, all of them learn of it at the end."""
+    """If one rank runs out of memory in here, all of them learn of it: at the end, or at FSDP's next collective."""
     failed = False
     try:
         yield
+    except FailedOnAnotherRank:
+        raise _OutOfMemory from None
     except RuntimeError as error:
         if not _is_out_of_memory(error):
             raise
-        if policy.sharding.in_lockstep:  # FSDP is in the middle of a pass, and any other ranks are waiting for it
+        if not policy.sharding.can_retry:
             raise RunError(
-                "the trainer ran out of memory, and a full fine-tune or a sharded base cannot try again. "
-                "Lower trainer.micro_batch_tokens or max_seq_len, or give it more trainer.ranks."
+                "the trainer ran out of memory. A sharded model can try again only with torch 2.13 or newer, and "
+                "with fewer trainer.copies than ranks. Lower trainer.micro_batch_tokens or max_seq_len."
             ) from error
         failed = True
     if on_any_rank(failed):

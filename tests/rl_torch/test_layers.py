@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoConfig
 
-from rl_core.model_families import allows_prefix_tree, logit_scale
+from rl_core.model.families import allows_prefix_tree, logit_scale
 from rl_torch.layers import text_config_of
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from orchestrator.generation.chat_template import ChatTemplate
+from orchestrator.chat.template import ChatTemplate
 from orchestrator.worker.protocol import TurnRequest
 from rl_checks import models, reference
 from support.envs import episodes

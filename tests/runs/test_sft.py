@@ -9,7 +9,7 @@ import pytest
 import tomli_w
 import torch
 
-from orchestrator.generation.chat_template import ChatTemplate
+from orchestrator.chat.template import ChatTemplate
 from orchestrator.sft.batches import SftBatches
 from orchestrator.sft.data import read_data
 from rl_checks import models, reference

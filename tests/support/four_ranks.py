@@ -8,6 +8,7 @@ import torch.distributed as dist
 from rl_checks.training import gradient, start_policy
 from rl_core import files
 from rl_core.config import Lora, Optimizer
+from rl_core.model.setup import ModelSetup
 from support.batches import random_batch
 from trainer import distributed
 from trainer.model.sharding import ShardingOptions
@@ -36,7 +37,7 @@ if __name__ == "__main__":
             gradient(policy, random_batch(step), 60)
             norm = optimizer.update(RATE)
             checkpoint.write(folder / f"{kind}-{step}", optimizer, RATE, {})
-            finish = ModelWriter(policy, base).stage(folder / f"{kind}-{step}", served=False)
+            finish = ModelWriter(policy, base, ModelSetup(), False).stage(folder / f"{kind}-{step}", served=False)
             if dist.get_rank() == 0:
                 finish()
                 (folder / f"{kind}.norm").write_text(str(norm))

@@ -8,6 +8,7 @@ from rl_checks import reference
 from rl_checks.training import gradient, objective, start_policy
 from rl_core import files
 from rl_core.config import Optimizer
+from rl_core.model.setup import ModelSetup
 from rl_core.run.checkpoints import tensor_files
 from support.batches import random_batch
 from support.four_ranks import FULL, RATE, SPREADS
@@ -84,7 +85,7 @@ def test_a_sharded_base_starts_with_the_adapter_of_a_whole_one(one_rank, tiny, k
 
 def test_a_saved_model_keeps_its_vision_tower_and_the_bases_names(one_rank, tiny, tmp_path):
     base = tiny("qwen3.5-vl")
-    ModelWriter(start_policy(base, lora=FULL), str(base)).stage(tmp_path / "saved", served=False)()
+    ModelWriter(start_policy(base, lora=FULL), str(base), ModelSetup(), False).stage(tmp_path / "saved", served=False)()
     assert reference.relative_error(stored(files.partial(tmp_path / "saved")), stored(base)) == 0
 
 

@@ -11,11 +11,13 @@ import torch
 from transformers import AutoTokenizer
 
 from inference.embedded.engine import Engine
+from inference.embedded.images import ImageExpander
 from inference.embedded.loading import load_runner
 from inference.embedded.server import EngineServer
 from rl_core.config import Config
 from rl_core.events import Reporter
 from rl_core.launch import TEACHER, Launch
+from rl_core.model.preprocessing import load_processor
 from rl_core.service import run_service
 from rl_torch.cores import Cores
 from rl_torch.layers import blocks_of
@@ -44,11 +46,13 @@ def serve(config: Config, launch: Launch, device: str, reporter: Reporter) -> No
             config.max_seq_len,
             reporter.warn,
             config.trust_remote_code,
+            launch.setup,
         )
     cores.follow(blocks_of(runner.model))
     engine = Engine(runner, sizes.requests)
     tokenizer = AutoTokenizer.from_pretrained(launch.model_dir, trust_remote_code=config.trust_remote_code)
-    server = EngineServer(engine, tokenizer, config.model, config.max_seq_len)
+    images = ImageExpander(load_processor(launch.model_dir, launch.setup)) if launch.setup.sees_images else None
+    server = EngineServer(engine, tokenizer, config.model, config.max_seq_len, images)
     _start_in_thread(server, launch.servers[_replica_name()], launch.socket_dir)
 
     while True:

@@ -2,7 +2,9 @@
 
 import queue
 import threading
+import time
 from collections import defaultdict, deque
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,6 +16,9 @@ from inference.embedded.request import Request
 from inference.embedded.sampler import sample
 from rl_torch.matmul import set_weight
 from rl_torch.model_files import ModelFiles
+from rl_torch.offload import Offloader
+
+DRAIN_SECONDS = 0.01
 
 
 class Runner(Protocol):
@@ -27,6 +32,11 @@ class Runner(Protocol):
 
     def release(self, request: Request) -> None:
         """Frees the room that the request had."""
+
+    def drop_cache(self) -> None:
+        """Frees the KV cache. No request is admitted then, and none will be until `restore_cache`."""
+
+    def restore_cache(self) -> None: ...
 
     def next_token_logits(self, requests: list[Request]) -> tuple[Tensor, list[int]]:
         """Takes all admitted requests. Returns logits as [rows, vocabulary], and the row of each request."""
@@ -43,6 +53,7 @@ class Engine:
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._weights_lock = threading.Lock()
+        self.is_sleeping = False
         self._unpaused = threading.Event()
         self.resume()
 
@@ -50,15 +61,15 @@ class Engine:
     def step(self) -> None:
         """Samples one more token for every running request."""
         self._unpaused.wait()
-        self._retire_finished()  # frees their room in the KV cache
-        self._admit_waiting()  # as many as now fit
-        if self._running:
-            with self._weights_lock:  # weights are replaced only between steps
+        with self._weights_lock:  # weights are replaced, or put to sleep, only between steps
+            self._retire_finished()  # frees their room in the KV cache
+            self._admit_waiting()  # as many as now fit
+            if self._running:
                 logits, rows = self.runner.next_token_logits(self._running)
                 row_of = dict(zip(self._running, rows, strict=True))
                 self._sample_tokens(logits, row_of)
                 self._score_tokens(logits, row_of)
-            self.sampled_tokens += len(self._running)
+                self.sampled_tokens += len(self._running)
 
     def submit(self, *requests: Request) -> None:
         """Queues the requests, so that one step sees all of them or none."""
@@ -82,6 +93,29 @@ class Engine:
 
     def resume(self) -> None:
         self._unpaused.set()
+
+    def sleep(self) -> None:
+        """Waits for the requests to finish, and then leaves the device. Those that come later wait for `wake_up`."""
+        while not self.is_sleeping:
+            self._weights_lock.acquire()  # and it is held for as long as the engine sleeps
+            if self.idle:
+                self.runner.drop_cache()
+                self._offloader.leave_device()
+                self.is_sleeping = True
+            else:
+                self._weights_lock.release()
+                time.sleep(DRAIN_SECONDS)
+
+    def wake_up(self) -> None:
+        if self.is_sleeping:
+            self._offloader.return_to_device()
+            self.runner.restore_cache()
+            self.is_sleeping = False
+            self._weights_lock.release()
+
+    @cached_property
+    def _offloader(self) -> Offloader:
+        return Offloader(self.runner.model.parameters())
 
     @torch.no_grad()
     def replace_weights(self, folder: Path) -> None:

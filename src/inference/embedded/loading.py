@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from inference.embedded.engine import Runner
 from inference.embedded.padded.runner import PaddedRunner
 from inference.embedded.request import Request
 from inference.embedded.tree.cuda_graphs import GraphCache, cuda_capture
 from inference.embedded.tree.runner import TreeRunner
-from rl_core.model_families import needs_eager_attention
-from rl_torch.layers import takes_trees, text_config_of
+from rl_core.model.setup import ModelSetup
+from rl_torch.layers import takes_trees
+from rl_torch.loading import load_model
 from rl_torch.matmul import fp32_logits, prepack
 from rl_torch.precision import other_rounding
+from rl_torch.vision import NoVision, vision_of
 
 # The mean difference of logprobs passes if it is at most this floor plus so many times what rounding alone causes.
 TOLERANCE_FLOOR = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 2e-2}
@@ -33,39 +34,40 @@ def load_runner(
     max_seq_len: int,
     warn: Callable[[str], None],
     trust_remote_code: bool = False,
+    setup: ModelSetup | None = None,
 ) -> Runner:
     """Tries a prefix tree with CUDA graphs, then one without them, and then padded rows."""
+    setup = setup or ModelSetup()
     graph_choices = [True, False] if device == "cuda" else [False]
     for with_graphs in graph_choices:
-        model = _load_model(model_dir, device, dtype, trust_remote_code)  # afresh, since an attempt alters the model
+        model = _load_model(model_dir, device, dtype, setup, trust_remote_code)  # afresh, since an attempt alters it
+        vision = vision_of(model, model_dir, setup)
         if not takes_trees(model):
             logging.info("this model cannot take a prefix tree, so each request is a padded row")
-            return PaddedRunner(model, cache_bytes)
+            return PaddedRunner(model, cache_bytes, vision)
         try:
-            return _checked_tree_runner(model, cache_bytes, max_seq_len, with_graphs, TOLERANCE_FLOOR[dtype])
+            return _checked_tree_runner(model, vision, cache_bytes, max_seq_len, with_graphs, TOLERANCE_FLOOR[dtype])
         except Exception:
             logging.exception("the fast path failed")
         path = "CUDA graphs" if with_graphs else "prefix tree"
         warn(f'the fast path "{path}" fails, or disagrees with the plain model, and is off. Sampling is slower.')
-        del model  # so that two models are never in memory
-    return PaddedRunner(_load_model(model_dir, device, dtype, trust_remote_code), cache_bytes)
+        del model, vision  # so that two models are never in memory
+    model = _load_model(model_dir, device, dtype, setup, trust_remote_code)
+    return PaddedRunner(model, cache_bytes, vision_of(model, model_dir, setup))
 
 
-def _load_model(model_dir: str, device: str, dtype: str, trust_remote_code: bool) -> Any:
+def _load_model(model_dir: str, device: str, dtype: str, setup: ModelSetup, trust_remote_code: bool) -> Any:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans afresh for every length, and ours change with each token
-    model = AutoModelForCausalLM.from_pretrained(
-        model_dir, dtype=getattr(torch, dtype), trust_remote_code=trust_remote_code
-    )
-    model = model.to(device).eval()
-    if needs_eager_attention(text_config_of(model)):
-        model.set_attn_implementation("eager")
+    model = load_model(model_dir, getattr(torch, dtype), torch.device(device), setup, trust_remote_code).to(device)
     if dtype != "float32":  # the logits are in fp32 all the same, as in the trainer
         head = model.get_output_embeddings()
         head.forward = lambda hidden: fp32_logits(hidden, head)
     return model.requires_grad_(False)
 
 
-def _checked_tree_runner(model: Any, cache_bytes: int, max_seq_len: int, with_graphs: bool, floor: float) -> Runner:
+def _checked_tree_runner(
+    model: Any, vision: NoVision, cache_bytes: int, max_seq_len: int, with_graphs: bool, floor: float
+) -> Runner:
     """Returns a tree runner, or raises if it disagrees with the plain model."""
     expected = _plain_logits(model)
     with other_rounding(model):
@@ -74,8 +76,8 @@ def _checked_tree_runner(model: Any, cache_bytes: int, max_seq_len: int, with_gr
     for layer in model.modules():
         if type(layer) is nn.Linear:
             prepack(layer)
-    graphs = GraphCache(cuda_capture()) if with_graphs else None
-    runner = TreeRunner(model, cache_bytes, max_seq_len, graphs)
+    graphs = GraphCache(cuda_capture) if with_graphs else None
+    runner = TreeRunner(model, cache_bytes, max_seq_len, graphs, vision)
     _check_logits(runner, expected, tolerance=floor + NOISE_FACTOR * rounding_noise)
     return runner
 

@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rl_core.model.weight_names import adapted_layers, lora_names, without_text_prefix
 from rl_core.run.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from rl_core.weight_names import adapted_layers, lora_names, without_text_prefix
+from rl_torch.layers import weights_beside_text_model
 
 
 class LoraMatrices(NamedTuple):
@@ -29,17 +30,18 @@ class Adapter:
 
 
 class AdapterLayers:
-    """Hooks every linear layer but the head, and adds the terms of the active adapters to its output."""
+    """Hooks the text model's linear layers but for the head, and adds the active adapters' terms to their outputs."""
 
     def __init__(self, model: Any) -> None:
         self._dtype = model.dtype
+        self._device = model.device
         # Each adapter comes with a mask of its tokens, as [tokens, 1], or with None if it has them all.
         self._active: list[tuple[Adapter, Tensor | None]] = []
         self._layers: dict[str, nn.Linear | Conv1D] = {}
-        head = model.get_output_embeddings()
+        left_out = {model.get_output_embeddings().weight, *weights_beside_text_model(model)}
         for path, layer in model.named_modules():
-            if isinstance(layer, (nn.Linear, Conv1D)) and layer is not head:
-                self._layers[path] = layer
+            if isinstance(layer, (nn.Linear, Conv1D)) and layer.weight not in left_out:
+                self._layers[without_text_prefix(path)] = layer
                 layer.register_forward_hook(self._add_active_adapters)
 
     def activate(self, adapters: Sequence[Adapter | None], adapter_of_token: Tensor | None) -> None:
@@ -70,17 +72,19 @@ class AdapterLayers:
             up = tensors.pop(up_name)  # [out, rank]
             layer = self._find_layer(path, in_features=down.shape[1], out_features=up.shape[0])
             scale = config["lora_alpha"] / config["r"]
-            layers[layer] = LoraMatrices(down.T.to(layer.weight), (up.T * scale).to(layer.weight))
+            layers[layer] = LoraMatrices(
+                down.T.to(self._device, self._dtype), (up.T * scale).to(self._device, self._dtype)
+            )
         if tensors:
             raise ValueError(f"{next(iter(tensors))} is not a LoRA tensor of a linear layer")
         return Adapter(name, layers)
 
     def _find_layer(self, path: str, in_features: int, out_features: int) -> nn.Linear | Conv1D:
-        layer = self._layers.get(path) or self._layers.get(without_text_prefix(path))
+        layer = self._layers.get(without_text_prefix(path))
         if layer is None:
             raise ValueError(f"the model has no linear layer {path}")
-        weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T  # GPT-2's Conv1D is transposed
-        if weight.shape != (out_features, in_features):
+        shape = (layer.in_features, layer.out_features) if isinstance(layer, nn.Linear) else (layer.nx, layer.nf)
+        if shape != (in_features, out_features):
             raise ValueError(f"{path} has another shape in the model")
         return layer
 

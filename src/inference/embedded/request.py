@@ -23,6 +23,8 @@ class Request:
     cache_salt: str = ""
     should_stop: Callable[[list[int]], bool] = lambda sampled_ids: False
     forced_ids: list[int] = field(default_factory=list)  # are taken instead of sampled ones, to get their logprobs
+    images: dict[str, bytes] = field(default_factory=dict)  # the files of the prompt's images, by key
+    position_shift: int = 0  # of the tokens after the prompt. The runner sets it
 
     sampled_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)

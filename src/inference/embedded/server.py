@@ -3,87 +3,71 @@
 import asyncio
 import ssl
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
 from aiohttp import web
-from msgspec import Meta
 from safetensors import SafetensorError
 
 from inference import guard
+from inference.embedded.bodies import (
+    AdapterBody,
+    CompletionBody,
+    DetokenizeBody,
+    GenerateBody,
+    ReloadBody,
+    SamplingParams,
+)
 from inference.embedded.cohorts import CohortGate
 from inference.embedded.engine import Engine
+from inference.embedded.images import ImageExpander
 from inference.embedded.lora import Adapter
 from inference.embedded.request import Request
 from rl_core.errors import InputError
+from rl_core.images.tokens import image_spans
 from rl_core.network import tls
 from rl_core.network.client import BOOT_ID, COHORT, SCORE_FROM
 
 
-class CompletionBody(msgspec.Struct, forbid_unknown_fields=True):
-    model: str
-    prompt: Annotated[list[Annotated[int, Meta(ge=0)]], Meta(min_length=1)]
-    max_tokens: Annotated[int, Meta(ge=1)] = 16
-    temperature: Annotated[float, Meta(ge=0)] = 1.0
-    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1)] = 0
-    seed: int | None = None
-    stop: list[Annotated[str, Meta(min_length=1)]] = []
-    stop_token_ids: list[int] = []
-    skip_special_tokens: bool = True
-    ignore_eos: bool = False
-    logprobs: Literal[0] | None = None
-    prompt_logprobs: Literal[0] | None = None  # such a request is scored, and samples nothing
-    return_token_ids: bool = False
-    cache_salt: str = ""
-    # These are accepted only with the value at which they change nothing.
-    min_p: Annotated[float, Meta(ge=0, le=0)] = 0.0
-    repetition_penalty: Annotated[float, Meta(ge=1, le=1)] = 1.0
-    presence_penalty: Annotated[float, Meta(ge=0, le=0)] = 0.0
-    frequency_penalty: Annotated[float, Meta(ge=0, le=0)] = 0.0
-
-
-class DetokenizeBody(msgspec.Struct, forbid_unknown_fields=True):
-    model: str
-    tokens: list[Annotated[int, Meta(ge=0, lt=2**32)]]
-
-
-class AdapterBody(msgspec.Struct, forbid_unknown_fields=True):
-    lora_name: str
-    lora_path: str = ""
-
-
-class ReloadBody(msgspec.Struct, forbid_unknown_fields=True):
-    method: Literal["reload_weights"]
-    kwargs: dict[Literal["weights_path"], str]
+class _UnknownModel(Exception):
+    """A request names neither the base model nor an adapter that is loaded."""
 
 
 class EngineServer:
     """Turns HTTP requests into the engine's requests, and keeps the adapters that are loaded."""
 
-    def __init__(self, engine: Engine, tokenizer: Any, base_name: str, max_seq_len: int) -> None:
+    def __init__(
+        self, engine: Engine, tokenizer: Any, base_name: str, max_seq_len: int, images: ImageExpander | None = None
+    ) -> None:
+        self._images = images
         self._engine = engine
         self._tokenizer = tokenizer
         self._max_seq_len = max_seq_len
         self._cohort_gate = CohortGate(engine.submit)
+        self._sleep_thread = ThreadPoolExecutor(1)  # so that sleeping and waking never overlap
         self._adapter_layers = engine.runner.adapters
         self._vocabulary_size = engine.runner.model.get_input_embeddings().num_embeddings
         self._models: dict[str, Adapter | None] = {base_name: None}
 
     async def start(self, address: str, socket_dir: str) -> web.AppRunner:
         """Listens on `address`, which is an HTTPS URL or the path of a Unix socket."""
-        app = web.Application(middlewares=[_guard], client_max_size=2**26)
+        app = web.Application(middlewares=[_guard], client_max_size=2**30)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/v1/models", self._list_models)
         app.router.add_post("/v1/completions", self._complete)
+        app.router.add_post("/inference/v1/generate", self._generate)
         app.router.add_post("/detokenize", self._detokenize)
         app.router.add_post("/v1/load_lora_adapter", self._load_adapter)
         app.router.add_post("/v1/unload_lora_adapter", self._unload_adapter)
         app.router.add_post("/pause", self._pause)
         app.router.add_post("/resume", self._resume)
+        app.router.add_post("/sleep", self._sleep)
+        app.router.add_post("/wake_up", self._wake_up)
+        app.router.add_get("/is_sleeping", self._is_sleeping)
         app.router.add_post("/collective_rpc", self._reload_weights)
         app_runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await app_runner.setup()
@@ -113,29 +97,11 @@ class EngineServer:
 
     async def _complete(self, http: web.Request) -> web.Response:
         body = msgspec.json.decode(await http.read(), type=CompletionBody)
-        if body.model not in self._models:
-            return _error(404, f"the model {body.model} does not exist")
-        if len(body.prompt) + body.max_tokens > self._max_seq_len:
-            return _error(400, f"the prompt and max_tokens exceed the context length of {self._max_seq_len} tokens")
-        if max(body.prompt) >= self._vocabulary_size:
-            return _error(400, f"token id {max(body.prompt)} is out of vocabulary")
+        request = self._new_request(body.model, body.prompt, body, body.cache_salt)
         if body.prompt_logprobs is not None:
-            return await self._score(body, first=int(http.headers.get(SCORE_FROM, 1)))
+            return _json({"choices": [{"prompt_logprobs": await self._score(request, http)}]})
 
-        request = Request(
-            prompt_ids=body.prompt,
-            adapter=self._models[body.model],
-            max_tokens=body.max_tokens,
-            temperature=body.temperature,
-            top_k=body.top_k,
-            top_p=body.top_p,
-            seed=body.seed,
-            cache_salt=body.cache_salt,
-            should_stop=self._stop_condition(body),
-        )
-        self._cohort_gate.submit(request, http.headers.get(COHORT, ""))
-        finish_reason = await asyncio.wrap_future(request.finish_reason)
-
+        finish_reason = await self._sample(request, http)
         text = self._decode(request.sampled_ids, body)
         for stop in body.stop:
             text, _, _ = text.partition(stop)
@@ -146,31 +112,78 @@ class EngineServer:
             "token_ids": request.sampled_ids if body.return_token_ids else None,
             "logprobs": None if body.logprobs is None else {"token_logprobs": request.logprobs},
         }
-        completion = msgspec.json.encode({"model": body.model, "choices": [choice]})
-        return web.Response(body=completion, content_type="application/json")
+        return _json({"model": body.model, "choices": [choice]})
 
-    async def _score(self, body: CompletionBody, first: int) -> web.Response:
-        """Feeds the prompt from `first` on as if it were sampled, so that all before it can come from the KV cache."""
-        if not 0 < first < len(body.prompt):
-            return _error(400, "the prompt has no token to score")
-        forced_ids = body.prompt[first:]
-        request = Request(
-            prompt_ids=body.prompt[:first],
-            adapter=self._models[body.model],
-            max_tokens=len(forced_ids),
-            cache_salt=body.cache_salt,
-            forced_ids=forced_ids,
+    async def _generate(self, http: web.Request) -> web.Response:
+        """Is like `_complete`, for a prompt with images."""
+        body = msgspec.json.decode(await http.read(), type=GenerateBody)
+        if not self._images:
+            raise InputError("this model sees no images")
+        urls = [part.url for part in body.content_parts]
+        prompt, files = await asyncio.to_thread(self._images.expand, body.token_ids, urls)
+        request = self._new_request(body.model, prompt, body.sampling_params, body.cache_salt)
+        request.images = files
+        usage = {"prompt_tokens": len(prompt)}
+        if body.sampling_params.prompt_logprobs is not None:
+            return _json({"prompt_logprobs": await self._score(request, http), "usage": usage})
+
+        finish_reason = await self._sample(request, http)
+        logprobs = {"content": [{"logprob": logprob} for logprob in request.logprobs]}
+        choice = {"index": 0, "finish_reason": finish_reason, "token_ids": request.sampled_ids, "logprobs": logprobs}
+        return _json({"choices": [choice], "usage": usage})
+
+    def _new_request(self, model: str, prompt: list[int], settings: SamplingParams, cache_salt: str) -> Request:
+        if model not in self._models:
+            raise _UnknownModel(f"the model {model} does not exist")
+        if len(prompt) + settings.max_tokens > self._max_seq_len:
+            raise InputError(f"the prompt and max_tokens exceed the context length of {self._max_seq_len} tokens")
+        if max(prompt) >= self._vocabulary_size:
+            raise InputError(f"token id {max(prompt)} is out of vocabulary")
+        return Request(
+            prompt_ids=prompt,
+            adapter=self._models[model],
+            max_tokens=settings.max_tokens,
+            temperature=settings.temperature,
+            top_k=settings.top_k,
+            top_p=settings.top_p,
+            seed=settings.seed,
+            cache_salt=cache_salt,
+            should_stop=self._stop_condition(settings),
         )
-        self._engine.submit(request)
-        await asyncio.wrap_future(request.finish_reason)
-        scored = [{token: {"logprob": logprob}} for token, logprob in zip(forced_ids, request.logprobs, strict=True)]
-        return web.json_response({"choices": [{"prompt_logprobs": [None] * first + scored}]})
+
+    async def _sample(self, request: Request, http: web.Request) -> str:
+        self._cohort_gate.submit(request, http.headers.get(COHORT, ""))
+        return await asyncio.wrap_future(request.finish_reason)
+
+    async def _score(self, whole: Request, http: web.Request) -> list[Any]:
+        """Returns vLLM's prompt_logprobs, from the position that a header names.
+
+        From there on the prompt is fed as if it were sampled, so that all before it can come from the KV cache.
+        An image cannot be fed so, and the text after one is therefore a request of its own.
+        """
+        ids = whole.prompt_ids
+        first = int(http.headers.get(SCORE_FROM, 1))
+        if not 0 < first < len(ids):
+            raise InputError("the prompt has no token to score")
+        scored: list[Any] = [None] * len(ids)
+        spans = [span for span in image_spans(ids) if span.end > first]
+        starts = [first, *(span.end + 1 for span in spans)]  # the token after an image is the template's
+        ends = [*(span.start for span in spans), len(ids)]
+        for start, end in zip(starts, ends, strict=True):
+            if start < end:
+                request = Request(ids[:start], whole.adapter, end - start, cache_salt=whole.cache_salt)
+                request.forced_ids, request.images = ids[start:end], whole.images
+                self._engine.submit(request)
+                await asyncio.wrap_future(request.finish_reason)
+                pairs = zip(request.forced_ids, request.logprobs, strict=True)
+                scored[start:end] = [{str(token): {"logprob": logprob}} for token, logprob in pairs]
+        return scored
 
     async def _detokenize(self, http: web.Request) -> web.Response:
         body = msgspec.json.decode(await http.read(), type=DetokenizeBody)
         return web.json_response({"prompt": self._tokenizer.decode(body.tokens)})
 
-    def _stop_condition(self, body: CompletionBody) -> Callable[[list[int]], bool]:
+    def _stop_condition(self, body: SamplingParams) -> Callable[[list[int]], bool]:
         """Returns a function that tells whether the sampled ids end in a stop token or a stop string."""
         stop_ids = set(body.stop_token_ids)
         if not body.ignore_eos:
@@ -188,7 +201,7 @@ class EngineServer:
 
         return should_stop
 
-    def _decode(self, ids: list[int], body: CompletionBody) -> str:
+    def _decode(self, ids: list[int], body: SamplingParams) -> str:
         return self._tokenizer.decode(
             ids, skip_special_tokens=body.skip_special_tokens, clean_up_tokenization_spaces=False
         )
@@ -221,6 +234,19 @@ class EngineServer:
         self._engine.resume()
         return web.Response()
 
+    async def _sleep(self, http: web.Request) -> web.Response:
+        if (http.query.get("level"), http.query.get("mode")) != ("1", "wait"):
+            return _error(400, "only level=1 with mode=wait is supported")
+        await asyncio.get_running_loop().run_in_executor(self._sleep_thread, self._engine.sleep)
+        return web.Response()
+
+    async def _wake_up(self, _: web.Request) -> web.Response:
+        await asyncio.get_running_loop().run_in_executor(self._sleep_thread, self._engine.wake_up)
+        return web.Response()
+
+    async def _is_sleeping(self, _: web.Request) -> web.Response:
+        return _json({"is_sleeping": self._engine.is_sleeping})
+
     async def _reload_weights(self, http: web.Request) -> web.Response:
         body = msgspec.json.decode(await http.read(), type=ReloadBody)
         try:
@@ -238,10 +264,16 @@ async def _guard(request: web.Request, handler: Any) -> web.StreamResponse:
         return _error(401, "this needs the run's key")
     try:
         response = await handler(request)
-    except msgspec.DecodeError as error:
+    except _UnknownModel as error:
+        response = _error(404, str(error))
+    except (msgspec.DecodeError, InputError) as error:
         response = _error(400, str(error))
     response.headers[BOOT_ID] = guard.BOOT_ID
     return response
+
+
+def _json(answer: Any) -> web.Response:
+    return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
 
 
 def _error(status: int, message: str) -> web.Response:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from orchestrator.chat.messages import with_added_text
+from orchestrator.chat.template import ChatTemplate
 from orchestrator.envs.scores import Exchanges
-from orchestrator.generation.chat_messages import content_text
-from orchestrator.generation.chat_template import ChatTemplate
 from orchestrator.generation.sampler import Sampler
 from orchestrator.worker.protocol import Reply, TurnRequest
 from rl_core.algorithm.declaration import Need
@@ -117,7 +117,7 @@ def _hint_edit(policy: Sampler, rollout: Rollout, hint: str) -> PromptEdit:
     """Renders the prompt with the hint, and returns the edit that ends where the two prompts agree again."""
     messages = list(rollout.prompt)
     last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
-    messages[last] = messages[last] | {"content": f"{content_text(messages[last]['content'])}\n\n{hint}"}
+    messages[last] = with_added_text(messages[last], f"\n\n{hint}")
     hinted = policy.chat.prompt_ids(TurnRequest(0, 0, 0, messages, rollout.tools), [], policy.sampling.enable_thinking)
 
     plain = rollout.turns[0].prompt_ids

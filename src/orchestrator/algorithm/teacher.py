@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.algorithm.models import ModelServer
-from orchestrator.generation.chat_template import ChatTemplate
+from orchestrator.chat.template import ChatTemplate
 from orchestrator.generation.router import Router
 from orchestrator.generation.sampler import Sampler
 from orchestrator.generation.serving import BASE, LoraServing
@@ -14,6 +14,7 @@ from orchestrator.generation.weight_sync_check import adapter_has_effect
 from rl_core.config import Config, Sampling
 from rl_core.errors import InputError
 from rl_core.events import Reporter
+from rl_core.images.store import ImageStore
 from rl_core.launch import TEACHER, Launch
 from rl_core.messages import Weights
 from rl_core.network.client import InferenceClient, InferenceError
@@ -41,7 +42,10 @@ async def connect_teacher(
     if config.teacher.client:
         from orchestrator.algorithm.teacher_endpoint import connect_endpoint  # late: OpenAI's client is slow to import
 
-        endpoint = await connect_endpoint(config.teacher.model, config.teacher.client, stack, must_score)
+        images = ImageStore(launch.folder.images)
+        endpoint = await connect_endpoint(
+            config.teacher.model, config.teacher.client, policy.chat, images, stack, must_score
+        )
         teacher = ConnectedTeacher(endpoint.with_sampling(sampling), endpoint.with_sampling(greedy))
         client, served_name = endpoint.client, config.teacher.model
     else:
@@ -60,7 +64,7 @@ async def _connect_served(config: Config, launch: Launch, reporter: Reporter, st
     assert served
     router = Router(Versions(launch.teacher_dir, LoraServing()), reporter)
     await stack.enter_async_context(router.connected(lambda: [launch.teacher_address]))
-    chat = ChatTemplate(served.model_dir, config.trust_remote_code)
+    chat = ChatTemplate(served.model_dir, config.trust_remote_code, served.setup, ImageStore(launch.folder.images))
     await router.wait_until_up("the teacher")
 
     weights = BASE

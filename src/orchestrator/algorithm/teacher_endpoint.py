@@ -6,12 +6,14 @@ import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 
+from orchestrator.chat.template import ChatTemplate
 from orchestrator.envs.scores import Exchanges
 from orchestrator.generation.openai_endpoint import OpenAIEndpoint
 from orchestrator.worker.protocol import Reply, TurnRequest
 from rl_core.config import Sampling
 from rl_core.config.algorithms import TeacherClient
 from rl_core.errors import InputError, RunError
+from rl_core.images.store import ImageStore
 from rl_core.network.client import InferenceClient, InferenceError, ServerLost
 
 OUTAGE_SECONDS = 120  # for which an endpoint may be away, since only its owner can restart it
@@ -26,18 +28,22 @@ class TeacherEndpoint:
     model: str
     settings: TeacherClient
     client: InferenceClient
+    chat: ChatTemplate  # the policy's, whose tokens it scores
+    images: ImageStore
     max_seq_len: int = UNKNOWN_LENGTH
     chat_endpoint: OpenAIEndpoint | None = None
 
     def with_sampling(self, sampling: Sampling) -> "TeacherEndpoint":
-        endpoint = OpenAIEndpoint(self.settings.base_url, self.settings.api_key_var or "", self.model, sampling)
+        endpoint = OpenAIEndpoint(
+            self.settings.base_url, self.settings.api_key_var or "", self.model, sampling, self.images
+        )
         return replace(self, chat_endpoint=endpoint)
 
     async def score(self, group: int | str, ids: list[int], first: int) -> list[float]:
         deadline = time.monotonic() + OUTAGE_SECONDS
         while True:
             try:
-                return await self.client.score(self.model, ids, first)
+                return await self.client.score(self.model, ids, first, with_images=self.chat.for_server(ids))
             except InferenceError as error:
                 if not isinstance(error, ServerLost) or time.monotonic() > deadline:
                     raise self._failure(error.message) from None
@@ -59,11 +65,11 @@ class TeacherEndpoint:
 
 
 async def connect_endpoint(
-    model: str, settings: TeacherClient, stack: AsyncExitStack, must_score: bool
+    model: str, settings: TeacherClient, chat: ChatTemplate, images: ImageStore, stack: AsyncExitStack, must_score: bool
 ) -> TeacherEndpoint:
     key = os.environ.get(settings.api_key_var, "") if settings.api_key_var else ""
     client = await stack.enter_async_context(InferenceClient(settings.base_url, foreign_key=key))
-    endpoint = TeacherEndpoint(model, settings, client)
+    endpoint = TeacherEndpoint(model, settings, client, chat, images)
     try:
         if must_score:
             endpoint.max_seq_len = await _context_length(client, model)

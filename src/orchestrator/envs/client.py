@@ -34,6 +34,7 @@ from orchestrator.worker.protocol import (
 from rl_core.config import Env
 from rl_core.errors import InputError, RunError
 from rl_core.events import Reporter
+from rl_core.interpreters import env_python
 from rl_core.logs import describe_exit
 from rl_core.secrets import redact_variables
 
@@ -77,7 +78,7 @@ class EnvClient:
         self._admission = asyncio.Lock()  # held to start a group, and for as long as a rollout is replayed alone
         self._is_replaying = False
 
-        self._worker = WorkerProcess(env.python, log, scratch_dir)
+        self._worker = WorkerProcess(env_python(env), log, scratch_dir)
         self._worker_is_ready = asyncio.Event()
         self._ping_returned = asyncio.Event()
         self._worker_hung = False
@@ -107,7 +108,7 @@ class EnvClient:
             if failed_to_load or too_many_restarts or self._deaths_in_replays > MAX_FATAL_REPLIES:
                 raise RunError(text)
             self._reporter.write("warning", f"{text}\nIt is restarted, and its groups run again.")
-            self._worker = WorkerProcess(self._env.python, self._log, self._scratch_dir)
+            self._worker = WorkerProcess(env_python(self._env), self._log, self._scratch_dir)
             self._worker_hung = False
 
     def close(self) -> None:
@@ -258,11 +259,11 @@ class EnvClient:
         self._worker_is_ready.set()
 
     def _receive_notice(self, notice: Notice) -> None:
-        if self.loaded.done() and notice.kind != "warning":
+        if self.loaded.done() and notice.kind not in ("warning", "refusal"):
             return  # the other kinds are about loading, which a restarted worker repeats
         text = f'env "{self.label}": {notice.text}'
         if notice.kind == "refusal":
-            raise InputError(text, f"The traceback is in {self._log}")
+            raise InputError(text, "" if self.loaded.done() else f"The traceback is in {self._log}")
         self._reporter.write(notice.kind, text)
 
     async def _answer(self, request: TurnRequest, attempt: _GroupAttempt) -> None:

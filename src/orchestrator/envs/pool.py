@@ -111,6 +111,8 @@ def _load_request(plan: _WorkerPlan, config: Config, launch: Launch) -> Load:
         time_limit=plan.env.time_limit,
         split_rule=launch.folder.split_rule(),
         eval_is_optional=not config.eval,
+        images_dir=str(launch.folder.images),
+        sees_images=launch.setup.sees_images or bool(config.images and config.images.enabled),
     )
 
 

@@ -6,12 +6,12 @@ from contextlib import AsyncExitStack
 
 from orchestrator.evals.plan import eval_plans
 from orchestrator.evals.runner import Evaluator, GenerateTurn
-from orchestrator.generation.chat_template import import_transformers_without_torch
 from orchestrator.generation.serving import BASE, LoraServing
 from orchestrator.generation.weight_sync_check import adapter_has_effect
-from orchestrator.startup import Startup
+from orchestrator.startup import Startup, import_transformers
 from rl_core.config import Config
 from rl_core.events import Reporter
+from rl_core.images.store import ImageStore
 from rl_core.launch import EvalTask, Launch
 from rl_core.messages import Weights
 from rl_core.service import run_service
@@ -26,7 +26,7 @@ async def evaluate(config: Config, launch: Launch, reporter: Reporter) -> None:
         startup = Startup(config, launch, reporter, stack)
         environments = await startup.start_environments(training=[])
         if launch.eval_task.endpoint:
-            generate_turn = connect_endpoint(config, launch.eval_task)
+            generate_turn = connect_endpoint(config, launch.eval_task, startup.images)
         else:
             generate_turn = await connect_inference_server(startup)
 
@@ -37,15 +37,15 @@ async def evaluate(config: Config, launch: Launch, reporter: Reporter) -> None:
             reporter.stage(f'"{report.env}": {report.figures()}\n{report.diagnosis()}')
 
 
-def connect_endpoint(config: Config, task: EvalTask) -> GenerateTurn:
+def connect_endpoint(config: Config, task: EvalTask, images: ImageStore) -> GenerateTurn:
     from orchestrator.generation.openai_endpoint import OpenAIEndpoint  # late: its client is slow to import
 
-    return OpenAIEndpoint(task.endpoint, task.api_key_var, config.model, config.eval_sampling).answer
+    return OpenAIEndpoint(task.endpoint, task.api_key_var, config.model, config.eval_sampling, images).answer
 
 
 async def connect_inference_server(startup: Startup) -> GenerateTurn:
     """Waits for the server, and has it load the adapter that is to be evaluated, if there is one."""
-    import_transformers_without_torch()
+    import_transformers(startup.launch)
     chat = startup.load_chat_template()
     router = await startup.connect_router(LoraServing())
     await router.wait_until_up()

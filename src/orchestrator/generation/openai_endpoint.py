@@ -10,6 +10,8 @@ from orchestrator.envs.scores import Exchanges
 from orchestrator.worker.blame import blame, blame_status
 from orchestrator.worker.protocol import Json, Reply, TurnRequest
 from rl_core.config import Sampling
+from rl_core.images.decoding import data_url
+from rl_core.images.store import ImageStore, referenced_key, with_image_urls
 
 MAX_CONCURRENT_REQUESTS = 32
 MAX_ERROR_LENGTH = 500
@@ -18,7 +20,8 @@ MAX_ERROR_LENGTH = 500
 class OpenAIEndpoint:
     """Takes the place of the sampler when `rl eval` or the teacher is given a URL."""
 
-    def __init__(self, url: str, api_key_var: str, model: str, sampling: Sampling) -> None:
+    def __init__(self, url: str, api_key_var: str, model: str, sampling: Sampling, images: ImageStore) -> None:
+        self._images = images
         self._client = openai.AsyncOpenAI(base_url=url, api_key=os.environ.get(api_key_var) or "none", max_retries=4)
         self._slots = asyncio.Semaphore(MAX_CONCURRENT_REQUESTS)
         self._settings = {"model": model} | _sampling_fields(sampling, self._client.base_url.host)
@@ -39,13 +42,18 @@ class OpenAIEndpoint:
         return Reply(request.call, _reply_message(message, request.keeps_thinking), "length" if was_cut_off else "stop")
 
     def _body(self, request: TurnRequest, is_first_turn: bool) -> Json:
-        body: Json = self._settings | {"messages": [_without_reasoning(message) for message in request.messages]}
+        messages = with_image_urls([_without_reasoning(message) for message in request.messages], self._as_data)
+        body: Json = self._settings | {"messages": messages}
         if request.tools:
             body["tools"] = request.tools
         if is_first_turn and request.messages[-1]["role"] == "assistant":  # a prefill, as vLLM and SGLang spell it
             body["continue_final_message"] = True
             body["add_generation_prompt"] = False
         return body
+
+    def _as_data(self, url: str) -> str:
+        key = referenced_key(url)
+        return data_url(self._images.read(key)) if key else url
 
     def _failure(self, request: TurnRequest, error: Exception) -> Reply:
         url = str(self._client.base_url)

@@ -11,6 +11,7 @@ from orchestrator.generation.serving import ServerContents
 from orchestrator.generation.versions import Versions
 from rl_core.config import Sampling
 from rl_core.events import Reporter
+from rl_core.images.tokens import ServerPrompt
 from rl_core.messages import Turn, Weights
 from rl_core.network.client import InferenceClient, InferenceError, ServerLost
 
@@ -36,6 +37,7 @@ class SampleRequest:
     stop_ids: Sequence[int] = ()
     ignore_eos: bool = False
     cohort: str = ""  # the embedded engine starts the requests of one cohort in the same batch
+    with_images: ServerPrompt | None = None
 
 
 class Abandoned(ServerLost):
@@ -102,15 +104,30 @@ class Replica:
                     ignore_eos=request.ignore_eos,
                     cohort=request.cohort,
                     served_as=self._serving.served_as(weights, self._base_name),
+                    with_images=request.with_images,
                 )
         finally:
             self._sent_requests -= 1
 
-    async def score(self, weights: Weights, ids: list[int], first: int) -> list[float]:
+    async def score(
+        self, weights: Weights, ids: list[int], first: int, with_images: ServerPrompt | None
+    ) -> list[float]:
         served_as = self._serving.served_as(weights, self._base_name)
         async with self._abandonable_call():
             cache_salt = weights.name if served_as else ""  # as `InferenceClient.sample` explains
-            return await self._client.score(served_as or weights.name, ids, first, cache_salt)
+            return await self._client.score(served_as or weights.name, ids, first, cache_salt, with_images)
+
+    async def set_asleep(self, asleep: bool) -> None:
+        """Puts the server to sleep, or wakes it. If it is lost meanwhile, the launcher starts all services anew."""
+        for _ in range(MAX_TRIES):
+            await self._client.wait_until_healthy()
+            try:
+                return await (self._client.sleep() if asleep else self._client.wake_up())
+            except ServerLost as error:
+                self.mark_down(error)
+                await asyncio.sleep(RETRY_SECONDS)
+        action = "sleep" if asleep else "wake up"
+        raise InferenceError(f"the inference server does not {action}. Its log says why.")
 
     def mark_down(self, error: InferenceError) -> None:
         """Takes the replica out of service, until it is healthy and has its weights again."""

@@ -15,6 +15,7 @@ from typing import TypeVar
 from orchestrator.generation.replica import MAX_TRIES, RETRY_SECONDS, Abandoned, Replica, SampleRequest
 from orchestrator.generation.versions import Versions
 from rl_core.events import Reporter
+from rl_core.images.tokens import ServerPrompt
 from rl_core.messages import Turn, Weights
 from rl_core.network.client import InferenceClient, ServerLost
 
@@ -87,9 +88,20 @@ class Router:
         """Samples one turn."""
         return await self._ask(group, asked, lambda replica, weights: replica.sample(weights, request))
 
-    async def score(self, group: Hashable, asked: Weights, ids: list[int], first: int) -> list[float]:
+    async def score(
+        self, group: Hashable, asked: Weights, ids: list[int], first: int, with_images: ServerPrompt | None = None
+    ) -> list[float]:
         """Returns the logprobs of `ids[first:]`."""
-        return await self._ask(group, asked, lambda replica, weights: replica.score(weights, ids, first))
+        return await self._ask(group, asked, lambda replica, weights: replica.score(weights, ids, first, with_images))
+
+    async def sleep(self) -> None:
+        """Has the replicas leave their devices, once they have answered every request."""
+        for replica in self._replicas.values():
+            await replica.set_asleep(True)
+
+    async def wake_up(self) -> None:
+        for replica in self._replicas.values():
+            await replica.set_asleep(False)
 
     async def _ask(
         self, group: Hashable, asked: Weights, call: Callable[[Replica, Weights], Awaitable[Answer]]

@@ -2,21 +2,28 @@
 
 vLLM loads an adapter whose names match no layer without complaint, and training would then go on, silently wrong.
 So the server samples with and without a random change to the weights, the probe, and the trainer scores the same
-tokens both ways.
+tokens both ways. For a model that sees images, the prompt holds one.
 """
 
 import asyncio
+import io
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
-from orchestrator.generation.chat_template import ChatTemplate
+from PIL import Image
+
+from orchestrator.chat.template import ChatTemplate
+from orchestrator.generation.device_owner import DeviceOwner
 from orchestrator.generation.replica import SampleRequest
 from orchestrator.generation.router import Router
 from orchestrator.generation.serving import BASE, WeightServing
+from orchestrator.worker.protocol import TurnRequest
 from rl_core.config import Sampling
 from rl_core.errors import RunError
+from rl_core.images.store import PREFIX, image_part
 from rl_core.messages import ProbeSamples, ProbeScores, Ready, Turn, Weights
+from rl_core.prefixes import common_prefix_length
 
 PROMPT = "Three things about the sea:"
 # The temperature is not 1, so that a server which reports logprobs from before the temperature is caught.
@@ -38,7 +45,7 @@ class Agreement:
         if not self.noise <= MAX_NOISE:
             raise RunError(
                 f"the inference server and the trainer disagree before any training: logprobs differ by "
-                f"{self.noise:.3g} on average. The server must run the same model, unquantised, "
+                f"{self.noise:.3g} on average. The server must run the same model, quantised alike, "
                 "with --logprobs-mode processed_logprobs."
             )
         explained_by_rounding = 0.02 * self.effect + 3 * self.noise
@@ -54,19 +61,53 @@ class Agreement:
 
 
 async def check_weight_sync(
-    router: Router, chat: ChatTemplate, ready: Ready, score_on_trainer: Callable[[ProbeSamples], Awaitable[ProbeScores]]
+    router: Router,
+    chat: ChatTemplate,
+    ready: Ready,
+    score_on_trainer: Callable[[ProbeSamples], Awaitable[ProbeScores]],
+    device: DeviceOwner,
+    max_seq_len: int,
 ) -> Agreement:
     """Loads the probe and the first version, and raises unless the server applies them as the trainer does."""
-    prompt_ids = chat.text_ids(PROMPT)
+    request = _request(chat, max_seq_len)
     # The probe goes first, so that a server which kept its cached prefixes would fail too.
     probed, plain = await asyncio.gather(
-        _load_and_sample(router, ready.probe, prompt_ids),
-        _load_and_sample(router, ready.weights, prompt_ids),
+        _load_and_sample(router, ready.probe, request),
+        _load_and_sample(router, ready.weights, request),
     )
-    scores = await score_on_trainer(ProbeSamples(plain + probed, SAMPLING.temperature))
+    async with device.trainers_turn():
+        scores = await score_on_trainer(ProbeSamples(plain + probed, SAMPLING.temperature))
     agreement = compare(plain, probed, scores)
     agreement.check(router.versions.serving)
+    if device.takes_turns:
+        check_after_sleep(probed, await _sample(router, ready.probe, request), agreement)
     return agreement
+
+
+def check_after_sleep(before: Sequence[Turn], after: Sequence[Turn], agreement: Agreement) -> None:
+    """Raises unless the same seeds give the same logprobs, for as long as they give the same tokens."""
+    distances = []
+    for old, new in zip(before, after, strict=True):
+        # Rounding may change a token, but seldom the first. The one that differs then counts too.
+        compared = max(common_prefix_length(old.sampled_ids, new.sampled_ids), 1)
+        distances += [abs(a - b) for a, b in zip(old.logprobs[:compared], new.logprobs[:compared], strict=True)]
+    if not fmean(distances) < 0.1 * agreement.effect + 3 * agreement.noise:
+        raise RunError(
+            f"after a sleep, the inference server's logprobs differ by {fmean(distances):.3g} from those before it. "
+            "Try another inference.version or inference.backend, or a model that fits without taking turns."
+        )
+
+
+def _request(chat: ChatTemplate, max_seq_len: int) -> SampleRequest:
+    prompt_ids = chat.text_ids(PROMPT)
+    if chat.images:
+        file = io.BytesIO()
+        Image.effect_mandelbrot((224, 56), (-2, -1, 1, 1), 50).save(file, "PNG")  # a wide one has few tiles
+        content = [image_part(PREFIX + chat.images.store.add(file.getvalue())), {"type": "text", "text": PROMPT}]
+        with_image = chat.prompt_ids(TurnRequest(0, 0, 0, [{"role": "user", "content": content}]), [], None)
+        if len(with_image) + SAMPLING.max_tokens <= max_seq_len:
+            prompt_ids = with_image
+    return SampleRequest(prompt_ids, SAMPLING, seed=0, ignore_eos=True, with_images=chat.for_server(prompt_ids))
 
 
 async def adapter_has_effect(router: Router, chat: ChatTemplate, adapter: Weights) -> bool:
@@ -89,14 +130,17 @@ def compare(plain: Sequence[Turn], probed: Sequence[Turn], scores: ProbeScores) 
     )
 
 
-async def _load_and_sample(router: Router, weights: Weights, prompt_ids: list[int]) -> list[Turn]:
+async def _load_and_sample(router: Router, weights: Weights, request: SampleRequest) -> list[Turn]:
     router.load_weights(weights)
+    return await _sample(router, weights, request)
+
+
+async def _sample(router: Router, weights: Weights, request: SampleRequest) -> list[Turn]:
     with router.pin(weights):
-        turns = []
-        for seed in range(SAMPLES):
-            request = SampleRequest(prompt_ids, SAMPLING, seed, ignore_eos=True)
-            turns.append(router.sample(f"weight-sync check/{seed}", weights, request))
-        return await asyncio.gather(*turns)
+        requests = [replace(request, seed=seed) for seed in range(SAMPLES)]
+        return await asyncio.gather(
+            *(router.sample(f"weight-sync check/{each.seed}", weights, each) for each in requests)
+        )
 
 
 def _logprobs(turns: Sequence[Turn]) -> list[float]:

@@ -143,6 +143,8 @@ def _replies(rollout: Rollout) -> list[ChatMessage]:
 
 
 def _visible_text(message: ChatMessage) -> str:
+    if isinstance(message.get("content"), list):
+        return " ".join(str(part.get("text") or "[image]") for part in message["content"])
     return str(message.get("content") or message.get("reasoning_content") or message.get("tool_calls") or "")
 
 

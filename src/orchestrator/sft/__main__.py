@@ -11,11 +11,13 @@ from orchestrator.startup import Startup, run_with_trainer
 from orchestrator.trainer_client import TrainerClient
 from rl_core.config import Config
 from rl_core.events import Reporter
+from rl_core.images import decoding
 from rl_core.launch import Launch
 from rl_core.messages import Group
 from rl_core.run import fingerprints, history
 from rl_core.run.folder import RunFolder
 from rl_core.service import run_service
+from rl_envs._data import images
 from rl_envs._notes import Listener
 
 
@@ -55,6 +57,7 @@ def load_batches(startup: Startup) -> SftBatches:
     assert config.sft
     reporter.status("reading the data")
     chat = startup.load_chat_template()
+    images.CHECK.set(decoding.check if chat.images else None)
     listener = Listener(reporter.stage, partial(reporter.write, "caveat"))
     examples = read_data(config.sft, config.model, listener, any_split=folder.read_stamp().format == 1)
     batches = SftBatches(config, examples, chat, reporter, examples_seen(folder), folder.split_rule())

@@ -13,13 +13,15 @@ import msgspec
 import numpy as np
 from jinja2 import TemplateError
 
-from orchestrator.generation.chat_template import ChatTemplate
+from orchestrator.chat.images import NO_VISION
+from orchestrator.chat.template import ChatTemplate
 from orchestrator.sft.data import SftExample
 from orchestrator.sft.store import ExampleStore
 from rl_core.config import Config
 from rl_core.config.sft import Sft
 from rl_core.errors import InputError
 from rl_core.events import Reporter
+from rl_core.images.store import image_urls
 from rl_core.messages import Group, Rollout, Turn
 from rl_envs._data import splits
 
@@ -84,7 +86,7 @@ class SftBatches:
 
     def _read(self, examples: Iterable[SftExample]) -> None:
         for row, example in enumerate(examples):
-            self._store.append(example)
+            self._store.append(self._with_stored_images(example))
             self._hashes.append(example.hash_of_inputs)
             try:
                 if not self._surely_fits(example):
@@ -94,9 +96,19 @@ class SftBatches:
                 self._first_problem = self._first_problem or str(error)
             self._reporter.progress(f"reading the data: {row + 1:,} rows")
 
+    def _with_stored_images(self, example: SftExample) -> SftExample:
+        if not image_urls(example.messages):
+            return example
+        if not self._chat.images:
+            raise InputError(f"{example.where}: {NO_VISION}")
+        example.messages = self._chat.images.store.with_references(example.messages)
+        return example
+
     def _surely_fits(self, example: SftExample) -> bool:
         """A token is at least a byte, so a short and simple example needs no tokenizing to be known to fit."""
         if example.tools or example.turns or len(example.messages) - example.first_trained > 2:
+            return False
+        if image_urls(example.messages):
             return False
         return len(msgspec.json.encode(example.messages)) + TEMPLATE_TOKENS <= self._max_seq_len
 

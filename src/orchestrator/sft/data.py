@@ -10,6 +10,7 @@ import msgspec
 from rl_core import files
 from rl_core.config.sft import Sft
 from rl_core.errors import InputError
+from rl_core.images.store import image_urls, with_image_urls
 from rl_core.messages import ChatMessage, Turn
 from rl_core.run import history
 from rl_core.run.folder import RunFolder
@@ -65,7 +66,13 @@ def read_data(settings: Sft, model: str, listener: Listener, any_split: bool = F
 
 def _read_table(settings: Sft, listener: Listener) -> Iterator[SftExample]:
     table = Table(settings.data, settings.encoding, settings.subset, settings.split)
-    columns = Columns(settings.prompt_column, settings.completion_column, settings.prompt_template, for_sft=True)
+    columns = Columns(
+        settings.prompt_column,
+        settings.completion_column,
+        settings.prompt_template,
+        for_sft=True,
+        image=settings.image_column,
+    )
     reader = Reader(table, columns)
     for row in reader.rows():
         try:
@@ -124,7 +131,7 @@ def _read_best_rollouts(run: RunFolder, min_reward: float | None, model: str, an
     distinct = {}
     for path, rollout in _complete_rollouts(paths):
         if rollout["reward"] >= min_reward:
-            example = _example_from_rollout(rollout, path, keep_token_ids=is_same_model)
+            example = _example_from_rollout(rollout, path, run, keep_token_ids=is_same_model)
             distinct[json.dumps(example.messages)] = example
     return list(distinct.values())
 
@@ -163,12 +170,16 @@ def _default_min_reward(rewards: list[float], run: RunFolder) -> float:
     return max(quantile, min(above_lowest))
 
 
-def _example_from_rollout(rollout: dict[str, Any], path: Path, keep_token_ids: bool) -> SftExample:
+def _example_from_rollout(rollout: dict[str, Any], path: Path, run: RunFolder, keep_token_ids: bool) -> SftExample:
     prompt = rollout["prompt"]
     turns = msgspec.convert(rollout["turns"], list[Turn])
+    messages = prompt + rollout["completion"]
+    if image_urls(messages):  # they lie in that run's folder, and this run may make other tokens of them
+        messages = with_image_urls(messages, lambda url: str(run.path / url))
+        keep_token_ids = False
     return SftExample(
         where=str(path),
-        messages=prompt + rollout["completion"],
+        messages=messages,
         # It covers the entire prompt, so that it is not the hash by which the environment chose these for training.
         hash_of_inputs=row_hash([json.dumps(prompt), str(rollout.get("answer"))]),
         first_trained=len(prompt),

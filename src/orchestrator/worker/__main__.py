@@ -9,11 +9,13 @@ import signal
 import socket
 import sys
 import traceback
+from pathlib import Path
 
 from orchestrator.worker import protocol
 from orchestrator.worker.loading import explain, load_environment, load_examples
 from orchestrator.worker.protocol import Notice
 from orchestrator.worker.server import WorkerServer
+from rl_core.images.store import ImageStore
 
 
 def main() -> None:
@@ -41,7 +43,7 @@ def main() -> None:
         sys.exit(2)
     gc.freeze()  # what the imports made is never searched again
     gc.set_threshold(5_000)  # with more, finished rollouts would pile up, since they hold cycles
-    asyncio.run(WorkerServer(environment, examples).serve(connection, loaded))
+    asyncio.run(WorkerServer(environment, examples, ImageStore(Path(load.images_dir))).serve(connection, loaded))
 
 
 if __name__ == "__main__":

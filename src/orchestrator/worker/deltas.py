@@ -23,10 +23,12 @@ class TurnCodec:
     def __init__(self, group: int, rollout: int) -> None:
         self.group = group
         self.rollout = rollout
+        self.has_turns = False
         self._chats = _Conversations()  # each is the list of tools, followed by the messages
         self._token_ids = _Conversations()  # each is a prompt's ids, followed by the sampled ids
 
     def pack_request(self, request: TurnRequest) -> PackedRequest:
+        self.has_turns = True
         chat = [request.tools, *request.messages]
         # We remember each message as JSON, because the environment may later edit the message in place.
         base, shared = self._chats.match([protocol.encode(item) for item in chat])

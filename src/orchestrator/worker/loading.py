@@ -26,7 +26,7 @@ from orchestrator.worker.runner import EnvRunner, Warn
 from orchestrator.worker.threads import Caller, ThreadedCaller, find_unsafe_code
 from rl_core.errors import InputError, suggest
 from rl_envs import _notes
-from rl_envs._data import splits
+from rl_envs._data import images, splits
 
 BUNDLED = [module.name for module in pkgutil.iter_modules(rl_envs.__path__) if not module.name.startswith("_")]
 KEY_VARIABLE = re.compile(r"\b[A-Z][A-Z0-9_]*_(KEY|TOKEN)\b")
@@ -43,6 +43,7 @@ class LoadedEnvironment:
 
 def load_environment(load: Load, warn: Warn, report_stage: Callable[[str], None] = print) -> LoadedEnvironment:
     splits.RULE.set(load.split_rule)
+    images.CHECK.set(_check_image if load.sees_images else None)
     _notes.LISTENER.set(_notes.Listener(report_stage, warn))
     location = locate(load.id, load.version, warn)
     imported_before = set(sys.modules)
@@ -284,3 +285,9 @@ def _check_version(name: str, wanted: str | None) -> None:
     installed = next(versions, "none")
     if installed != wanted:
         raise InputError(f"version {wanted} is asked for, but the installed version is {installed}. Change either.")
+
+
+def _check_image(data: bytes) -> None:
+    from rl_core.images.decoding import check  # late: another interpreter may have no Pillow, and no use for it
+
+    check(data)

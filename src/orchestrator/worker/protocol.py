@@ -37,6 +37,8 @@ class Load:
     time_limit: float = 7200
     split_rule: str = "by-row"  # how a bundled environment holds out a share of one file
     eval_is_optional: bool = False  # whether to load an eval split if there is one, and else go on without
+    images_dir: str = ""  # where the images of its messages are stored
+    sees_images: bool = False  # whether the model does, so that a table's column of them is of use
 
 
 @dataclass
@@ -53,7 +55,7 @@ class Loaded:
 
 @dataclass
 class Notice:
-    """Carries a text for the user. A refusal says why the environment did not load."""
+    """Carries a text for the user. A refusal says why the environment did not load, or cannot go on."""
 
     kind: Literal["stage", "warning", "caveat", "refusal"]
     text: str

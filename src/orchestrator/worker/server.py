@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -22,8 +23,10 @@ from orchestrator.worker.protocol import (
     Ping,
     Reply,
     RunGroup,
+    ScoredRollout,
     TurnRequest,
 )
+from rl_core.images.store import BadImage, ImageStore
 from rl_core.stacks import print_stacks_on_request
 
 
@@ -38,7 +41,8 @@ class _RunningGroup:
 class WorkerServer:
     """Serves one loaded environment to the orchestrator, with a task for each group."""
 
-    def __init__(self, environment: LoadedEnvironment, examples: dict[str, Any]) -> None:
+    def __init__(self, environment: LoadedEnvironment, examples: dict[str, Any], images: ImageStore) -> None:
+        self._images = images
         self._runner = environment.runner
         self._looks_for_thinking = environment.looks_for_thinking
         self._examples = examples  # by split
@@ -84,6 +88,11 @@ class WorkerServer:
                 raise
             # Nobody cancelled the group: the environment awaited a task that it had cancelled.
             outcomes = [describe("the environment", error)] * len(request.rollouts)
+        for outcome in outcomes:
+            if isinstance(outcome, ScoredRollout):
+                with suppress(BadImage):  # of a last message, which the model has never seen
+                    outcome.prompt = self._images.with_references(outcome.prompt)
+                    outcome.completion = self._images.with_references(outcome.completion)
         answer = self._runner.answer(example)
         example_id = self._runner.example_id(example, request.row)
         info = json.loads(json.dumps(self._runner.info(example), default=str)) if request.with_info else {}
@@ -91,6 +100,12 @@ class WorkerServer:
 
     async def _call_model(self, codec: TurnCodec, messages: list[Json], tools: list[Json]) -> Reply:
         call = next(self._call_numbers)
+        try:
+            messages = self._images.with_references(messages)  # so that only their keys travel
+        except BadImage as error:
+            if not codec.has_turns:  # in a later turn, the model may have caused it
+                self._send(Notice("refusal", str(error)))
+            return Reply(call, error=str(error))
         keeps_thinking = self._looks_for_thinking or _asks_for_thinking(messages)
         request = TurnRequest(call, codec.group, codec.rollout, messages, tools, keeps_thinking)
         self._send(codec.pack_request(request))

@@ -1,5 +1,6 @@
 """Runs a machine of the trainer or of inference. It waits for the leader, follows it, and ends when the run does."""
 
+import dataclasses
 import signal
 import time
 from collections.abc import Callable
@@ -171,13 +172,15 @@ class Follower:
         enforce(check_machine(config, machine, self._role), self._console.warn)
         self._console.say(f"getting {config.model}")
         name = launch.model_dir if Path(launch.model_dir).is_dir() else config.model
-        placement = place(config, machine, describe_model(name, config.max_seq_len), self._role)
+        described = dataclasses.replace(describe_model(name, config.max_seq_len), setup=launch.setup)
+        placement = place(config, machine, described, self._role)
         check_placement(placement, self._console)
         model = fetch_model(name, config.max_seq_len, with_code=config.trust_remote_code)
+        model = dataclasses.replace(model, setup=launch.setup)
         if fingerprint(model.folder) != launch.base.fingerprint:
             raise InputError(f"the model in {model.folder} has other weights than on the orchestrator's machine.")
         if self._role == "inference":
-            check_inference(config, placement, model)
+            check_inference(config, placement, model, self._console.say)
         return model, placement
 
     def _follow(self, boot_id: str, reconciler: Reconciler, processes: Processes) -> int | None:

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 
 from rl.console import RunConsole
@@ -12,11 +13,27 @@ from rl.doctor.findings import enforce
 from rl.doctor.machine import check_collectives
 from rl.models.model_info import ModelInfo
 from rl.planning.placement import Placement
+from rl_core import interpreters
 from rl_core.config import Config
+from rl_core.config.hardware import Inference
 from rl_core.errors import InputError
 from rl_core.network.client import InferenceClient, InferenceError
 
 PRINT_VLLM_DISTRIBUTIONS = "import importlib.metadata as m; print(*m.packages_distributions().get('vllm', []))"
+# Older versions of vLLM have it within. Finding it there must not import vLLM, which takes seconds.
+FIND_BITSANDBYTES = """
+import importlib.util as u, pathlib
+own = pathlib.Path(u.find_spec("vllm").origin).parent / "model_executor/layers/quantization/bitsandbytes.py"
+assert u.find_spec("bitsandbytes") and (u.find_spec("vllm_bnb_plugin") or own.exists())
+"""
+
+
+def prepare_interpreters(config: Config, say: Callable[[str], None]) -> None:
+    """Builds those for which the environments state a version of verifiers, and checks those that they name."""
+    check_interpreters(config)
+    for env in [*config.env, *config.eval_envs]:
+        if built := interpreters.for_env(env):
+            built.build(f'env "{env.label}"', say)
 
 
 def check_interpreters(config: Config) -> None:
@@ -41,7 +58,7 @@ def freezes_experts(model: ModelInfo, placement: Placement) -> bool:
     return model.experts > 1 and placement.starts_vllm and not placement.inference_gpus
 
 
-def check_inference(config: Config, placement: Placement, model: ModelInfo) -> None:
+def check_inference(config: Config, placement: Placement, model: ModelInfo, say: Callable[[str], None]) -> None:
     if config.lora.enabled and freezes_experts(model, placement):
         raise InputError(
             "without a GPU, vLLM cannot put adapters on a mixture of experts. Use --inference.backend embedded."
@@ -49,7 +66,7 @@ def check_inference(config: Config, placement: Placement, model: ModelInfo) -> N
     if config.inference.url and not config.is_sft:
         asyncio.run(_check_attached(config.inference.url, config.max_seq_len))
     elif placement.starts_vllm:
-        _check_vllm(config.inference.python, on_gpu=bool(placement.inference_gpus))
+        _check_vllm(config.inference, bool(placement.inference_gpus), model.setup.nf4, say)
 
 
 async def _check_attached(url: str, max_seq_len: int) -> None:
@@ -66,12 +83,18 @@ async def _check_attached(url: str, max_seq_len: int) -> None:
         raise InputError(f"the server at {url} takes {limit} tokens, but max_seq_len = {max_seq_len}. Change either.")
 
 
-def _check_vllm(python: str | None, on_gpu: bool) -> None:
-    if python and not shutil.which(python):
+def _check_vllm(inference: Inference, on_gpu: bool, nf4: bool, say: Callable[[str], None]) -> None:
+    if inference.python and not shutil.which(inference.python):
         raise InputError(
-            f'inference.python = "{python}" is not a program. Name an interpreter, such as VENV/bin/python.'
+            f'inference.python = "{inference.python}" is not a program. Name an interpreter, such as VENV/bin/python.'
         )
-    python = python or sys.executable
+    if built := interpreters.for_vllm(inference, nf4):
+        if not on_gpu:
+            raise InputError("inference.version installs a vLLM that needs a GPU, and this run has none. Remove it.")
+        built.build("inference.version", say)
+    if nf4 and not on_gpu:
+        raise InputError("without a GPU, vLLM cannot run a model in 4 bits. Use --inference.backend embedded.")
+    python = interpreters.vllm_python(inference, nf4)
     command = [python, "-P", "-c", PRINT_VLLM_DISTRIBUTIONS]
     distributions = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout.split()
     if not distributions:
@@ -82,6 +105,11 @@ def _check_vllm(python: str | None, on_gpu: bool) -> None:
         raise InputError(
             "the installed vLLM needs a GPU, and this run has none. Use --inference.backend embedded, "
             "or set inference.python to an interpreter with a CPU build of vLLM."
+        )
+    if nf4 and subprocess.run([python, "-P", "-c", FIND_BITSANDBYTES], capture_output=True, timeout=120).returncode:
+        raise InputError(
+            f"this vLLM needs the package {interpreters.BNB_PLUGIN} for a model in 4 bits. "
+            "Start with `uv run --extra nf4 rl`, or set inference.version, or install it yourself."
         )
 
 

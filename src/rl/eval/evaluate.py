@@ -7,7 +7,7 @@ from typing import Any
 from rl.console import RunConsole
 from rl.doctor.findings import enforce
 from rl.doctor.machine import check_machine
-from rl.doctor.preflight import check_interpreters
+from rl.doctor.preflight import prepare_interpreters
 from rl.eval.endpoints import EvalTarget, find_target
 from rl.eval.request import EvalRequest, config_for_eval
 from rl.launch.evaluation import evaluate_model
@@ -47,7 +47,7 @@ def evaluate_models(
         raise InputError("this config has no [[env]] to evaluate on. Name one, as in: rl eval ENV -m MODEL")
     apply_env_files(config.env_file)
     config = with_secrets(config)
-    check_interpreters(config)
+    prepare_interpreters(config, RunConsole(stderr=progress_on_stderr).say)
     config = config_for_eval(config, request)
     candidates = _find_candidates(config, request, RunConsole(stderr=progress_on_stderr))
     root = Path(request.output_dir).expanduser() if request.output_dir else new_folder(config, "eval-")

@@ -17,10 +17,13 @@ from rl.models.find_weights import StoredAdapter, as_adapter, find_weights, inhe
 from rl.models.model_info import describe_model
 from rl.printing import print_warning
 from rl.services.commands import START
-from rl_core import files, weight_names
+from rl_core import files
 from rl_core.config import Config
 from rl_core.config.load import apply_env_files
 from rl_core.errors import InputError, RunError
+from rl_core.model import weight_names
+from rl_core.model.preprocessing import save_preprocessing
+from rl_core.model.setup import ModelSetup
 from rl_core.run import checkpoints, history
 from rl_core.run.checkpoints import Checkpoint
 from rl_core.run.folder import RunFolder, check_outside_runs
@@ -141,13 +144,17 @@ def _write_weights(weights: SavedWeights, target: Path, merge: bool, dtype: str)
         _merge_adapter(weights.adapter, weights.config, target, dtype)
         return "merged model"
     _copy_adapter(weights.adapter, target)
+    _add_preprocessing(weights.adapter, weights.config, target)
     return "adapter"
 
 
 def _write_description(weights: SavedWeights, target: Path, standalone: bool) -> None:
     checkpoints.note_origin(target, recorded_base(weights.folder), inherited_split_rule([weights.folder]))
     readme = target / "README.md"
-    readme.write_text(model_card(weights.run, weights.config, weights.step, standalone), encoding="utf-8")
+    readme.write_text(
+        model_card(weights.run, weights.config, weights.step, standalone, ModelSetup.of(weights.folder)),
+        encoding="utf-8",
+    )
     for file in target.glob("*.safetensors"):  # safetensors ignores the umask
         shutil.copymode(readme, file)
 
@@ -175,7 +182,18 @@ def _merge_adapter(adapter: StoredAdapter, config: Config, target: Path, dtype: 
 def _copy_adapter(adapter: StoredAdapter, target: Path) -> None:
     checkpoints.copy_weights(adapter.folder, target)
     base = recorded_base(adapter.folder) or describe_model(adapter.base, 0)
-    if base.multimodal:
+    if base.multimodal and any(
+        weight_names.lacks_text_prefix(weight_names.PEFT_PREFIX + path) for path in adapter.layer_paths()
+    ):
         copy_name = adapter.copy_for_serving(target, multimodal=True)
         shutil.move(target / copy_name, target / "vllm")
         print("vLLM names this model's layers differently, and would ignore the adapter. Give it the folder vllm/.")
+
+
+def _add_preprocessing(adapter: StoredAdapter, config: Config, target: Path) -> None:
+    """Saves the tokenizer and any processor, if training did not use them as the base model has them."""
+    setup = ModelSetup.of(adapter.folder)
+    if setup.chat_template is None and not setup.sees_images:
+        return
+    apply_env_files([path for path in config.env_file if Path(path).exists()])
+    save_preprocessing(base_folder(adapter, config.trust_remote_code), setup, target, config.trust_remote_code)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rl_core.config import Config
 from rl_core.config.algorithms import AlgorithmChoice
+from rl_core.model.setup import PLAIN_STOP, PLAIN_TEMPLATE, ModelSetup
 from rl_core.run import history
 from rl_core.run.folder import RunFolder
 from rl_core.run.history import EvalRecord
@@ -26,15 +27,13 @@ The base model's licence applies.
 {rows}
 
 ```python
-from {library} import {loader}
-
-model = {loader}.from_pretrained("THIS_FOLDER")
+{usage}
 ```
 """
 MARKDOWN_SPECIALS = "\\`*[]<>|"
 
 
-def model_card(run: RunFolder, config: Config, step: int, standalone: bool) -> str:
+def model_card(run: RunFolder, config: Config, step: int, standalone: bool, setup: ModelSetup) -> str:
     """Returns the card. It may be published, so it has no path of this machine and no argument of an environment."""
     base = _public_name(config.model)
     if config.sft and config.is_sft:
@@ -57,13 +56,19 @@ def model_card(run: RunFolder, config: Config, step: int, standalone: bool) -> s
         "Learning rate": "auto" if config.learning_rate == "auto" else f"{config.learning_rate:g}",
         "Batch": batch,
     }
+    if setup.nf4:
+        settings["Base model"] = "in 4 bits (NF4)" + (", and then dequantised" if standalone else "")
+    if setup.chat_template == PLAIN_TEMPLATE:
+        settings["Chat template"] = f"plain text. Give the sampler the stop string {json.dumps(PLAIN_STOP)}"
+    elif setup.chat_template:
+        settings["Chat template"] = "the one in this folder"
     for record in _comparable_evals(run, step):
         settings[f"Eval reward on {_public_name(record.env)}, step {record.step}"] = _format_score(record)
 
     hub_owner, _, model_name = base.rpartition("/")
     return CARD.format(
         library="transformers" if standalone else "peft",
-        loader="AutoModelForCausalLM" if standalone else "AutoPeftModelForCausalLM",
+        usage=_usage(base, standalone, setup),
         what="A fine-tune of" if standalone else "A LoRA adapter for",
         base_field=f"base_model: {json.dumps(base)}\n" if hub_owner else "",
         title=_escape(config.name or f"{model_name}, trained on {trained_on}"),
@@ -73,6 +78,26 @@ def model_card(run: RunFolder, config: Config, step: int, standalone: bool) -> s
         method=method,
         rows="\n".join(f"| {_escape(name)} | {_escape(value)} |" for name, value in settings.items()),
     )
+
+
+def _usage(base: str, standalone: bool, setup: ModelSetup) -> str:
+    """Returns the code that loads the export as the model that was trained."""
+    loader = "AutoModelForImageTextToText" if setup.sees_images else "AutoModelForCausalLM"
+    if standalone:
+        return f'from transformers import {loader}\n\nmodel = {loader}.from_pretrained("THIS_FOLDER")'
+    if not (setup.nf4 or setup.sees_images):
+        loader = "AutoPeftModelForCausalLM"
+        return f'from peft import {loader}\n\nmodel = {loader}.from_pretrained("THIS_FOLDER")'
+    arguments = json.dumps(base.replace("`", ""))
+    lines = ["from peft import PeftModel", f"from transformers import {loader}", ""]
+    if setup.nf4:
+        lines[1] += ", BitsAndBytesConfig"
+        lines.append(
+            'nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)'
+        )
+        arguments += ", quantization_config=nf4"
+    lines += [f"base = {loader}.from_pretrained({arguments})", 'model = PeftModel.from_pretrained(base, "THIS_FOLDER")']
+    return "\n".join(lines)
 
 
 def _describe_algorithm(choice: AlgorithmChoice) -> str:

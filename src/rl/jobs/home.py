@@ -6,27 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from platformdirs import user_data_path
 
 from rl_core import files
 from rl_core.errors import InputError
+from rl_core.home import home, make_folder
 from rl_core.run.folder import RunFolder
 from rl_core.secrets import NAMES, hide, is_variable_name
 
 DEFAULT_PORT = 8790
 MAX_SECRET_CHARACTERS = 2**16
-
-
-def home() -> Path:
-    return Path(os.environ.get("TERCET_HOME") or user_data_path("tercet")).expanduser().absolute()
-
-
-def make_folder(name: str = "") -> Path:
-    """Returns the home folder, or a folder within it, and creates it if need be. Only its owner can enter it."""
-    home().mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder = home() / name
-    folder.mkdir(exist_ok=True)
-    return folder
 
 
 def write_private(path: Path, text: str) -> None:

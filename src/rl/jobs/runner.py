@@ -82,14 +82,14 @@ def earlier_job(folder: RunFolder) -> str | None:
 
 def gpus_are_busy(config: Config) -> bool:
     """Tells whether the run does not fit on the GPUs now, but would if other programs freed them."""
-    from rl.models.model_info import describe_model  # late: the Hub's client must see the variables
+    from rl.models.start import describe_start  # late: the Hub's client must see the variables
     from rl.models.teacher import describe_teacher
     from rl.planning.teacher import place_with_teacher
 
     machine = find_machine()
     if not machine.gpus or config.device == "cpu":
         return False
-    model = describe_model(config.model, config.max_seq_len)
+    config, model = describe_start(config)
     teacher = describe_teacher(config)
     if not place_with_teacher(config, machine, model, teacher).shortage:
         return False

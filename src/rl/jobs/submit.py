@@ -24,6 +24,7 @@ from rl.planning.devices import find_machine
 from rl_core import files
 from rl_core.config import Config
 from rl_core.errors import InputError
+from rl_core.home import make_folder
 from rl_core.run import checkpoints, state
 from rl_core.run.folder import RunFolder, claim, run_name, write_config
 
@@ -41,7 +42,7 @@ def submit(config: Config, resume: bool = False, write_bundle: WriteBundle | Non
     if not (resume or write_bundle):
         check_names(config)
 
-    with FileLock(home.make_folder() / ".submit.lock"):
+    with FileLock(make_folder() / ".submit.lock"):
         folder = _record_resumed_job(config) if resume else _record_new_job(config, write_bundle)
         if config.slurm:
             with state.recording_failure(folder):
@@ -57,7 +58,7 @@ def check_names(config: Config) -> None:
     if config.model.startswith((".", "/", "~")) and not Path(config.model).expanduser().is_dir():
         raise InputError(f'model "{config.model}": there is no such folder.')
     for env in [*config.env, *config.eval_envs]:
-        if env.python:  # only that interpreter can tell what it has
+        if env.python or env.verifiers:  # only that interpreter can tell what it has
             continue
         try:
             locate(env.id, env.version, warn=lambda text: None)

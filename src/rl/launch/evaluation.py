@@ -12,6 +12,7 @@ from rl.launch.summary import shown
 from rl.models.bases import check_base
 from rl.models.find_weights import StoredAdapter
 from rl.models.model_info import ModelInfo, fetch_model
+from rl.models.setups import say_setup, trained_setup, with_chat_template, with_setup
 from rl.planning.devices import find_machine
 from rl.planning.placement import NO_SERVICES, place
 from rl_core.config import Config
@@ -31,8 +32,11 @@ def evaluate_model(
         model, placement = NO_MODEL, NO_SERVICES
     else:
         model = fetch_model(config.model, config.max_seq_len, to_train=False, with_code=config.trust_remote_code)
+        trained = trained_setup(adapter.folder if adapter else model.folder)
+        model = with_chat_template(with_setup(model, config, trained), config, trained)
+        say_setup(model, config, console.say)
         placement = place(config, find_machine(), model, "inference")
-        check_inference(config, placement, model)
+        check_inference(config, placement, model, console.say)
         check_placement(placement, console)
     if adapter:
         check_base(adapter, config.model, model.folder)

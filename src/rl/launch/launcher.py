@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,13 +11,21 @@ from rl.cluster.network import Address
 from rl.console import RunConsole
 from rl.doctor.findings import enforce
 from rl.doctor.machine import check_machine
-from rl.doctor.preflight import check_inference, check_interpreters, check_placement, check_teacher_key, freezes_experts
-from rl.launch.resume import check_settings, find_run, nothing_to_resume
+from rl.doctor.preflight import (
+    check_inference,
+    check_placement,
+    check_teacher_key,
+    freezes_experts,
+    prepare_interpreters,
+)
+from rl.launch.resume import check_settings, find_run, nothing_to_resume, with_stored_adapter_shape
 from rl.launch.start_services import Assignment, run_services
 from rl.launch.summary import shown, summarised
 from rl.models.bases import check_base
-from rl.models.find_weights import as_adapter, inherited_split_rule, starting_weights
+from rl.models.find_weights import as_adapter, inherited_split_rule
 from rl.models.model_info import ModelInfo, billions_in_name, describe_model, fetch_model, fingerprint
+from rl.models.setups import say_setup, trained_setup, with_chat_template, with_former_template, with_setup
+from rl.models.start import resolve_start, with_base_model
 from rl.models.teacher import TeacherModel, describe_teacher, fetch_teacher
 from rl.planning.devices import find_machine
 from rl.planning.placement import NO_SERVICES, Placement, usable_gpus
@@ -27,6 +36,7 @@ from rl_core import files
 from rl_core.config import Config
 from rl_core.config.load import with_secrets
 from rl_core.errors import InputError
+from rl_core.model.setup import ModelSetup
 from rl_core.run import checkpoints, history
 from rl_core.run.checkpoints import BaseIdentity, Checkpoint
 from rl_core.run.folder import RunFolder, SplitRule, claim
@@ -73,8 +83,10 @@ def _begin(config: Config, console: RunConsole, address: Address | None, dry_run
             if not dry_run:
                 raise
             console.warn(str(error))
-    prepared = _prepare(config, console)
-    start_from = _checked_start(config, prepared.model)
+    _check_before_download(config, console)
+    config, start_from = _resolve_start(config, console)
+    prepared = _prepare(config, trained_setup(start_from), console)
+    _check_start(start_from, config, prepared.model)
     split_rule = _split_rule(config, start_from, prepared.model)
     assignment = replace(_assignment(config, prepared), start_from=start_from, dry_run=dry_run)
 
@@ -93,9 +105,12 @@ def _begin(config: Config, console: RunConsole, address: Address | None, dry_run
 
 def _resume(config: Config, console: RunConsole, address: Address | None, by_scheduler: bool) -> None:
     """Nothing in the folder changes until every check has passed. A scheduler may also start a run over."""
+    config = with_base_model(config)
     folder = find_run(config)
     with folder.locked():
         checkpoint = checkpoints.newest(folder, console.warn)
+        if checkpoint:
+            config = with_stored_adapter_shape(config, checkpoint.config)
         changes = check_settings(checkpoint, config) if checkpoint else []
         last_step = history.last_step(folder)
         has_result = folder.final.exists()
@@ -111,12 +126,15 @@ def _resume(config: Config, console: RunConsole, address: Address | None, by_sch
         if not checkpoint and not by_scheduler:
             raise nothing_to_resume(folder)
 
-        prepared = _prepare(config, console)
+        _check_before_download(config, console)
         if checkpoint:
+            prepared = _prepare(config, trained_setup(checkpoint.path), console, resumed=checkpoint.config)
             assignment = _from_checkpoint(config, prepared, checkpoint)
             console.say(f"resuming {shown(folder.path)} from step {checkpoint.step}")
         else:
-            assignment = _from_the_start(config, prepared, folder)
+            config, start_from = _resolve_start(config, console)
+            prepared = _prepare(config, trained_setup(start_from), console)
+            assignment = _from_the_start(config, prepared, start_from, folder)
             console.say(f"run folder: {shown(folder.path)}")
         for change in changes:
             console.say(f"changed: {change}", "yellow")
@@ -146,8 +164,8 @@ def _from_checkpoint(config: Config, prepared: _Prepared, checkpoint: Checkpoint
     return replace(_assignment(config, prepared), step=checkpoint.step)
 
 
-def _from_the_start(config: Config, prepared: _Prepared, folder: RunFolder) -> Assignment:
-    start_from = _checked_start(config, prepared.model)
+def _from_the_start(config: Config, prepared: _Prepared, start_from: str, folder: RunFolder) -> Assignment:
+    _check_start(start_from, config, prepared.model)
     split_rule = _split_rule(config, start_from, prepared.model)
     if split_rule != folder.split_rule():
         folder.mark(split_rule)  # the run begins only now
@@ -160,13 +178,20 @@ def _assignment(config: Config, prepared: _Prepared) -> Assignment:
     return Assignment("orchestrator", server_url=config.inference.url, base=prepared.base, teacher=prepared.teacher)
 
 
-def _checked_start(config: Config, model: ModelInfo) -> str:
-    """Returns the folder of the weights to start from, if any. An adapter must have been trained on this model."""
-    start_from = starting_weights(config)
+def _resolve_start(config: Config, console: RunConsole) -> tuple[Config, str]:
+    resolved, start_from = resolve_start(config)
+    if resolved.lora != config.lora:
+        console.say(
+            f"the adapter in {shown(Path(start_from))} has rank {resolved.lora.r} and alpha {resolved.lora.alpha:g}"
+        )
+    return resolved, start_from
+
+
+def _check_start(start_from: str, config: Config, model: ModelInfo) -> None:
+    """An adapter must have been trained on this model."""
     adapter = as_adapter(Path(start_from)) if start_from else None
     if adapter:
         check_base(adapter, config.model, model.folder)
-    return start_from
 
 
 def _split_rule(config: Config, start_from: str, model: ModelInfo) -> SplitRule:
@@ -179,48 +204,46 @@ def _split_rule(config: Config, start_from: str, model: ModelInfo) -> SplitRule:
     return inherited_split_rule(Path(source).expanduser() for source in sources if source)
 
 
-def _prepare(config: Config, console: RunConsole) -> _Prepared:
+def _check_before_download(config: Config, console: RunConsole) -> None:
     check_teacher_key(config)
+    if not config.machines:
+        machine = find_machine()
+        enforce(check_machine(config, machine), console.warn)
+        usable_gpus(config, machine, billions_in_name(config.model))
+    prepare_interpreters(config, console.say)
+
+
+def _prepare(config: Config, trained: ModelSetup, console: RunConsole, resumed: Config | None = None) -> _Prepared:
+    """`trained` is the set-up of the weights that the run goes on from, and `resumed` the config of a checkpoint."""
     teacher = describe_teacher(config)
-    if config.machines:
-        model, placement = _prepare_leader(config, console), NO_SERVICES  # each other machine places its own service
+    console.say(f"getting {config.model}")
+    described = with_setup(describe_model(config.model, config.max_seq_len), config, trained)
+    if resumed and described.setup.nf4 != trained.nf4:
+        raise InputError("a resumed run must keep its quantization. Undo that, or start a new run with --start-from.")
+
+    placement = NO_SERVICES  # if the run spans machines, each of the others places its own service
+    if not config.machines:
+        placement = place_with_teacher(config, find_machine(), described, teacher)
+        check_placement(placement, console)
+    with arriving(_output_folder(config)) if config.machines else nullcontext():
+        model = fetch_model(config.model, config.max_seq_len, with_code=config.trust_remote_code)
+    model = replace(model, setup=described.setup)
+    if resumed and resumed.chat_template == config.chat_template:
+        model = with_former_template(model, trained)
     else:
-        model, placement = _prepare_single_machine(config, teacher, console)
+        model = with_chat_template(model, config, trained)
+    say_setup(model, config, console.say)
+
+    check_inference(config, placement, model, console.say)
+    if freezes_experts(model, placement):
+        console.warn("without a GPU, vLLM cannot reload routed experts, so they are frozen. The embedded engine can.")
     if teacher:
         console.say(
             f"getting the teacher's base model, {teacher.name}" if teacher.adapter else f"getting {teacher.name}"
         )
-        teacher = fetch_teacher(teacher, config.trust_remote_code)
+        teacher = fetch_teacher(teacher, config)
     base = BaseIdentity(str(model.folder), fingerprint(model.folder), model.multimodal)
     return _Prepared(model, base, placement, teacher)
-
-
-def _prepare_single_machine(
-    config: Config, teacher: TeacherModel | None, console: RunConsole
-) -> tuple[ModelInfo, Placement]:
-    """Whatever can be refused before a long download is checked first."""
-    machine = find_machine()
-    check_interpreters(config)
-    enforce(check_machine(config, machine), console.warn)
-    usable_gpus(config, machine, billions_in_name(config.model))
-    console.say(f"getting {config.model}")
-    placement = place_with_teacher(config, machine, describe_model(config.model, config.max_seq_len), teacher)
-    check_placement(placement, console)
-
-    model = fetch_model(config.model, config.max_seq_len, with_code=config.trust_remote_code)
-    check_inference(config, placement, model)
-    if freezes_experts(model, placement):
-        console.warn("without a GPU, vLLM cannot reload routed experts, so they are frozen. The embedded engine can.")
-    return model, placement
-
-
-def _prepare_leader(config: Config, console: RunConsole) -> ModelInfo:
-    check_interpreters(config)
-    with arriving(_output_folder(config)):
-        console.say(f"getting {config.model}")
-        model = fetch_model(config.model, config.max_seq_len, with_code=config.trust_remote_code)
-    check_inference(config, NO_SERVICES, model)
-    return model
 
 
 def _output_folder(config: Config) -> RunFolder:

@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 
 from rl_core import files
-from rl_core.config import Config
+from rl_core.config import Config, Lora
 from rl_core.config.keys import flatten
 from rl_core.config.sources import ConfigSource, read_file
 from rl_core.errors import InputError
@@ -28,7 +28,11 @@ def find_run(config: Config) -> RunFolder:
     runs = [run for run in runs if files.by_step(run.checkpoints) or run.final.exists()]
     if not runs:
         raise InputError(f'nothing to resume: no run named "{run_name(config)}" under outputs/ has a checkpoint.')
-    same = [run for run in runs if changes(run.read_config(), config).keys() <= SAME_RUN]
+    same = []
+    for run in runs:
+        stored = run.read_config()
+        if changes(stored, with_stored_adapter_shape(config, stored)).keys() <= SAME_RUN:
+            same.append(run)
     if not same:
         names = ", ".join(str(run.path) for run in runs[:5])
         raise InputError(f"no run has these settings. Say which to continue, as --resume RUN: {names}")
@@ -46,6 +50,14 @@ def stored_settings(folder: RunFolder, config: Config) -> ConfigSource:
         if "name" in given.model_fields_set and given.name != before.get("name"):
             stored.table[key] = {name: value for name, value in before.items() if name not in ("args", "average")}
     return stored
+
+
+def with_stored_adapter_shape(config: Config, stored: Config) -> Config:
+    """A run that started from an adapter took its shape from that, and keeps it where the config has the default."""
+    if not stored.start_from:
+        return config
+    keys = [key for key in ("r", "alpha", "target_modules") if getattr(config.lora, key) == getattr(Lora(), key)]
+    return config.model_copy(update={"lora": config.lora.model_copy(update=stored.lora.model_dump(include=set(keys)))})
 
 
 def nothing_to_resume(folder: RunFolder) -> InputError:

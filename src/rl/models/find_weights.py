@@ -11,17 +11,14 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from rl.models.hub import MODEL_CONFIG, fetch_folder, holds_adapter
+from rl.models.hub import fetch_folder, holds_adapter
 from rl.models.safetensors_header import read_header, write_header
 from rl_core import files
-from rl_core.config import Config, Lora
 from rl_core.errors import InputError
+from rl_core.model.weight_names import adapted_layers, lacks_text_prefix, with_text_prefix
 from rl_core.run import checkpoints, history
 from rl_core.run.checkpoints import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from rl_core.run.folder import RunFolder, SplitRule
-from rl_core.weight_names import adapted_layers, lacks_text_prefix, with_text_prefix
-
-LORA_VARIANTS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern")  # of PEFT, which the trainer lacks
 
 
 @dataclass
@@ -32,10 +29,13 @@ class StoredAdapter:
     base: str  # the name of its base model
     rank: int
 
+    def layer_paths(self) -> list[str]:
+        with safe_open(self.folder / ADAPTER_WEIGHTS, "numpy") as file:
+            return adapted_layers(list(file.keys()))
+
     def layer_names(self) -> list[str]:
         """Returns the last part of each adapted layer's name, such as "q_proj"."""
-        with safe_open(self.folder / ADAPTER_WEIGHTS, "numpy") as file:
-            return sorted({path.rpartition(".")[2] for path in adapted_layers(list(file.keys()))})
+        return sorted({path.rpartition(".")[2] for path in self.layer_paths()})
 
     def copy_for_serving(self, weights_dir: Path, multimodal: bool) -> str:
         """Copies the adapter into `weights_dir`. Returns the copy's name, which is new to any server."""
@@ -126,36 +126,6 @@ def as_adapter(folder: Path) -> StoredAdapter | None:
         return StoredAdapter(folder, str(adapter_config["base_model_name_or_path"]), int(adapter_config["r"]))
     except (OSError, ValueError, LookupError, TypeError, SafetensorError) as error:
         raise InputError(f"{folder} is not a whole LoRA adapter in safetensors: {error!r}") from None
-
-
-def starting_weights(config: Config) -> str:
-    """Returns the folder that `start_from` names, or "" if it is unset. Raises if the run cannot start from it."""
-    name = config.start_from
-    if not name:
-        return ""
-    folder = find_weights(name) if Path(name).expanduser().is_dir() else None
-    if folder is None or not (holds_adapter(folder) or (folder / MODEL_CONFIG).exists()):
-        raise InputError(f'start_from = "{name}" is not the folder of a run, a checkpoint or a PEFT adapter.')
-
-    adapter = as_adapter(folder)
-    if config.lora.enabled:
-        if adapter is None:
-            raise InputError(
-                f'start_from = "{name}" is a whole model. To put an adapter on it, set model = "{folder}".'
-            )
-        _check_lora_settings(name, adapter, config.lora)
-    elif adapter is not None:
-        raise InputError(f'start_from = "{name}" is an adapter. Merge it with `rl export --merge`, and name that.')
-    return str(folder)
-
-
-def _check_lora_settings(name: str, adapter: StoredAdapter, lora: Lora) -> None:
-    adapter_config = json.loads((adapter.folder / ADAPTER_CONFIG).read_bytes())
-    if any(adapter_config.get(key) for key in LORA_VARIANTS):
-        raise InputError(f'start_from = "{name}": only plain LoRA with one rank and one alpha is supported.')
-    alpha = adapter_config.get("lora_alpha")
-    if adapter.rank != lora.r or alpha != lora.alpha:
-        raise InputError(f'start_from = "{name}" needs lora.r = {adapter.rank} and lora.alpha = {alpha}.')
 
 
 def _copy_with_text_prefix(source: Path, target: Path) -> None:

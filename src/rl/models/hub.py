@@ -17,13 +17,20 @@ OTHER_FORMATS = ["*/*", "consolidated*"]  # many repositories hold the same weig
 
 def fetch_folder(name: str, with_weights: bool = True, with_code: bool = False) -> Path:
     """Returns the folder that `name` stands for, and downloads its files if it is a name on the Hub."""
+    if not with_weights:
+        return fetch_files(name, [])
+    return fetch_files(name, [*MODEL_FILES, "*.py"] if with_code else MODEL_FILES)
+
+
+def fetch_files(name: str, patterns: list[str]) -> Path:
+    """Is like `fetch_folder`, and downloads only the config and the files that match."""
     path = Path(name).expanduser()
     if path.is_dir():
         return path.resolve()
     if name.startswith((".", "/", "~")):
         raise InputError(f'model "{name}": there is no such folder.')
     try:
-        return _download(name, with_weights, with_code)
+        return _download(name, patterns)
     except (OSError, ValueError, EntryNotFoundError) as error:
         raise InputError(
             f'model "{name}" is no folder, and the Hugging Face Hub did not provide it. Check the name and the '
@@ -31,15 +38,14 @@ def fetch_folder(name: str, with_weights: bool = True, with_code: bool = False) 
         ) from None
 
 
-def _download(name: str, with_weights: bool, with_code: bool) -> Path:
+def _download(name: str, patterns: list[str]) -> Path:
     if not sys.stderr.isatty() or try_to_load_from_cache(name, MODEL_CONFIG):
         disable_progress_bars()
     try:
         folder = Path(hf_hub_download(name, MODEL_CONFIG)).parent
     except EntryNotFoundError:
         folder = Path(hf_hub_download(name, ADAPTER_CONFIG)).parent
-    if with_weights:
-        patterns = [*MODEL_FILES, "*.py"] if with_code else MODEL_FILES
+    if patterns:
         commit = folder.name  # so that the weights belong to the config
         snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns=OTHER_FORMATS)
     return folder

@@ -4,21 +4,29 @@ import hashlib
 import json
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from rl.models.hub import MODEL_CONFIG, fetch_folder, holds_adapter
+from rl.models.hub import MODEL_CONFIG, fetch_folder
 from rl.models.safetensors_header import METADATA, read_header
-from rl_core import model_families
 from rl_core.errors import InputError
-from rl_core.model_families import TextConfig
+from rl_core.model import families
+from rl_core.model.families import TextConfig
+from rl_core.model.setup import ModelSetup
 from rl_core.run.checkpoints import tensor_files
 
 TOKENIZER_FILES = ("tokenizer.*", "vocab.*", "tekken.json")
 FINGERPRINT_BYTES = 1024  # of each tensor
+
+
+class TowerShape(NamedTuple):
+    """Describes a vision tower, with the layers that join it to the text model."""
+
+    parameters: int = 0
+    numbers_per_token: int = 0  # that it holds at once, for each token that it makes
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,9 @@ class ModelInfo:
     idle_parameters: int = 0  # of the experts that a token does not go through
     recurrent_state_bytes: int = 0  # that each of Qwen3.5's recurrent layers keeps for one sequence
     context_length: int = 0  # 0 if its config states none
+    tower: TowerShape = field(default_factory=TowerShape)
+    quantized_as: str = ""  # "nf4" or another method, if its files are quantised
+    setup: ModelSetup = field(default_factory=ModelSetup)
 
     @property
     def active_parameters(self) -> int:
@@ -80,10 +91,6 @@ def billions_in_name(name: str) -> float:
 def describe_model(name: str, max_seq_len: int, to_train: bool = True) -> ModelInfo:
     """Describes a model from its config.json alone, so it downloads no weights."""
     folder = fetch_folder(name, with_weights=False)
-    if holds_adapter(folder):
-        raise InputError(f'model "{name}" is an adapter. Name its base model, and this as start_from.')
-    if (folder / "run.json").exists():
-        raise InputError(f'model "{name}" is a run. Name its base model, and this as start_from.')
     if not (folder / MODEL_CONFIG).exists():
         raise _incomplete_folder(name, folder)
     try:
@@ -95,8 +102,11 @@ def describe_model(name: str, max_seq_len: int, to_train: bool = True) -> ModelI
     except (ValueError, TypeError, AttributeError) as error:
         raise InputError(f'model "{name}": config.json in {folder} is damaged: {error}') from None
 
-    if to_train:
-        _check_trainable(name, model, config)
+    if to_train and model.quantized_as not in ("", "nf4"):
+        raise InputError(
+            f'model "{name}" is quantised with {model.quantized_as}. Of quantised models, only those in '
+            'bitsandbytes\' NF4 can be trained. Use the original model, if need be with quantization = "nf4".'
+        )
     _check_context_length(name, model.context_length, max_seq_len)
     if to_train:
         _check_position_encoding(name, text_config, max_seq_len)
@@ -117,7 +127,9 @@ def fetch_model(name: str, max_seq_len: int, to_train: bool = True, with_code: b
     if not any(list(folder.glob(pattern)) for pattern in TOKENIZER_FILES):
         raise InputError(f'model "{name}": {folder} has no tokenizer. Save it there: tokenizer.save_pretrained(...)')
     # A model that trains keeps the count that its plan was made with. One that is evaluated may be of any shape.
-    return replace(model, folder=folder, parameters=model.parameters if to_train else stored_parameters)
+    is_counted = to_train or model.quantized_as == "nf4"
+    parameters = model.parameters if is_counted else max(stored_parameters - model.tower.parameters, 0)
+    return replace(model, folder=folder, parameters=parameters)
 
 
 def fingerprint(folder: Path) -> str:
@@ -140,23 +152,13 @@ def _incomplete_folder(name: str, folder: Path) -> InputError:
     return InputError(f'model "{name}": {folder} must hold config.json and weights in .safetensors files.')
 
 
-def _check_trainable(name: str, model: ModelInfo, config: dict[str, Any]) -> None:
-    if model.experts > 1 and model.model_type not in model_families.TRAINABLE_MIXTURES:
-        raise InputError(
-            f'model "{name}" is a mixture of experts of type {model.model_type}. '
-            f"Only these types can be trained: {', '.join(model_families.TRAINABLE_MIXTURES)}."
-        )
-    if "quantization_config" in config:
-        raise InputError(f'model "{name}" is quantised. Use the unquantised model.')
-
-
 def _check_context_length(name: str, limit: int, max_seq_len: int) -> None:
     if limit and max_seq_len > limit:
         raise InputError(f'max_seq_len = {max_seq_len}, but "{name}" takes {limit} tokens. Set max_seq_len = {limit}.')
 
 
 def _check_position_encoding(name: str, text_config: TextConfig, max_seq_len: int) -> None:
-    threshold = model_families.longrope_threshold(text_config)
+    threshold = families.longrope_threshold(text_config)
     if threshold and max_seq_len > threshold:
         raise InputError(
             f'"{name}" encodes positions differently once any sequence of a pass exceeds {threshold} tokens, so '
@@ -177,7 +179,7 @@ def _read_shape(folder: Path, config: dict[str, Any], text_config: TextConfig) -
     key_value_heads = _size(text_config, "num_key_value_heads", default=heads)
     head_size = _size(text_config, "head_dim", default=hidden_size // heads)
     vocabulary = _size(text_config, "vocab_size", default=2**18)
-    experts = _size(text_config, *model_families.EXPERT_COUNT_KEYS, default=0)
+    experts = _size(text_config, *families.EXPERT_COUNT_KEYS, default=0)
     experts_per_token = _size(text_config, "num_experts_per_tok", default=0)
     tied = bool(text_config.get("tie_word_embeddings", config.get("tie_word_embeddings", True)))
     mlp = _read_mlp_shape(text_config, layers, hidden_size, experts)
@@ -202,16 +204,38 @@ def _read_shape(folder: Path, config: dict[str, Any], text_config: TextConfig) -
         head_size=head_size,
         intermediate_size=mlp.dense_size,
         vocabulary=vocabulary,
-        allows_prefix_tree=model_families.allows_prefix_tree(text_config),
+        allows_prefix_tree=families.allows_prefix_tree(text_config),
         experts=experts,
         routed_size=experts_per_token * mlp.expert_size,
         experts_per_token=experts_per_token,
         tied=tied,
         model_type=config["model_type"],
         idle_parameters=mlp.sparse_layers * (experts - experts_per_token) * expert,
-        recurrent_state_bytes=model_families.recurrent_state_bytes(text_config),
+        recurrent_state_bytes=families.recurrent_state_bytes(text_config),
         context_length=_size(text_config, "max_position_embeddings", "n_positions", default=0),
+        tower=_read_tower_shape(config["vision_config"], hidden_size) if config.get("vision_config") else TowerShape(),
+        quantized_as=_quantization_method(config.get("quantization_config") or {}),
     )
+
+
+def _quantization_method(settings: dict[str, Any]) -> str:
+    if settings.get("load_in_4bit") and settings.get("bnb_4bit_quant_type") == "nf4":
+        return "nf4"
+    return settings.get("quant_method", "an unknown method") if settings else ""
+
+
+def _read_tower_shape(config: dict[str, Any], text_hidden_size: int) -> TowerShape:
+    """Where config.json leaves a size out, it is taken from SigLIP, on which most towers build."""
+    layers = _size(config, "depth", "num_hidden_layers", default=12)
+    width = _size(config, "embed_dim", "hidden_size", default=1152)
+    mlp_size = _size(config, "intermediate_size", default=4 * width)
+    mlp_matrices = 3 if config.get("hidden_act") == "silu" else 2
+    patches_per_token = _size(config, "spatial_merge_size", default=4) ** 2
+    merged = patches_per_token * width
+    mergers = 1 + len(config.get("deepstack_visual_indexes") or ())
+    merger = merged * (text_hidden_size + (merged if "depth" in config else 0))  # Qwen's has two matrices
+    parameters = layers * width * (4 * width + mlp_matrices * mlp_size) + mergers * merger
+    return TowerShape(parameters, patches_per_token * (4 * width + 2 * mlp_size))
 
 
 def _read_mlp_shape(text_config: TextConfig, layers: int, hidden_size: int, experts: int) -> _MlpShape:
@@ -230,7 +254,8 @@ def _read_mlp_shape(text_config: TextConfig, layers: int, hidden_size: int, expe
 
     expert_size = _size(text_config, "moe_intermediate_size", default=intermediate_size)
     shared_experts = _size(text_config, "n_shared_experts", default=0)
-    all_dense_sizes = (layers - sparse_layers) * intermediate_size + sparse_layers * shared_experts * expert_size
+    shared_size = _size(text_config, "shared_expert_intermediate_size", default=shared_experts * expert_size)
+    all_dense_sizes = (layers - sparse_layers) * intermediate_size + sparse_layers * shared_size
     return _MlpShape(all_dense_sizes // layers, sparse_layers, expert_size)
 
 

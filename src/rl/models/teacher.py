@@ -7,7 +7,8 @@ from rl.models.bases import base_name, check_base
 from rl.models.find_weights import StoredAdapter, as_adapter, find_weights
 from rl.models.hub import fetch_folder, holds_adapter
 from rl.models.model_info import ModelInfo, describe_model, fetch_model
-from rl_core.config import Config
+from rl.models.setups import can_see_images, trained_setup, with_chat_template, with_setup
+from rl_core.config import Config, Lora
 from rl_core.errors import InputError
 
 
@@ -30,6 +31,7 @@ def describe_teacher(config: Config) -> TeacherModel | None:
     try:
         name, adapter = _model_and_adapter(config.teacher.model)
         info = describe_model(name, max_seq_len=1, to_train=False)
+        info = with_setup(info, _settings(config, name, info), trained_setup(adapter.folder if adapter else None))
     except InputError as error:
         raise InputError(f"teacher.model: {error}") from None
     # A judge reads all of a group's rollouts at once.
@@ -37,15 +39,25 @@ def describe_teacher(config: Config) -> TeacherModel | None:
     return TeacherModel(name, info, adapter, min(wanted, info.context_length or wanted))
 
 
-def fetch_teacher(teacher: TeacherModel, with_code: bool) -> TeacherModel:
+def fetch_teacher(teacher: TeacherModel, config: Config) -> TeacherModel:
     """Gets the teacher's files, and checks that an adapter belongs on them."""
     try:
-        info = fetch_model(teacher.name, teacher.max_seq_len, to_train=False, with_code=with_code)
+        info = fetch_model(teacher.name, teacher.max_seq_len, to_train=False, with_code=config.trust_remote_code)
+        trained = trained_setup(teacher.adapter.folder if teacher.adapter else None)
+        info = with_chat_template(
+            replace(info, setup=teacher.info.setup), _settings(config, teacher.name, info), trained
+        )
         if teacher.adapter:
             check_base(teacher.adapter, teacher.name, info.folder)
     except InputError as error:
         raise InputError(f"teacher.model: {error}") from None
     return replace(teacher, info=info)
+
+
+def _settings(config: Config, name: str, info: ModelInfo) -> Config:
+    """A teacher that can see images sees them as the policy does."""
+    settings = config.as_teacher(name, config.max_seq_len, Lora())
+    return settings if can_see_images(info) else settings.model_copy(update={"images": None})
 
 
 def _model_and_adapter(name: str) -> tuple[str, StoredAdapter | None]:

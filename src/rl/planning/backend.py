@@ -5,7 +5,7 @@ from typing import Literal
 from rl.planning.devices import Gpu
 from rl_core.config import Config
 from rl_core.errors import InputError
-from rl_core.model_families import NO_FLOAT16
+from rl_core.model.families import NO_FLOAT16
 from rl_core.sizes import Dtype
 
 Backend = Literal["vllm", "embedded", "attached"]  # an attached server is one that the user started
@@ -29,7 +29,7 @@ def choose_backend(config: Config, gpus: list[Gpu], dtype: Dtype) -> Backend:
     inference = config.inference
     if inference.url:
         return "attached"
-    asked_for_vllm = inference.backend == "vllm" or inference.python or inference.args
+    asked_for_vllm = inference.backend == "vllm" or inference.version or inference.python or inference.args
     if asked_for_vllm:
         if gpus and not _vllm_runs_on(gpus, dtype):
             raise InputError(

@@ -1,6 +1,8 @@
 """Shares out each device's memory between the processes that run on it, and says so if there is too little."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from rl.planning.memory import GIB, MemoryModel
 from rl.planning.sizing import USABLE_SHARE, size_inference, size_trainer
@@ -26,6 +28,7 @@ class MemoryFit:
     trainer: MemoryParts  # of each process. It is empty if the machine has none
     inference: MemoryParts
     shortage: str  # why it does not fit, or empty if it does
+    idle: dict[str, int] = field(default_factory=dict)  # if they take turns, what each keeps during the other's
 
 
 def fit_memory(
@@ -56,6 +59,26 @@ def fit_memory(
     inference_bytes = sum(inference.values())
 
     return MemoryFit(sizes, trainer, inference, _shortage(memory, pools, trainer_bytes, inference_bytes))
+
+
+def fit_taking_turns(memory: MemoryModel, pool: MemoryPool, backend: str) -> MemoryFit:
+    """Sizes one rank and one replica, each of which has all of the pool but for what the other keeps while it waits."""
+    idle = memory.idle_bytes(backend, memory.trainer(Sizes(), ranks=1), memory.inference(backend, Sizes()))
+    sizes = size_trainer(memory, 1, pool.free_bytes - idle["inference"])
+    sizes = size_inference(memory, backend, sizes, int(pool.free_bytes * USABLE_SHARE) - idle["trainer"])
+    trainer = memory.trainer(sizes, ranks=1)
+    inference = memory.inference(backend, sizes)
+
+    shortage = ""
+    turns = [("the trainer", trainer, idle["inference"]), ("inference", inference, idle["trainer"])]
+    for service, parts, kept in turns:
+        if sum(parts.values()) + kept > pool.free_bytes:
+            shortage = (
+                f"{pool.name} has {pool.free_bytes / GIB:.1f} GiB free, but even if the services take turns, {service} "
+                f"needs about {sum(parts.values()) / GIB:.1f}, of which {parts['weights'] / GIB:.1f} are weights, "
+                f"and the other keeps {kept / GIB:.1f}. {_remedies(memory, pool)}"
+            )
+    return MemoryFit(replace(sizes, takes_turns=True), trainer, inference, shortage, idle)
 
 
 def least_trainer_bytes(memory: MemoryModel, ranks: int) -> int:
@@ -100,7 +123,7 @@ def _remedies(memory: MemoryModel, pool: MemoryPool) -> str:
     settings = "max_seq_len and trainer.micro_batch_tokens" if trainer.micro_batch_tokens else "max_seq_len"
     if not memory.on_gpu:
         last_resort = "close other programs"
-    elif pool.trainer_processes and not trainer.cpu_offload:
+    elif pool.trainer_processes and not (trainer.cpu_offload or memory.model.setup.nf4):
         last_resort = "choose other GPUs with CUDA_VISIBLE_DEVICES or set trainer.cpu_offload"
     else:
         last_resort = "choose other GPUs with CUDA_VISIBLE_DEVICES"

@@ -4,6 +4,7 @@ from itertools import product
 from typing import Literal, NamedTuple
 
 from rl.models.model_info import ModelInfo
+from rl.planning.backend import choose_backend
 from rl_core.config import Config
 from rl_core.errors import InputError
 
@@ -36,9 +37,26 @@ def trainer_machines(config: Config) -> int:
     return trainers
 
 
+def obstacle_to_turns(config: Config, on_gpu: bool) -> str:
+    """Returns what the services would need in order to take turns on one device, or "" if they can."""
+    inference = config.inference
+    if not config.lora.enabled:
+        return "LoRA"
+    if (
+        max(config.trainer.ranks or 1, config.trainer.copies, inference.replicas or 1, inference.tensor_parallel or 1)
+        > 1
+    ):
+        return "one rank and one replica, on one GPU"
+    if config.trainer.cpu_offload:
+        return "a trainer without cpu_offload"
+    if not on_gpu and choose_backend(config, [], "float32") == "vllm":
+        return "a GPU or the embedded engine, since vLLM cannot sleep on a CPU"
+    return ""
+
+
 def tensor_parallel_sizes(model: ModelInfo, backend: str) -> list[int]:
     """Returns the numbers of GPUs among which a replica can share out the model's attention heads evenly."""
-    if backend != "vllm":
+    if backend != "vllm" or model.setup.nf4:
         return [1]
     sizes = []
     for size in (1, 2, 4, 8, 16, 32, 64):
@@ -92,6 +110,8 @@ def _replica_choices(config: Config, gpus: int, model: ModelInfo, backend: str) 
     stated = config.inference
     sizes = tensor_parallel_sizes(model, backend)
     if stated.tensor_parallel is not None:
+        if stated.tensor_parallel > 1 and model.setup.nf4:
+            raise InputError("a model in 4 bits cannot be spread over several GPUs. Remove inference.tensor_parallel.")
         if stated.tensor_parallel not in sizes:
             raise InputError(
                 f"inference.tensor_parallel = {stated.tensor_parallel} does not divide this model's {model.heads} "

@@ -6,16 +6,17 @@ from functools import cached_property
 from typing import Self
 
 from rl.models.model_info import ModelInfo
-from rl.planning.tuning import FP32_BYTES, MemoryParts, TuningCosts, tuning_costs
+from rl.planning.tuning import FP32_BYTES, MemoryParts, TuningCosts, tuning_costs, weight_bytes
 from rl_core.config import Config
-from rl_core.model_families import NO_QUERY_NORM
-from rl_core.sizes import CHUNK_LOGITS, GRAPHS_KEPT, PREFILL_TOKENS, Dtype, Sizes
+from rl_core.model.families import NO_QUERY_NORM, VISION_FAMILIES
+from rl_core.sizes import CHUNK_LOGITS, GRAPHS_KEPT, IMAGE_CACHE_BYTES, PREFILL_TOKENS, Dtype, Sizes
 
 MIB = 2**20
 GIB = 2**30
 # Libraries take this much, with their context and workspaces on a GPU. The CPU's figures are measured, the GPU's not.
 RUNTIME = {"cpu": 800 * MIB, "cuda": 1 * GIB}
 VLLM_RUNTIME = 3 * GIB  # with its graphs and activations
+VLLM_ASLEEP = 1536 * MIB  # its context and its graphs. That is an estimate too
 VLLM_PASS_TOKENS = 8192  # by default, on the largest GPUs
 GAPS = {"cpu": 1.3, "cuda": 1.0}  # activations of many sizes leave gaps in the heap, and so take this many times more
 LOGIT_BYTES = 16  # for each logit of a chunk: it and its derivatives, in fp32 and in 16 bits
@@ -58,16 +59,18 @@ class MemoryModel:
         return {
             "runtime": RUNTIME[self.device],
             **self.tuning.trainer_parts(sizes, ranks, activations),
+            **self._tower_parts(),
             "activations": activations,
             "logits": LOGIT_BYTES * min(CHUNK_LOGITS[self.device], tokens * model.vocabulary),
         }
 
     def inference(self, backend: str, sizes: Sizes, tensor_parallel: int = 1) -> MemoryParts:
         """Returns the needs of one replica on each of its devices."""
-        weights = self.model.parameters * self.dtype_bytes // tensor_parallel
+        weights = weight_bytes(self.model, self.dtype_bytes) // tensor_parallel
         parts = {
             "runtime": VLLM_RUNTIME if backend == "vllm" else RUNTIME[self.device],
             "weights": weights,
+            **self._tower_parts(),
             "cache": sizes.cache_bytes,
             **self.tuning.inference_parts(backend, weights),
         }
@@ -80,6 +83,19 @@ class MemoryModel:
         elif self.scored_tokens:  # vLLM holds the logits and the logprobs of all positions in a pass
             parts["logits"] = 2 * min(self.scored_tokens, VLLM_PASS_TOKENS) * self.model.vocabulary * FP32_BYTES
         return parts
+
+    def idle_bytes(self, backend: str, trainer: MemoryParts, inference: MemoryParts) -> dict[str, int]:
+        """Returns what each service keeps on the device during the other's turn."""
+        asleep = VLLM_ASLEEP if backend == "vllm" else inference["runtime"] + inference["adapter"]
+        return {"trainer": trainer["runtime"] + trainer["adapter"], "inference": asleep}
+
+    def _tower_parts(self) -> MemoryParts:
+        """An image may fill all of max_seq_len. Its features are kept in host memory."""
+        model = self.model
+        if not (model.setup.sees_images or model.model_type in VISION_FAMILIES):
+            return {}
+        numbers = model.tower.parameters + self.config.max_seq_len * model.tower.numbers_per_token
+        return {"vision": numbers * self.dtype_bytes + (0 if self.on_gpu else IMAGE_CACHE_BYTES)}
 
     def kv_cache_bytes(self, tokens: int, tensor_parallel: int = 1) -> int:
         """Returns what the tokens take on each of a replica's devices. Each device holds at least one head."""

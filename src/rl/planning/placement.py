@@ -1,16 +1,18 @@
 """Decides which service runs on which device, and with how much memory and how many threads."""
 
+import dataclasses
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from rl.models.model_info import ModelInfo
+from rl.models.setups import why_not_nf4
 from rl.planning.advice import advise_on_gpus
 from rl.planning.backend import Backend, choose_backend, choose_dtype
 from rl.planning.devices import Gpu, Machine
-from rl.planning.fit import MemoryPool, fit_memory
-from rl.planning.layouts import GpuSplit, Role, gpu_splits, trainer_machines
-from rl.planning.memory import MemoryModel
+from rl.planning.fit import MemoryPool, fit_memory, fit_taking_turns
+from rl.planning.layouts import GpuSplit, Role, gpu_splits, obstacle_to_turns, trainer_machines
+from rl.planning.memory import GIB, MemoryModel
 from rl.planning.tuning import MemoryParts
 from rl_core.config import Config
 from rl_core.errors import InputError
@@ -43,6 +45,9 @@ class Placement:
     cached_rollouts: int = 0  # of max_seq_len, on each replica
     eager: bool = False  # whether vLLM runs without compilation and CUDA graphs
     teacher: "Placement | None" = None  # of the teacher's server, which is placed as inference alone would be
+    idle_needs: dict[str, int] = field(default_factory=dict)  # what each keeps while it waits, if they take turns
+    free_host_bytes: int = 0
+    nf4: bool = False
 
     @property
     def tensor_parallel(self) -> int:
@@ -63,8 +68,18 @@ class Placement:
         return any(gpu in self.trainer_gpus for gpu in self.inference_gpus)
 
     @property
+    def host_bytes(self) -> int:
+        """If the services take turns on a GPU, each keeps a copy of its weights in host memory."""
+        if not (self.sizes.takes_turns and self.trainer_gpus):
+            return 0
+        return sum(parts["weights"] for parts in self.needs.values())
+
+    @property
     def caution(self) -> str:
-        """A warning about a placement that fits but is slow, or an empty string."""
+        """A warning about a placement that fits the devices but is slow or at risk, or an empty string."""
+        if not self.shortage and self.host_bytes > self.free_host_bytes:
+            free = f"this machine has {self.free_host_bytes / GIB:.0f} free"
+            return f"taking turns needs {self.host_bytes / GIB:.0f} GiB of host memory, and {free}."
         vllm_on_gpus = self.starts_vllm and self.inference_gpus
         if self.shortage or not vllm_on_gpus or self.cached_rollouts >= CRAMPED_CACHE:
             return ""
@@ -80,9 +95,11 @@ class Placement:
             clauses.append(f"inference: {self._describe_inference()}")
         if self.sizes.shared_cores:
             clauses.append("either borrows the other's while it is idle")
+        if self.sizes.takes_turns:
+            clauses.append("they take turns, and no rollout is stale")
         if self.teacher:
             clauses.append(f"teacher: {self.teacher._describe_inference()}")
-        clauses.append(self.dtype)
+        clauses.append(f"{self.dtype} on a base in 4 bits" if self.nf4 else self.dtype)
         return "; ".join(clauses)
 
     def _describe_inference(self) -> str:
@@ -122,8 +139,12 @@ def place(config: Config, machine: Machine, model: ModelInfo, role: Role = "both
     gpus = usable_gpus(config, machine, billions_to_train)
     if role == "both" and (config.is_sft or config.inference.url):
         role = "trainer"
+    must_take_turns = bool(config.inference.take_turns) and role == "both"
+    if must_take_turns and (obstacle := obstacle_to_turns(config, on_gpu=bool(gpus))):
+        raise InputError(f"inference.take_turns needs {obstacle}.")
     if not gpus:
-        return _with_memory(_on_cpus(config, machine, role), config, machine, model)
+        on_cpus = _on_cpus(config.synchronous() if must_take_turns else config, machine, role)
+        return _with_memory(on_cpus, config, machine, model, must_take_turns)
 
     placement = _best_on_gpus(config, machine, model, role)
     if placement is None:
@@ -151,10 +172,19 @@ def usable_gpus(config: Config, machine: Machine, billions: float) -> list[Gpu]:
 def _best_on_gpus(config: Config, machine: Machine, model: ModelInfo, role: Role) -> Placement | None:
     """Returns the best placement that fits well, or else the best that fits at all, or else the best that does not.
 
+    The services take turns only if they cannot both stay resident.
     It returns None if the config's settings allow no split of the GPUs.
     """
     dtype = choose_dtype(config, machine.gpus, model.model_type)
     backend = choose_backend(config, machine.gpus, dtype)
+    may_take_turns = role == "both" and not obstacle_to_turns(config, on_gpu=True)
+
+    def taking_turns() -> Placement:
+        one_gpu = dataclasses.replace(machine, gpus=machine.gpus[:1])
+        return _with_memory(_on_gpus(GpuSplit(1, 1, 1), one_gpu, backend, dtype), config, one_gpu, model, True)
+
+    if may_take_turns and config.inference.take_turns:
+        return taking_turns()
     tried = []
     for split in gpu_splits(config, len(machine.gpus), model, backend, role):
         placement = _with_memory(_on_gpus(split, machine, backend, dtype), config, machine, model)
@@ -164,6 +194,8 @@ def _best_on_gpus(config: Config, machine: Machine, model: ModelInfo, role: Role
     fitting = [placement for placement in tried if not placement.shortage]
     if fitting:
         return fitting[0]
+    if tried and may_take_turns and config.inference.take_turns is None and len(machine.gpus) == 1:
+        return taking_turns()
     return tried[0] if tried else None
 
 
@@ -236,21 +268,29 @@ def _threads_each(cores: int, processes: int) -> int:
     return max(1, cores // max(processes, 1))
 
 
-def _with_memory(placement: Placement, config: Config, machine: Machine, model: ModelInfo) -> Placement:
+def _with_memory(
+    placement: Placement, config: Config, machine: Machine, model: ModelInfo, takes_turns: bool = False
+) -> Placement:
     """Fills in the placement's sizes, its needs and any shortage, and returns it."""
     on_gpu = bool(placement.inference_gpus or placement.trainer_gpus)
-    memory = MemoryModel.of(config, model, on_gpu, placement.dtype)
+    memory = MemoryModel.of(config.synchronous() if takes_turns else config, model, on_gpu, placement.dtype)
     if on_gpu:
         pools = _gpu_pools(placement)
     else:
         pools = [MemoryPool("This machine", machine.free_bytes, placement.ranks, placement.replicas)]
     ranks_per_copy = placement.ranks * trainer_machines(config) // config.trainer.copies
-    fit = fit_memory(memory, pools, placement.backend, ranks_per_copy, placement.tensor_parallel)
+    if takes_turns:
+        fit = fit_taking_turns(memory, pools[0], placement.backend)
+    else:
+        fit = fit_memory(memory, pools, placement.backend, ranks_per_copy, placement.tensor_parallel)
 
     rollout_bytes = memory.kv_cache_bytes(config.max_seq_len, placement.tensor_parallel)
     placement.sizes = replace(fit.sizes, shared_cores=placement.sizes.shared_cores)
     placement.cached_rollouts = fit.sizes.cache_bytes // max(rollout_bytes, 1)
     placement.needs = {"trainer": fit.trainer, "inference": fit.inference}
+    placement.idle_needs = fit.idle
+    placement.free_host_bytes = machine.free_bytes
+    placement.nf4 = model.setup.nf4
     placement.shortage = fit.shortage
     return placement
 
@@ -265,7 +305,7 @@ def _gpu_pools(placement: Placement) -> list[MemoryPool]:
 
 
 def _add_advice(placement: Placement, config: Config, machine: Machine, model: ModelInfo, role: Role) -> None:
-    """Adds to a placement that does not fit how many GPUs would do."""
+    """Adds to a placement that does not fit how many GPUs would do, and whether 4 bits would."""
 
     def fits(other_config: Config, other_machine: Machine) -> bool:
         best = _best_on_gpus(other_config, other_machine, model, role)
@@ -279,6 +319,12 @@ def _add_advice(placement: Placement, config: Config, machine: Machine, model: M
         details = f"Or lower max_seq_len, use a smaller model{offload}."
     placement.gpus_needed = advice.gpus_needed
     placement.shortage = f"{advice.text} {details}"
+
+    if not (model.setup.nf4 or model.quantized_as or why_not_nf4(model, config, model.setup.sees_images)):
+        in_4_bits = dataclasses.replace(model, setup=replace(model.setup, nf4=True))
+        best = None if config.inference.tensor_parallel else _best_on_gpus(config, machine, in_4_bits, role)
+        if best and not best.shortage:
+            placement.shortage += ' It does fit with quantization = "nf4", which rounds the base model to 4 bits.'
 
 
 def _stated_split(config: Config) -> str:

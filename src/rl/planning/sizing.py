@@ -61,7 +61,7 @@ def _sharding_choices(memory: MemoryModel, ranks: int) -> list[bool]:
     trainer = memory.config.trainer
     if memory.tuning.always_shards or trainer.cpu_offload or trainer.copies > 1:
         return [True]
-    if ranks > 1:
+    if ranks > 1 and not memory.model.setup.nf4:
         return [False, True]
     return [False]
 

@@ -37,6 +37,8 @@ FLOPS_PER_PARAMETER = 2  # for each token of a forward pass
 REPLY_SHARE = 0.4  # of max_tokens, on average
 PROMPT_TOKENS = 150
 MAX_TOKENS_PER_SECOND = 18_000  # that one replica's HTTP server can return
+# For each byte of weights: vLLM's sleep and wake take 12.8 s for Qwen3-8B, by its makers, and the trainer copies once.
+HANDOVER_SECONDS_PER_BYTE = 12.8 / 16.4e9 + 1 / 10e9
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class StepTime:
     most_seconds: float  # if every group gets its extra rollouts
     reply_tokens: int  # that it assumes
     device: str  # whose rates it takes
+    handover_seconds: float = 0.0  # of `seconds`, if the services take turns
 
 
 def estimate(config: Config, model: ModelInfo, training: Placement, serving: Placement) -> StepTime:
@@ -62,7 +65,10 @@ def estimate(config: Config, model: ModelInfo, training: Placement, serving: Pla
 
     device = f"NVIDIA's {_nearest_known_gpu(training.trainer_gpus[0])}" if training.trainer_gpus else "a typical CPU"
     most_seconds = seconds * (1 + config.extra_rollouts / config.rollouts_per_example)
-    return StepTime(seconds, most_seconds, reply_tokens, device)
+    handover = 0.0
+    if training.sizes.takes_turns and training.trainer_gpus:
+        handover = training.needs["inference"]["weights"] * HANDOVER_SECONDS_PER_BYTE
+    return StepTime(seconds + handover, most_seconds + handover, reply_tokens, device, handover)
 
 
 def _training_seconds(

@@ -9,6 +9,7 @@ from rl_core.config import Config
 from rl_core.sizes import Sizes
 
 FP32_BYTES = 4
+NF4_BYTES = 0.5 + FP32_BYTES / 64  # with a scale for every 64 weights, as vLLM keeps them. The trainer needs 8% less
 ADAM_MOMENTS = 2
 LINEAR_LAYERS_PER_BLOCK = 7  # four in attention, and three in the MLP
 
@@ -32,8 +33,8 @@ class TuningCosts(ABC):
         """Returns one rank's bytes for the weights, the gradient and the optimizer's state."""
 
     @abstractmethod
-    def inference_parts(self, backend: str, weight_bytes: int) -> MemoryParts:
-        """Returns the bytes that a server needs to take new versions, on a device with `weight_bytes` of the model."""
+    def inference_parts(self, backend: str, held_bytes: int) -> MemoryParts:
+        """Returns the bytes that a server needs to take new versions, on a device with `held_bytes` of the model."""
 
     @property
     @abstractmethod
@@ -65,7 +66,7 @@ class LoraCosts(TuningCosts):
         if sizes.shard_base:
             weights = self._shard_parameters(ranks) * self._dtype_bytes + self._gathered_bytes
         else:
-            weights = self._model.parameters * self._dtype_bytes
+            weights = weight_bytes(self._model, self._dtype_bytes)
 
         parameters = self._adapter_parameters(self._config.lora.r)
         sharded_weights_and_state = (
@@ -76,7 +77,7 @@ class LoraCosts(TuningCosts):
         adapter = sharded_weights_and_state + gathered_weights_and_gradient + copy_to_compute_with
         return {"weights": weights, "adapter": adapter}
 
-    def inference_parts(self, backend: str, weight_bytes: int) -> MemoryParts:
+    def inference_parts(self, backend: str, held_bytes: int) -> MemoryParts:
         rank = lora_slot_rank(self._config) if backend == "vllm" else self._config.lora.r
         return {"adapter": lora_slots(self._config) * self._adapter_parameters(rank) * self._dtype_bytes}
 
@@ -120,8 +121,8 @@ class FullFinetuneCosts(TuningCosts):
             parts["reference"] = (shard + embeddings) * self._dtype_bytes
         return parts
 
-    def inference_parts(self, backend: str, weight_bytes: int) -> MemoryParts:
-        return {"reloading": weight_bytes // self._model.layers}  # one block of the next version
+    def inference_parts(self, backend: str, held_bytes: int) -> MemoryParts:
+        return {"reloading": held_bytes // self._model.layers}  # one block of the next version
 
     @property
     def saved_norm_bytes(self) -> int:
@@ -135,6 +136,14 @@ class FullFinetuneCosts(TuningCosts):
     def _needs_reference_model(self) -> bool:
         algorithms = self._config.algorithms
         return any(choice.loss.kl_weight or choice.mentions("ref_logprobs") is not False for choice in algorithms)
+
+
+def weight_bytes(model: ModelInfo, dtype_bytes: int) -> int:
+    """Returns the size of the text model. In NF4, the embeddings and one matrix at a time are not packed."""
+    if not model.setup.nf4:
+        return model.parameters * dtype_bytes
+    unpacked = model.embedding_parameters + model.hidden_size * model.intermediate_size
+    return int(model.layers * model.block_parameters * NF4_BYTES) + unpacked * dtype_bytes
 
 
 def optimizer_bytes(config: Config, parameters: int, ranks: int, embeddings: int = 0) -> int:

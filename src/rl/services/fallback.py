@@ -28,10 +28,15 @@ class Fallback:
 
 def fallbacks(config: Config, launch: Launch, placement: Placement, model: ModelInfo) -> list[Fallback]:
     """Returns the fallbacks in the order in which they are tried."""
-    asked_for = config.inference.backend == "vllm" or config.inference.args
+    asked_for = config.inference.backend == "vllm" or config.inference.version or config.inference.args
     if placement.backend != "vllm" or asked_for or placement.replicas != 1 or placement.tensor_parallel > 1:
         return []
-    memory = MemoryModel.of(config, model, bool(placement.inference_gpus), placement.dtype)
+    memory = MemoryModel.of(
+        config.synchronous() if launch.sizes.takes_turns else config,
+        model,
+        bool(placement.inference_gpus),
+        placement.dtype,
+    )
 
     def fallback(name: str, cost: str, changed: Placement) -> Fallback:
         service = services(config, replace(launch, sizes=changed.sizes), changed, model)["inference"]

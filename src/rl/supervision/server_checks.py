@@ -16,10 +16,13 @@ ACTIVITY_SECONDS = 2
 
 
 def is_stuck(address: str) -> bool:
-    """vLLM's /health stays green while its engine hangs, so the server is asked for a token."""
+    """vLLM's /health stays green while its engine hangs, so the server is asked for a token, unless it sleeps."""
 
     async def sample_a_token() -> None:
         async with asyncio.timeout(TOKEN_SECONDS), InferenceClient(address) as client:
+            with suppress(InferenceError):  # vLLM has this route only if it may sleep
+                if await client.is_sleeping():
+                    return
             base_model = (await client.models())[0]["id"]
             await client.sample(Weights(base_model, 0), [1], Sampling(max_tokens=1), 0)
 

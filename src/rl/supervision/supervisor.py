@@ -3,16 +3,18 @@
 The monitor finds a failure, `decision.py` says what follows, and the supervisor does it.
 A new inference server gets its weights back from the orchestrator, so no step is lost.
 The trainer and the orchestrator share a checkpoint, so when either fails, both go back to it.
+If the services take turns, a new server needs the whole device, so the others save and start again with it.
 """
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from rl.console import RunConsole
-from rl.services.commands import is_server, title
+from rl.services.commands import is_replica, is_server, title
 from rl.services.fallback import Fallback
 from rl.services.service import Service
 from rl.supervision.clock import Clock
@@ -90,11 +92,13 @@ class Supervisor:
         match decision.action:
             case Action.RESTART_REPLICA:
                 self.console.note_restart(f"{failure.text}\n{failure.follow_up}".strip())
-                self._stop(name)
-                self.console.say(f"restarting the {title(name)}. No step is lost.", "yellow")
-                self._start(name)
+                with self._device_left_to(name):
+                    self._stop(name)
+                    self.console.say(f"restarting the {title(name)}. No step is lost.", "yellow")
+                    self._start(name)
             case Action.FALL_BACK:
-                self._fall_back(failure)
+                with self._device_left_to(name):
+                    self._fall_back(failure)
             case Action.DROP_REPLICA:
                 self.console.note_restart(f"{failure.text}\nThe run goes on without it.")
                 self._stop(name)
@@ -107,6 +111,18 @@ class Supervisor:
                 if is_server(name):  # the trainer and the orchestrator still work
                     self._save_after_failure()
                 raise failure.error_type(f"{failure.text}\n{decision.reason}".strip(), failure.follow_up)
+
+    @contextmanager
+    def _device_left_to(self, server: str) -> Iterator[None]:
+        if not (self.launch.sizes.takes_turns and is_replica(server)):
+            yield
+            return
+        self._save_after_failure()
+        self._stop("trainer")
+        self._stop("orchestrator")
+        yield
+        if not self._has_result():  # the save may have been of the last step
+            self._roll_back()
 
     def _situation(self) -> Situation:
         return Situation(

@@ -7,6 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from rl.jobs import home
+from rl_core.home import make_folder
 
 HEADERS = {
     # Bokeh sets styles. Nothing else may be inline, and nothing comes from elsewhere.
@@ -22,7 +23,7 @@ LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
 
 def token() -> str:
     """Returns the user's token. It lasts until its file is deleted, so that a browser needs to be given it once."""
-    path = home.make_folder() / "ui-token"
+    path = make_folder() / "ui-token"
     if not path.exists():
         home.write_private(path, secrets.token_urlsafe(32))
     return path.read_text().strip()

@@ -13,6 +13,9 @@ from tokenizers.decoders import DecodeStream
 
 from rl.jobs.status import job_of
 from rl_core import files
+from rl_core.errors import InputError
+from rl_core.images.decoding import data_url
+from rl_core.images.store import ImageStore, referenced_key
 from rl_core.run.folder import RunFolder
 
 PREVIEW_CHARACTERS = 160
@@ -35,6 +38,14 @@ def group(folder: RunFolder, step: int, number: int) -> list[Row]:
             turn["tokens"] = _token_texts(turn.pop("sampled_ids"), tokenizer)
             del turn["prompt_ids"]
     return rollouts
+
+
+def image(folder: RunFolder, reference: str) -> str:
+    """Returns the data URL of an image that a message of the run refers to."""
+    key = referenced_key(reference)
+    if not key:
+        raise InputError("the run has stored no such image.")
+    return data_url(ImageStore(folder.images).read(key))
 
 
 def history(folder: RunFolder, env: str, example: int) -> list[Row]:
@@ -79,6 +90,8 @@ def _summarise_group(step: int, rollouts: list[Row]) -> Row:
 
 def _preview_of_last(messages: list[Row]) -> str:
     content = messages[-1].get("content") if messages else None
+    if isinstance(content, list):
+        content = " ".join(str(part.get("text") or "[image]") for part in content)
     return str(content or "")[:PREVIEW_CHARACTERS]
 
 

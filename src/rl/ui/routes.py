@@ -66,6 +66,10 @@ def group(id: str, step: int, number: int) -> Any:
     return rollouts.group(folder_of(id), step, number)
 
 
+def image(id: str, reference: str) -> Any:
+    return rollouts.image(folder_of(id), reference)
+
+
 def history(id: str, env: str, example: int) -> Any:
     return rollouts.history(folder_of(id), env, example)
 
@@ -132,6 +136,6 @@ def secret(name: str, value: str | None = None) -> Any:
 
 
 ROUTES: dict[str, list[Callable[..., Any]]] = {
-    "GET": [runs, run, curves, log, groups, group, history, choices, preview, secrets],
+    "GET": [runs, run, curves, log, groups, group, image, history, choices, preview, secrets],
     "POST": [stop, resume, check, smoke, launch, secret],
 }

@@ -10,8 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from rl.jobs import home
 from rl_core.errors import InputError
+from rl_core.home import make_folder
 from rl_envs._data import splits, tables
 from rl_envs._data.answers import accepted_answers, is_an_object
 from rl_envs._data.columns import Columns
@@ -33,7 +33,7 @@ async def store(kind: str, name: str, chunks: AsyncIterator[bytes]) -> dict[str,
     file_name = safe_stem + suffix
 
     digest = hashlib.sha256(safe_stem.encode())
-    with TemporaryDirectory(dir=home.make_folder("uploads")) as scratch:
+    with TemporaryDirectory(dir=make_folder("uploads")) as scratch:
         received = Path(scratch, file_name)
         with received.open("wb") as file:
             async for chunk in chunks:
@@ -43,13 +43,13 @@ async def store(kind: str, name: str, chunks: AsyncIterator[bytes]) -> dict[str,
             with explaining_faults(received), tables.open_text(received):
                 pass  # opening it shows whether it is text
         folder_name = digest.hexdigest()[:24]
-        shutil.move(received, home.make_folder(f"uploads/{folder_name}") / file_name)
+        shutil.move(received, make_folder(f"uploads/{folder_name}") / file_name)
     return {"id": f"{folder_name}/{file_name}", "name": file_name}
 
 
 def path_of(upload: str) -> Path:
     """Returns the file of an id that `store` gave out. Any other id is refused, so none can name another file."""
-    path = home.home() / "uploads" / upload
+    path = make_folder("uploads") / upload
     if not (re.fullmatch(r"[0-9a-f]{24}/[^/]+", upload) and path.is_file()):
         raise InputError(f"{Path(upload).name or 'The file'} is no longer here. Upload it again.")
     return path

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rl_core.config.section import Count, Section, Text, Texts, conflict
+from rl_core.config.section import Count, Section, Text, Texts, Version, conflict
 
 SLURM_TIME = r"^(\d+-)?\d+(:\d+){0,2}$"  # MINUTES, HOURS:MM:SS or DAYS-HH:MM:SS
 
@@ -32,7 +32,7 @@ class Inference(Section):
 
     backend: Literal["auto", "vllm", "embedded"] = "auto"
     """The inference engine: "vllm", "embedded" or "auto".
-    "auto" is vLLM on CUDA in 16 bits, or if `python` or `args` is set, and otherwise the embedded engine."""
+    "auto" is vLLM on CUDA in 16 bits, or if `version`, `python` or `args` is set, and otherwise the embedded engine."""
     replicas: int | None = Field(None, ge=1, le=64)
     """The number of servers on each machine (data parallelism), each with all weights. Unset: as `rl plan` shows."""
     tensor_parallel: Count | None = None
@@ -40,6 +40,11 @@ class Inference(Section):
     machines: int = Field(0, ge=0, le=1024)
     """The number of machines (nodes) for inference alone.
     0: it shares one with the trainer, or has one to itself if trainer.machines is set."""
+    take_turns: bool | None = None
+    """Have inference sleep while the trainer steps, and the trainer leave the GPU while inference samples.
+    It needs LoRA, one rank and one replica. Unset: only if both do not fit at once."""
+    version: Version | None = None
+    """The version of vLLM, such as "0.36.0", which uv installs apart and caches. Unset: the one beside Tercet."""
     python: Text | None = None
     """The Python interpreter that has vLLM. Unset: the one that runs Tercet."""
     args: Texts = []
@@ -49,9 +54,16 @@ class Inference(Section):
 
     @model_validator(mode="after")
     def _check_url_starts_no_server(self) -> Self:
-        for key in ("replicas", "machines"):
+        for key in ("replicas", "machines", "take_turns"):
             if getattr(self, key) and self.url:
                 raise conflict(f"inference.{key} is for starting servers, but inference.url starts none", key, "url")
+        return self
+
+    @model_validator(mode="after")
+    def _check_one_vllm(self) -> Self:
+        if self.version and self.python:
+            message = "inference.version has an interpreter made, and inference.python names one. Keep one"
+            raise conflict(message, "version", "python")
         return self
 
     @model_validator(mode="after")
@@ -64,7 +76,7 @@ class Inference(Section):
             reason = 'inference.backend is "embedded"'
         else:
             return self
-        for key in ("python", "args", "tensor_parallel"):
+        for key in ("version", "python", "args", "tensor_parallel"):
             if getattr(self, key):
                 message = f"inference.{key} is for starting vLLM, but {reason}. Remove one of them"
                 raise conflict(message, key, other_key)

@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from rl_core import secrets
-from rl_core.config.section import Count, CountOrAll, Section, Share, Text, Texts, conflict
+from rl_core.config.section import Count, CountOrAll, Section, Share, Text, Texts, Version, conflict
 
 MIN_TEMPERATURE = 0.01  # vLLM would raise a smaller one to this, and the trainer would not know
 
@@ -46,6 +46,17 @@ class Sampling(Section):
         return self.top_k > 0 or self.top_p < 1
 
 
+class Images(Section):
+    """The [images] table says whether the model sees images, and how they are prepared for it."""
+
+    enabled: bool = True
+    """Load the vision tower, so that prompts may hold images. The presence of [images] turns that on.
+    Without the table it is on for SmolVLM and Qwen-VL, and off for Qwen3.5, which is mostly used on text."""
+    processor: dict[str, Any] = {}
+    """Settings of the model's image processor, which decide how many tokens an image takes.
+    Examples: { do_image_splitting = false } for SmolVLM, and { max_pixels = 262144 } for Qwen."""
+
+
 class Env(Section):
     """An [[env]] table names one verifiers environment, and says how to run it."""
 
@@ -61,6 +72,10 @@ class Env(Section):
     """Refuse to run unless the installed package has this version."""
     python: Text | None = None
     """Another interpreter to run the environment, such as VENV/bin/python. It needs verifiers, not Tercet or torch."""
+    verifiers: Version | None = None
+    """Run the environment under this version of verifiers, such as "0.4.0", which uv installs apart and caches."""
+    requirements: Texts = []
+    """What uv installs beside that verifiers, such as the environment's own package."""
     timeout: float = Field(600, gt=0)
     """A rollout fails when a reward function, or the environment between two turns, takes this many seconds."""
     time_limit: float = Field(7200, gt=0)
@@ -71,6 +86,12 @@ class Env(Section):
     @model_validator(mode="after")
     def _check_args(self) -> Self:
         _refuse_pasted_keys(self.args)
+        if self.verifiers and self.python:
+            raise conflict("verifiers has an interpreter made, and python names one. Keep one", "verifiers", "python")
+        if self.requirements and not self.verifiers:
+            raise conflict(
+                'requirements are installed beside a stated version. Add verifiers = "0.4.0"', "requirements"
+            )
         return self
 
     @property
@@ -80,7 +101,7 @@ class Env(Section):
     @property
     def source(self) -> dict[str, Any]:
         """Two entries are the same environment if they agree in these keys."""
-        return self.model_dump(include={"id", "args", "version", "python", "threads"})
+        return self.model_dump(include={"id", "args", "version", "python", "verifiers", "requirements", "threads"})
 
 
 def _refuse_pasted_keys(args: dict[str, Any]) -> None:

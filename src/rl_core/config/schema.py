@@ -18,7 +18,7 @@ from rl_core.config.algorithms import (
 )
 from rl_core.config.evals import Eval, EvalEnv
 from rl_core.config.hardware import Inference, K8s, Slurm, TrainerSettings
-from rl_core.config.rollouts import Buffer, Env, Sampling
+from rl_core.config.rollouts import Buffer, Env, Images, Sampling
 from rl_core.config.section import Count, Text, Texts, conflict
 from rl_core.config.sft import Sft
 from rl_core.config.training import Adapters, Advantage, Checkpoints, Lora, Loss, Optimizer, Wandb
@@ -58,11 +58,19 @@ class Config(BaseSettings):
     )
 
     model: Text
-    """The model to train: a Hugging Face Hub name, or a folder with a transformers model in safetensors."""
+    """The model to train: a Hugging Face Hub name, or a folder with a transformers model in safetensors.
+    If it names an adapter, the run starts from that, on its base model."""
+    chat_template: Text | None = None
+    """The chat template: a Jinja file, another model whose template to use, "plain" or "none".
+    Unset: the one that start_from was trained with, or else the model's own, or else "plain"."""
+    quantization: Literal["none", "nf4"] | None = None
+    """With "nf4", the base model is kept in 4 bits under LoRA (QLoRA). That changes the model.
+    Unset: as start_from was trained, or else as the model's files are."""
     name: Text | None = None
     """The run's name, with which the name of the default run folder starts."""
     start_from: Text | None = None
-    """Start from the weights of this run, checkpoint or PEFT adapter. The optimizer starts afresh."""
+    """Start from the weights of this run, checkpoint or PEFT adapter. The optimizer starts afresh.
+    An adapter brings its own rank, alpha and layers."""
     max_steps: Count = 100
     """The number of steps to train. A step is one batch and one new version of the weights."""
     batch_size: int = Field(GROUPS_PER_BATCH * GROUP_SIZE, ge=1, le=2**20)
@@ -109,6 +117,7 @@ class Config(BaseSettings):
 
     sampling: Sampling = Sampling()
     lora: Lora = Lora()
+    images: Images | None = None
     env: list[TrainingEnv]
     loss: Loss = Loss()
     advantage: Advantage = Advantage()
@@ -155,9 +164,11 @@ class Config(BaseSettings):
 
     def as_teacher(self, model: str, max_seq_len: int, lora: Lora) -> Self:
         """Returns the settings with which the teacher's server is planned and started."""
-        engine = self.inference.model_dump(include={"backend", "python"})
+        engine = self.inference.model_dump(include={"backend", "python", "version"})
         changes = {
             "model": model,
+            "chat_template": None,
+            "quantization": None,
             "max_seq_len": max_seq_len,
             "max_staleness": 0,
             "rollouts_per_example": 1,
@@ -166,6 +177,10 @@ class Config(BaseSettings):
             "trainer": TrainerSettings(),
         }
         return self.model_copy(update=changes)
+
+    def synchronous(self) -> Self:
+        """Returns the settings of a run whose services take turns, in which no rollout can be stale."""
+        return self.model_copy(update={"max_staleness": 0})
 
     @property
     def groups_per_batch(self) -> int:

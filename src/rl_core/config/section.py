@@ -13,6 +13,7 @@ def _string_as_list(value: Any) -> Any:
 
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(_string_as_list)]
+Version = Annotated[str, Field(pattern=r"^\d+\.\d+[\w.+]*$")]  # of a package
 Count = Annotated[int, Field(ge=1)]
 CountOrAll = Annotated[int, Field(ge=-1)]
 Share = Annotated[float, Field(ge=0, le=1)]

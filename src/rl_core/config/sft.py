@@ -20,6 +20,8 @@ class Sft(Section):
     """A template that builds the prompt from the columns that it names in braces, such as "{title}: {review}"."""
     completion_column: Text | None = None
     """The column with the reply. Unset: a column with a usual name."""
+    image_column: Text | None = None
+    """The column with the prompt's images. Unset: a column with a usual name, if the model sees images."""
     min_reward: float | None = None
     """From a run, take the rollouts with at least this reward (rejection sampling). Unset: the best quarter."""
     validation_examples: int = Field(200, ge=0, le=100_000)

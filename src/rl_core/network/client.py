@@ -14,6 +14,7 @@ import msgspec
 
 from rl_core.config import Sampling
 from rl_core.errors import RunError
+from rl_core.images.tokens import ServerPrompt
 from rl_core.messages import Turn, Weights
 from rl_core.network import tls
 from rl_core.network.auth import RUN_KEY, SERVER_KEY
@@ -121,6 +122,18 @@ class InferenceClient:
         await self._request("POST", "/collective_rpc", call)
         await self._request("POST", "/resume", timeout=ADMIN_TIMEOUT)
 
+    async def sleep(self) -> None:
+        """Has the server finish its requests, move its weights to host memory and drop its KV cache."""
+        if not await self.is_sleeping():
+            await self._request("POST", "/sleep?level=1&mode=wait", timeout=ADMIN_TIMEOUT)
+
+    async def wake_up(self) -> None:
+        await self._request("POST", "/wake_up", timeout=ADMIN_TIMEOUT)
+
+    async def is_sleeping(self) -> bool:
+        response = await self._request("GET", "/is_sleeping", timeout=ADMIN_TIMEOUT)
+        return msgspec.json.decode(response)["is_sleeping"]
+
     async def sample(
         self,
         weights: Weights,
@@ -131,15 +144,14 @@ class InferenceClient:
         ignore_eos: bool = False,
         cohort: str = "",
         served_as: str = "",
+        with_images: ServerPrompt | None = None,
     ) -> Turn:
-        """Samples one turn from these weights.
+        """Samples one turn from these weights. A prompt that holds images is also given `with_images`.
 
         An adapter is served under its own name. A full fine-tune is `served_as` the base model, so its name salts the
         prefix cache instead, which keeps one version from using the cache of another.
         """
-        body: dict[str, Any] = {
-            "model": served_as or weights.name,
-            "prompt": prompt_ids,
+        settings = {
             "max_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
@@ -150,27 +162,53 @@ class InferenceClient:
             "ignore_eos": ignore_eos,
             "seed": seed,
             "logprobs": 0,
-            "return_token_ids": True,
             # A field left out would come from the model's generation_config.json, unknown to the trainer.
             "min_p": 0.0,
             "repetition_penalty": 1.0,
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
         }
-        if served_as and weights.name:
-            body["cache_salt"] = weights.name
+        body = _model_fields(served_as or weights.name, cache_salt=weights.name if served_as else "")
         headers = {COHORT: cohort} if cohort else None
-        response = await self._request("POST", "/v1/completions", body, headers=headers)
-        return _read_turn(response, prompt_ids, weights.version)
+        if with_images:
+            answer = await self._generate(body, settings, with_images, len(prompt_ids), headers=headers)
+            choice = answer["choices"][0]
+            logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
+        else:
+            body |= settings | {"prompt": prompt_ids, "return_token_ids": True}
+            response = await self._request("POST", "/v1/completions", body, headers=headers)
+            choice = msgspec.json.decode(response)["choices"][0]
+            logprobs = choice["logprobs"]["token_logprobs"]
+        return _checked_turn(choice, logprobs, prompt_ids, weights.version)
 
-    async def score(self, model: str, ids: list[int], first: int, cache_salt: str = "") -> list[float]:
-        """Returns the logprobs of `ids[first:]`, each given all before it, at temperature 1."""
-        body = {"model": model, "prompt": ids, "max_tokens": 1, "temperature": 1.0, "prompt_logprobs": 0}
-        if cache_salt:
-            body["cache_salt"] = cache_salt
-        headers = {SCORE_FROM: str(first)}
-        response = await self._request("POST", "/v1/completions", body, headers=headers, timeout=ADMIN_TIMEOUT)
-        return _read_scores(response, ids, first)
+    async def score(
+        self, model: str, ids: list[int], first: int, cache_salt: str = "", with_images: ServerPrompt | None = None
+    ) -> list[float]:
+        """Returns the logprobs of `ids[first:]`, each given all before it, at temperature 1.
+
+        Those of an image's tokens, and of the token after it, are given as 0.
+        """
+        settings = {"max_tokens": 1, "temperature": 1.0, "prompt_logprobs": 0}
+        body = _model_fields(model, cache_salt)
+        options = {"headers": {SCORE_FROM: str(first)}, "timeout": ADMIN_TIMEOUT}
+        if with_images:
+            return _read_scores(await self._generate(body, settings, with_images, len(ids), **options), ids, first)
+        response = await self._request("POST", "/v1/completions", body | settings | {"prompt": ids}, **options)
+        return _read_scores(msgspec.json.decode(response), ids, first)
+
+    async def _generate(
+        self, body: dict[str, Any], settings: dict[str, Any], prompt: ServerPrompt, length: int, **options: Any
+    ) -> dict[str, Any]:
+        """Uses the one route that takes both token ids and images. `length` is the prompt's, once it is expanded."""
+        parts = [{"type": "image_url", "url": url, "uuid": key} for key, url in prompt.data_urls]
+        body = body | {"token_ids": prompt.ids, "content_parts": parts, "sampling_params": settings}
+        answer = msgspec.json.decode(await self._request("POST", "/inference/v1/generate", body, **options))
+        if answer["usage"]["prompt_tokens"] != length:
+            raise InferenceError(
+                f"the server makes {answer['usage']['prompt_tokens']} tokens of a prompt with images, and the trainer "
+                f"{length}. It needs the same model, and images.processor as its --mm-processor-kwargs"
+            )
+        return answer
 
     async def detokenize(self, model: str, ids: list[int]) -> str:
         response = await self._request("POST", "/detokenize", {"model": model, "tokens": ids}, timeout=ADMIN_TIMEOUT)
@@ -196,13 +234,15 @@ class InferenceClient:
         return content
 
 
-def _read_turn(response: bytes, prompt_ids: list[int], version: int) -> Turn:
-    choice = msgspec.json.decode(response)["choices"][0]
+def _model_fields(model: str, cache_salt: str) -> dict[str, Any]:
+    return {"model": model, "cache_salt": cache_salt} if cache_salt else {"model": model}
+
+
+def _checked_turn(choice: dict[str, Any], logprobs: list[float], prompt_ids: list[int], version: int) -> Turn:
     finish_reason = choice["finish_reason"]
     if finish_reason not in ("stop", "length"):
         raise ServerLost(f'the inference server gave up on a request (finish_reason "{finish_reason}")')
     sampled_ids = choice.get("token_ids")
-    logprobs = choice["logprobs"]["token_logprobs"]
     if not sampled_ids or len(sampled_ids) != len(logprobs):
         raise InferenceError("the inference server did not return the sampled token ids, each with a logprob")
     if not all(logprob is not None and math.isfinite(logprob) for logprob in logprobs):
@@ -210,11 +250,13 @@ def _read_turn(response: bytes, prompt_ids: list[int], version: int) -> Turn:
     return Turn(prompt_ids, sampled_ids, logprobs, finish_reason, version)
 
 
-def _read_scores(response: bytes, ids: list[int], first: int) -> list[float]:
+def _read_scores(answer: dict[str, Any], ids: list[int], first: int) -> list[float]:
     try:
-        by_position = msgspec.json.decode(response)["choices"][0]["prompt_logprobs"]
-        pairs = zip(by_position[first:], ids[first:], strict=True)
-        return [float(entry[str(token)]["logprob"]) for entry, token in pairs]
+        by_position = answer.get("prompt_logprobs") or answer["choices"][0]["prompt_logprobs"]
+        scored = zip(by_position[first:], ids[first - 1 : -1], ids[first:], strict=True)
+        return [
+            float(entry[str(token)]["logprob"]) if min(before, token) >= 0 else 0.0 for entry, before, token in scored
+        ]
     except (LookupError, TypeError, ValueError):
         raise InferenceError("the server did not return prompt_logprobs for the given ids, as vLLM does") from None
 

@@ -43,6 +43,7 @@ class RunFolder:
         self.validation = self.path / "validation"
         self.rollouts = self.path / "rollouts"
         self.tokens = self.path / "tokens"
+        self.images = self.path / "images"
         self.weights = self.path / "weights"
         self.checkpoints = self.path / "checkpoints"
         self.adapters = self.path / "adapters"

@@ -50,6 +50,7 @@ class Columns:
     template: str | None = None
     for_sft: bool = False
     json_answers: bool = False  # whether each answer is a whole JSON object
+    image: str | None = None
 
     def setting(self, name: str) -> str:
         """Returns what the user's config calls a setting such as "answer_column", for a message."""

@@ -1,9 +1,10 @@
 """This module turns a table's rows into an environment's training and eval examples, stored compactly in Arrow."""
 
 import json
+import re
 import uuid
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 import pyarrow
 from datasets import Dataset
 
-from rl_envs._data import splits
+from rl_envs._data import images, splits
 from rl_envs._data.answers import accepted_answers
 from rl_envs._data.cells import Message
 from rl_envs._data.columns import Columns
@@ -23,6 +24,8 @@ MESSAGE = pyarrow.struct([("role", pyarrow.string()), ("content", pyarrow.string
 INFO = pyarrow.struct([("other_answers", pyarrow.list_(pyarrow.string()))])
 SCHEMA = pyarrow.schema([("prompt", pyarrow.list_(MESSAGE)), ("answer", pyarrow.string()), ("info", INFO)])
 CHUNK_ROWS = 2000
+# A stored message is one text, in which an image is its hash between two of Unicode's marks for an object.
+IMAGE_IN_TEXT = re.compile("\ufffc([0-9a-f]{64})\ufffc")
 
 AnswerCheck = Callable[[list[str]], None]  # it raises ValueError for a row's answers if they cannot be scored
 
@@ -46,6 +49,7 @@ class Preamble(NamedTuple):
 
     system_prompt: str
     few_shot_turns: Sequence[Message] = ()
+    image_urls: Mapping[str, str] = {}  # by hash, for the examples' own messages too
 
     def before(self, messages: list[Message]) -> list[Message]:
         """Returns the whole prompt. If the row has a system message, the system prompt is appended to that."""
@@ -54,7 +58,20 @@ class Preamble(NamedTuple):
             system_texts.insert(0, messages[0]["content"])
             messages = messages[1:]
         system = [{"role": "system", "content": "\n".join(system_texts)}] if system_texts else []
-        return [*system, *map(dict, self.few_shot_turns), *messages]
+        prompt = [*system, *map(dict, self.few_shot_turns), *messages]
+        return [self._with_images(message) for message in prompt] if self.image_urls else prompt
+
+    def _with_images(self, message: Message) -> Message:
+        pieces = IMAGE_IN_TEXT.split(message["content"])  # texts and hashes in turn
+        if len(pieces) == 1:
+            return message
+        parts: list[dict[str, Any]] = []
+        for number, piece in enumerate(pieces):
+            if number % 2 and piece in self.image_urls:
+                parts.append({"type": "image_url", "image_url": {"url": self.image_urls[piece]}})
+            elif piece:
+                parts.append({"type": "text", "text": piece})
+        return message | {"content": parts}
 
 
 class Split:
@@ -64,6 +81,7 @@ class Split:
         self._chunks: list[Any] = []  # Arrow tables
         self._pending: list[dict[str, Any]] = []
         self._hashes = array("Q")
+        self.image_urls: dict[str, str] = {}  # by hash
 
     def __len__(self) -> int:
         return len(self._hashes)
@@ -79,6 +97,7 @@ class Split:
         answer, *other_answers = example.answers or [""]
         self._pending.append({"prompt": example.prompt, "answer": answer, "info": {"other_answers": other_answers}})
         self._hashes.append(example.split_hash)
+        self.image_urls |= {images.hash_of(url): url for url in images.urls_in(example.row.messages)}
         if len(self._pending) == CHUNK_ROWS:
             self._pack_pending()
 
@@ -148,13 +167,20 @@ def _read_example(row: Row, columns: Columns, check: AnswerCheck) -> Example:
 
 
 def _text_message(message: Message) -> Message:
-    """Returns the message with only a role and a text. Content that is a list of text parts is joined."""
+    """Returns the message with only a role and a text. Content that is a list of texts and images is joined."""
     content = message["content"]
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-        content = "".join(str(part.get("text")) for part in content)
+    kinds = ("text", "image_url")
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") in kinds for part in content):
+        content = "".join(map(_part_as_text, content))
     if message["role"] == "tool" or not isinstance(content, str):
-        raise ValueError("each message of a prompt must be text, of the system, the user or the assistant")
+        raise ValueError("each message of a prompt must be text or images, of the system, the user or the assistant")
     return {"role": message["role"], "content": content}
+
+
+def _part_as_text(part: dict[str, Any]) -> str:
+    if part["type"] == "text":
+        return str(part.get("text"))
+    return f"\ufffc{images.hash_of(part['image_url']['url'])}\ufffc"
 
 
 def _split_one_table(

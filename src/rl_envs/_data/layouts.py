@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from rl_envs._data import images
 from rl_envs._data.cells import Message, is_chat, messages_of, text_of
 from rl_envs._data.columns import (
     ANSWERS,
@@ -36,7 +38,7 @@ class Row:
 
     where: str  # its place in the file, for error messages
     messages: list[Message]
-    inputs: list[str]  # the texts before any template, which decide the row's side of the split
+    inputs: list[str]  # the texts before any template and the images' hashes, which decide the row's side of the split
     answer: Any  # the cell as it is, or None if the table has no answer column
     answer_column: str
     options: list[str]  # of a multiple-choice question
@@ -70,7 +72,7 @@ class Reader:
             cells = Cells(record.cells)
             first_cells = first_cells or cells
             try:
-                row = _read_row(record, cells, self.columns)
+                row = _read_row(record, cells, self.columns, self.table.folder)
                 _check_same_layout(cells, first_cells)
             except ValueError as error:
                 raise ValueError(f"{record.where}: {error}.") from None
@@ -103,7 +105,10 @@ class Reader:
     def _left_out_message(self) -> str:
         names = ", ".join(f'"{column}"' for column in self.left_out)
         setting = self.columns.setting("prompt_template")
-        return f"{self.table.name}: the model does not see these columns: {names}. {setting} can add any to the prompt."
+        text = f"{self.table.name}: the model does not see these columns: {names}. {setting} can add any to the prompt."
+        if any(column_key(column) in images.IMAGE_NAMES for column in self.left_out):
+            text += " Images need a vision model. For Qwen3.5 or an endpoint, also add an [images] table."
+        return text
 
     def _check_prompts_differ(self, rows: list[Row]) -> None:
         prompts = {str(row.messages) for row in rows}
@@ -115,6 +120,8 @@ class Reader:
         """Tells whether a row of a sheet names a column of the prompt."""
         chosen = [self.columns.prompt] if self.columns.prompt else template_names(self.columns.template or "")
         wanted = {column_key(name) for name in chosen} or set(PROMPT_NAMES)
+        if self.columns.image or images.CHECK.get():
+            wanted |= {column_key(self.columns.image)} if self.columns.image else set(images.IMAGE_NAMES)
         return any(column_key(cell) in wanted for cell in cells if len(cell) < MAX_HEADER_CELL_CHARACTERS)
 
 
@@ -128,9 +135,12 @@ def _check_same_layout(cells: Cells, first: Cells) -> None:
         raise ValueError(f'it has no "{min(lacking)}", as the first row has, and "{min(substitutes)}" is not that')
 
 
-def _read_row(record: Record, cells: Cells, columns: Columns) -> Row:
-    messages, main_cell, options = build_prompt(cells, columns)
-    names_in_prompt = [cell.name for cell in cells.used]
+def _read_row(record: Record, cells: Cells, columns: Columns, folder: Path) -> Row:
+    image_sources = images.take_images(cells, columns)
+    image_cells = len(cells.used)
+    messages, main_cell, options = build_prompt(cells, columns, has_images=bool(image_sources))
+    names_in_prompt = [cell.name for cell in cells.used[image_cells:]]
+    messages = images.with_images(messages, image_sources, folder)
 
     system_prompt = text_of(cells.take([SYSTEM_NAMES]).value).strip()
     if system_prompt and messages[0]["role"] != "system":
@@ -144,7 +154,7 @@ def _read_row(record: Record, cells: Cells, columns: Columns) -> Row:
     return Row(
         where=record.where,
         messages=messages,
-        inputs=_input_texts(cells, names_in_prompt, answer_column),
+        inputs=[*_input_texts(cells, names_in_prompt, answer_column), *map(images.hash_of, images.urls_in(messages))],
         answer=answer,
         answer_column=answer_column,
         options=options,
@@ -195,7 +205,7 @@ def _input_texts(cells: Cells, names_in_prompt: list[str], answer_column: str) -
         elif name in PROMPT_NAMES and is_chat(value) and not isinstance(value, dict):
             for message in messages_of(value, "user"):
                 if message["role"] in ("user", "tool"):
-                    texts.append(text_of(message["content"]))
+                    texts.append(images.text_in(message["content"]))
         else:
             texts.append(passage_text(value))
     return [text for text in texts if text.strip()]

@@ -35,10 +35,16 @@ class RowPrompt(NamedTuple):
     options: list[str]  # of a multiple-choice question
 
 
-def build_prompt(cells: Cells, columns: Columns) -> RowPrompt:
+def build_prompt(cells: Cells, columns: Columns, has_images: bool = False) -> RowPrompt:
     """Builds the prompt, and marks the cells that it shows as used. Raises ValueError."""
     if columns.template:
-        text = _fill_template(columns.template, cells, columns.setting("prompt_template"))
+        setting = columns.setting("prompt_template")
+        if not (template_names(columns.template) or has_images):  # an image may be all that differs between rows
+            example = '"{question}"'
+            raise ValueError(
+                f"{setting} names no column. Write one in braces, as in {example}. {list_columns(cells.by_column)}"
+            )
+        text = _fill_template(columns.template, cells, setting)
         return RowPrompt([{"role": "user", "content": text}], main_cell=text, options=[])
 
     name, main_cell = _take_main_cell(cells, columns)
@@ -106,9 +112,4 @@ def _fill_template(template: str, cells: Cells, setting: str) -> str:
             return format_options(option_texts(value))
         return passage_text(value)
 
-    if not template_names(template):
-        example = '"{question}"'
-        raise ValueError(
-            f"{setting} names no column. Write one in braces, as in {example}. {list_columns(cells.by_column)}"
-        )
     return TEMPLATE_FIELD.sub(fill_field, template)

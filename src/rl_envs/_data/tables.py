@@ -32,6 +32,12 @@ class Table:
     subset: str | None = None  # of a Hub dataset, or a workbook's sheet
     split: str = "train"
 
+    @property
+    def folder(self) -> Path:
+        """The folder to which the paths in its cells are relative."""
+        path = Path(self.name).expanduser()
+        return path if path.is_dir() else path.parent
+
     def records(self, is_header: IsHeader) -> Iterator[Record]:
         """Yields each record, or raises ValueError or OSError. `is_header` tells a sheet's header from a title."""
         is_empty = True

@@ -39,6 +39,8 @@ class FlopsModel:
                 if weight.ndim == 3:  # stacked experts, of which a token uses a few
                     used = weight[0].numel() * getattr(config, "num_experts_per_tok", 1)
                     per_token += used * _flops_per_weight(weight)
+                elif not weight.is_floating_point():  # 4-bit weights, two to a byte
+                    per_token += 2 * weight.nbytes * _flops_per_weight(weight)
                 elif weight.ndim > 1:
                     per_token += weight.numel() * _flops_per_weight(weight)
 

@@ -7,29 +7,28 @@ import torch
 from accelerate import init_empty_weights
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from rl_core.errors import InputError
-from rl_core.model_families import needs_eager_attention
+from rl_core.model.setup import ModelSetup
+from rl_core.model.weight_names import name_without_adapter, without_text_prefix
 from rl_core.run.checkpoints import ADAPTER_WEIGHTS
-from rl_core.weight_names import name_without_adapter, without_text_prefix
-from rl_torch.layers import text_config_of
+from rl_torch.loading import load_model, model_class, with_exact_attention
 from rl_torch.model_files import ModelFiles
 from trainer.distributed import local_rows, local_shard
 
 
-def build(folder: str, dtype: torch.dtype, empty: bool, trust_remote_code: bool) -> Any:
+def build(
+    folder: str, dtype: torch.dtype, device: torch.device, setup: ModelSetup, empty: bool, trust_remote_code: bool
+) -> Any:
     """An `empty` model has its parameters on the meta device."""
-    if empty:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        with init_empty_weights(include_buffers=False):
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
-        model.tie_weights()
-    else:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=trust_remote_code)
-    if needs_eager_attention(text_config_of(model)):
-        model.set_attn_implementation("eager")
-    return model.eval()  # the sampler has no dropout, so the base must have none
+    if not empty:
+        return load_model(folder, dtype, device, setup, trust_remote_code)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    with init_empty_weights(include_buffers=False):
+        model = model_class(config, setup).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code)
+    model.tie_weights()
+    return with_exact_attention(model)
 
 
 def base_tensors(model: Any) -> dict[str, Tensor]:
@@ -58,7 +57,8 @@ def fill_model(model: Any, folder: str | Path) -> None:
 def read_adapter(folder: str | Path, parameters: dict[str, Any]) -> dict[str, Tensor]:
     """Reads an adapter's tensors, which must have just the names and shapes of these parameters."""
     file = Path(folder, ADAPTER_WEIGHTS)
-    stored = {without_text_prefix(name): tensor for name, tensor in load_file(file).items()}
+    our_names = {without_text_prefix(name): name for name in parameters}
+    stored = {our_names.get(without_text_prefix(name), name): tensor for name, tensor in load_file(file).items()}
     stored_shapes = {(name, tensor.shape) for name, tensor in stored.items()}
     expected_shapes = {(name, parameter.shape) for name, parameter in parameters.items()}
     if stored_shapes != expected_shapes:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from rl_core import model_families
 from rl_core.config import Sampling
+from rl_core.model import families
 from rl_core.sizes import CHUNK_LOGITS
 from rl_torch.layers import text_config_of
 from rl_torch.matmul import fp32_logits, linear
@@ -32,7 +32,7 @@ class LogitTransform:
     @classmethod
     def of(cls, model: Any) -> Self:
         text_config = text_config_of(model)
-        return cls(model_families.logit_scale(text_config), model_families.logit_cap(text_config))
+        return cls(families.logit_scale(text_config), families.logit_cap(text_config))
 
 
 class _Scores(NamedTuple):

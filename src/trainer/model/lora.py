@@ -11,8 +11,9 @@ from transformers.pytorch_utils import Conv1D
 
 from rl_core.config import Lora
 from rl_core.errors import InputError, suggest
-from rl_torch.layers import blocks_of, routers_of
+from rl_torch.layers import blocks_of, routers_of, weights_beside_text_model
 from rl_torch.matmul import linear
+from rl_torch.nf4 import Nf4Linear
 
 
 def add_adapter(model: Any, lora: Lora) -> LoraConfig:
@@ -26,7 +27,8 @@ def add_adapter(model: Any, lora: Lora) -> LoraConfig:
     )
     full_names = set(requested.target_modules)
     peft_config = get_peft_model(model, requested).peft_config["default"]
-    if routers_of(model):  # PEFT shortens the names, and on loading would take "down_proj" for the experts too
+    # PEFT shortens the names, and on loading would take "down_proj" for the experts' too, or for a vision tower's.
+    if routers_of(model) or weights_beside_text_model(model):
         peft_config.target_modules = full_names
     return peft_config
 
@@ -44,19 +46,23 @@ class _FusedLinear(Linear):
 
     def forward(self, inputs: Tensor) -> Tensor:
         if self.disable_adapters:
-            return linear(inputs, self.base_layer.weight, self.base_layer.bias)
+            return self._base(inputs)
         rows = inputs.flatten(0, -2)
         down = self.lora_A["default"].weight.to(rows.dtype)
         up = self.lora_B["default"].weight.to(rows.dtype)
         low_rank = self.lora_dropout["default"](rows) @ down.T
-        base = linear(rows, self.base_layer.weight, self.base_layer.bias)
-        return base.addmm_(low_rank, up.T, alpha=self.scaling["default"]).unflatten(0, inputs.shape[:-1])
+        return self._base(rows).addmm_(low_rank, up.T, alpha=self.scaling["default"]).unflatten(0, inputs.shape[:-1])
+
+    def _base(self, inputs: Tensor) -> Tensor:
+        if isinstance(self.base_layer, Nf4Linear):
+            return self.base_layer(inputs)
+        return linear(inputs, self.base_layer.weight, self.base_layer.bias)
 
 
 def set_fused(model: nn.Module, fused: bool) -> None:
     """Switches every adapted layer between our forward pass and PEFT's."""
     for layer in _lora_layers(model):
-        if type(layer.base_layer) is nn.Linear:
+        if type(layer.base_layer) in (nn.Linear, Nf4Linear):
             layer.__class__ = _FusedLinear if fused else Linear
 
 
@@ -80,7 +86,12 @@ def _lora_layers(model: nn.Module) -> list[Any]:
 def _target_layers(model: Any, wanted: list[str] | None) -> list[str]:
     """Returns the full name of each linear layer in the blocks whose name ends in one of `wanted`."""
     in_blocks = {module for block in blocks_of(model) for module in block.modules()}
-    names = [name for name, layer in model.named_modules() if layer in in_blocks and type(layer) in (nn.Linear, Conv1D)]
+    in_blocks -= {module for router in routers_of(model) for module in router.modules()}
+    names = []
+    for name, layer in model.named_modules():
+        is_routing = ".experts." in name or name.endswith("shared_expert_gate")
+        if layer in in_blocks and type(layer) in (nn.Linear, Nf4Linear, Conv1D) and not is_routing:
+            names.append(name)
     if wanted is None or wanted == ["all-linear"]:
         return names
     targets = []

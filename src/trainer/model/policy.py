@@ -1,6 +1,6 @@
 """The policy is the model, with any adapter, as a function from token sequences to their sampled tokens' logprobs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rl_core.config import Lora, Sampling
-from rl_torch.layers import blocks_of, routers_of
+from rl_core.images.store import ImageStore
+from rl_core.model.setup import ModelSetup
+from rl_torch.layers import blocks_of, routers_of, set_text_attention, text_attention, weights_beside_text_model
+from rl_torch.vision import Stretch, vision_of
 from trainer.batching.flops import FlopsModel, Span
 from trainer.batching.packing import Layout, TokenSequence
 from trainer.batching.prefix_tree import build_tree
@@ -26,7 +29,7 @@ from trainer.model.loss_scaling import LossScaler, NoScaling
 from trainer.model.sharding import ReplicatedBase, ShardedBase, ShardingOptions
 from trainer.model.tuning import FastPath, FullTuning, LoraTuning, Tuning
 
-# What never trains: a mixture's routers, those and its routed experts, or everything, as in a reference model.
+# What never trains, beside any vision tower: a mixture's routers, those and its routed experts, or everything.
 Frozen = Literal["routers", "experts", "all"]
 
 
@@ -42,6 +45,7 @@ class _ModelInputs:
     arguments: dict[str, Any]  # for the model's forward pass
     paths: list[np.ndarray]  # for each sequence, where its tokens are among the model's flattened positions
     spans: list[Span]
+    stretches: Iterator[Stretch]  # the same positions with their ids, which only a model that sees images reads
 
 
 class Policy(nn.Module):
@@ -61,16 +65,21 @@ class Policy(nn.Module):
         shards: ShardingOptions | None = None,
         trust_remote_code: bool = False,
         frozen: Frozen = "routers",
+        setup: ModelSetup | None = None,
+        images: Path = Path(),
     ) -> None:
-        """Without `shards`, every rank holds the whole base, if that is frozen."""
+        """Without `shards`, every rank holds the whole base, if that is frozen. `images` is the run's store."""
         super().__init__()
+        setup = setup or ModelSetup()
         self.device = device
         self.dtype = dtype  # in which it computes
         self.fast_paths: Collection[FastPath] = ()
         self.recomputed = 0  # how many blocks have activation checkpointing
         self.share_prefixes = True
 
-        load_frozen_base = partial(Policy, model_dir, lora, dtype, device, seed, shards, trust_remote_code, "all")
+        load_frozen_base = partial(
+            Policy, model_dir, lora, dtype, device, seed, shards, trust_remote_code, "all", setup, images
+        )
         self.tuning: Tuning = LoraTuning(lora) if lora.enabled else FullTuning(load_frozen_base)
         if self.tuning.always_sharded and shards is None:
             shards = ShardingOptions()
@@ -78,8 +87,10 @@ class Policy(nn.Module):
         # A sharded model is built empty, so that no rank ever holds all of it.
         is_empty = shards is not None
         base_dtype = dtype if frozen == "all" else self.tuning.base_dtype(dtype)
-        self.model = loading.build(model_dir, base_dtype, is_empty, trust_remote_code)
-        self._plain_attention = self.model.config._attn_implementation
+        self.model = loading.build(model_dir, base_dtype, device, setup, is_empty, trust_remote_code)
+        self._plain_attention = text_attention(self.model)
+        self._vision = vision_of(self.model, model_dir, setup)
+        self._images = ImageStore(images)
         initial_values = self.tuning.prepare(self.model, seed, is_empty)
         _freeze(self.model, frozen)
         self.blocks = blocks_of(self.model)
@@ -101,10 +112,11 @@ class Policy(nn.Module):
         """Call it within `sharding.passes()`. The entropy has a gradient only with `train_entropy`."""
         rows = [sequence.inputs for sequence in sequences]
         inputs = self._padded_inputs(rows) if self.layout == "padded" else self._tree_inputs(rows)
-        if "chunked head" in self.fast_paths:
-            states = self.model.base_model(**inputs.arguments, use_cache=False).last_hidden_state
-        else:
-            states = self.model(**inputs.arguments, use_cache=False).logits
+        with self._vision.seeing(inputs.stretches, self._images.read):
+            if "chunked head" in self.fast_paths:
+                states = self.model.base_model(**inputs.arguments, use_cache=False).last_hidden_state
+            else:
+                states = self.model(**inputs.arguments, use_cache=False).logits
         states = states.flatten(0, 1)  # [positions, hidden size or vocabulary]
 
         sampled = _distinct_predictions(sequences, inputs.paths, [sequence.sampled for sequence in sequences])
@@ -162,7 +174,7 @@ class Policy(nn.Module):
         """Turns these fast paths on, and all others off."""
         self.fast_paths = fast_paths
         set_fused(self.model, "fused adapter" in fast_paths)
-        self.model.set_attn_implementation(TREE_ATTENTION if "packing" in fast_paths else self._plain_attention)
+        set_text_attention(self.model, TREE_ATTENTION if "packing" in fast_paths else self._plain_attention)
         self.recompute(self.recomputed)
 
     def recompute(self, blocks: int) -> None:
@@ -175,6 +187,12 @@ class Policy(nn.Module):
             if number < blocks:  # transformers' own switch needs train mode, which would turn the base's dropout on
                 forward = partial(checkpoint, forward, use_reentrant=False)
             block.forward = forward
+
+    def forget_failed_pass(self) -> None:
+        """Clears what a pass has left that an error ended."""
+        for model in (self, *self.tuning.other_models()):
+            model.sharding.reset()
+        self.zero_grad()
 
     def set_dropout(self, on: bool) -> None:
         """Switches the adapter's dropout. The base never has any."""
@@ -190,6 +208,7 @@ class Policy(nn.Module):
             arguments={"input_ids": upload(padded, self.device)},
             paths=list(np.arange(len(rows) * width).reshape(-1, width)),
             spans=[Span(0, width)] * len(rows),
+            stretches=(Stretch(row, 0, width) for row in padded),
         )
 
     def _tree_inputs(self, rows: list[list[int]]) -> _ModelInputs:
@@ -203,6 +222,7 @@ class Policy(nn.Module):
             },
             paths=tree.paths,
             spans=[Span(branch.ancestors, len(branch.path)) for branch in tree.branches],
+            stretches=(Stretch(tree.ids[each.path].tolist(), each.ancestors, len(each.path)) for each in tree.branches),
         )
 
 
@@ -231,3 +251,5 @@ def _freeze(model: nn.Module, frozen: Frozen) -> None:
         modules += [module for name, module in model.named_modules() if name.endswith(".experts")]
     for module in modules:
         module.requires_grad_(False)
+    for weight in weights_beside_text_model(model):
+        weight.requires_grad_(False)

@@ -10,6 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
+
+from trainer.distributed import on_any_rank
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class ReplicatedBase:
     """Every rank holds the frozen base. The adapter is gathered once a step, and its gradient reduced once."""
 
     in_lockstep = False  # whether all ranks must run the same number of passes
+    can_retry = True  # after a pass has run out of memory
 
     def __init__(self, policy: nn.Module, device: torch.device) -> None:
         policy.to(device)
@@ -43,6 +47,9 @@ class ReplicatedBase:
                 zero.backward()  # FSDP averages over the ranks the gradient that the passes have left
         finally:
             self._adapter.reshard()
+
+    def reset(self) -> None:
+        """Does nothing, since FSDP has no part in a single pass."""
 
 
 class _AdapterModules(nn.ModuleList):
@@ -75,8 +82,13 @@ class ShardedBase:
         offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if shards.offload else OffloadPolicy()
         precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in (*blocks, policy):
-            fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
+            sharded = fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
+            sharded.set_custom_all_gather(_AgreedAllGather())
+            sharded.set_custom_reduce_scatter(_AgreedReduceScatter())
         self._root: Any = policy
+        # If every rank holds a whole copy, FSDP reduces their gradients with no collective of ours before it.
+        is_always_agreed = shards.copies == 1 or shards.copies < dist.get_world_size()
+        self.can_retry = is_always_agreed and hasattr(policy, "reset_iter_state")  # which older torch lacks
 
         # `to_empty` would also wipe the buffers, such as the rotary frequencies, which no file holds.
         buffers = {module: dict(module.named_buffers(recurse=False)) for module in policy.modules()}
@@ -89,6 +101,31 @@ class ShardedBase:
     def passes(self) -> Iterator[None]:
         yield
         self._root.reshard()  # without a backward pass it would stay gathered, and miss the next change of its shards
+
+    def reset(self) -> None:
+        self._root.reset_iter_state()
+
+
+class FailedOnAnotherRank(Exception):
+    """Another rank has run out of memory, and will not join this collective."""
+
+
+def _agree_to_go_on() -> None:
+    """A rank that has failed answers this once, in `oom.py`. So all ranks stop before the same collective."""
+    if on_any_rank(False):
+        raise FailedOnAnotherRank
+
+
+class _AgreedAllGather(DefaultAllGather):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        _agree_to_go_on()
+        return super().__call__(*args, **kwargs)
+
+
+class _AgreedReduceScatter(DefaultReduceScatter):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        _agree_to_go_on()
+        return super().__call__(*args, **kwargs)
 
 
 def _mesh(device: torch.device, copies: int) -> DeviceMesh:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rl_core.config import Lora
-from rl_core.weight_names import name_in_adapter_file
+from rl_core.model.weight_names import name_in_adapter_file
 from trainer.model import loading
 from trainer.model.lora import adapter_disabled, add_adapter, initialise_adapter
 
@@ -44,6 +44,9 @@ class Tuning(Protocol):
 
     def reference(self, policy: "Policy") -> AbstractContextManager["Policy"]:
         """Provides the base model, as it was before any training."""
+
+    def other_models(self) -> list["Policy"]:
+        """Lists the models that it has loaded beside the policy."""
 
     def takes_noise(self, name: str) -> bool: ...
 
@@ -88,6 +91,9 @@ class LoraTuning:
         with adapter_disabled(policy.model):
             yield policy
 
+    def other_models(self) -> list["Policy"]:
+        return []
+
     def takes_noise(self, name: str) -> bool:
         return "lora_B" in name
 
@@ -126,6 +132,9 @@ class FullTuning:
         if base.fast_paths != policy.fast_paths:
             base.use(policy.fast_paths)
         yield base
+
+    def other_models(self) -> list["Policy"]:
+        return [self._frozen_base()] if self._frozen_base.cache_info().currsize else []
 
     def takes_noise(self, name: str) -> bool:
         return True

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from rl_core.model_families import KEPT_IN_FP32
+from rl_core.model.families import KEPT_IN_FP32
 from rl_core.run import checkpoints
 from rl_torch.saving import save_tensors
 from trainer.weights.writers import with_dtype

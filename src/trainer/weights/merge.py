@@ -7,15 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from peft import PeftModel
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoConfig
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
+from rl_core.model.preprocessing import load_tokenizer, save_preprocessing
+from rl_core.model.setup import ModelSetup
+from rl_core.model.weight_names import adapted_layers, lora_names, without_text_prefix
 from rl_core.run.checkpoints import ADAPTER_WEIGHTS
-from rl_core.weight_names import adapted_layers, lora_names, without_text_prefix
+from rl_torch import nf4
+from rl_torch.loading import load_model
 
 SAMPLE = "The tide came in at six, and by seven the path to the island was gone. We waited, and counted 14 boats."
 MAX_FP32_ERROR = 1e-3
@@ -24,11 +29,10 @@ MAX_FP32_ERROR = 1e-3
 @torch.no_grad()
 def main(base: Path, adapter: Path, target: Path, dtype: torch.dtype, trust_remote_code: bool) -> None:
     logging.disable_progress_bar()
-    options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
-    tokenizer = AutoTokenizer.from_pretrained(base, trust_remote_code=trust_remote_code)
-    ids = tokenizer(SAMPLE, return_tensors="pt").input_ids
+    setup = ModelSetup.of(adapter)
+    ids = load_tokenizer(base, setup, trust_remote_code)(SAMPLE, return_tensors="pt").input_ids
 
-    model = AutoModelForCausalLM.from_pretrained(base, **options)
+    model = _plain_base(base, setup, trust_remote_code)
     untrained = _logprobs(model, ids)
     model = PeftModel.from_pretrained(model, adapter)
     trained = _logprobs(model, ids)
@@ -38,8 +42,7 @@ def main(base: Path, adapter: Path, target: Path, dtype: torch.dtype, trust_remo
 
     # Any vision tower is kept, so that whatever serves the base model serves this one.
     multimodal = hasattr(AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code), "vision_config")
-    model_class = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
-    model = model_class.from_pretrained(base, **options)
+    model = _plain_base(base, replace(setup, image_settings={}) if multimodal else setup, trust_remote_code)
     _add_adapter_to_weights(model, load_file(adapter / ADAPTER_WEIGHTS), peft_config.lora_alpha / peft_config.r)
     for weight in model.parameters():
         weight.copy_(weight.to(dtype))
@@ -53,9 +56,17 @@ def main(base: Path, adapter: Path, target: Path, dtype: torch.dtype, trust_remo
         print("warning: rounding has undone much of the training. Use --dtype float32.", file=sys.stderr)
 
     model.to(dtype).save_pretrained(target)
-    tokenizer.save_pretrained(target)
     for file in base.glob("*processor*.json"):
         shutil.copyfile(file, target / file.name)
+    save_preprocessing(base, setup, target, trust_remote_code)
+
+
+def _plain_base(base: Path, setup: ModelSetup, trust_remote_code: bool) -> Any:
+    """Returns the base in fp32. An adapter that was trained on 4 bits belongs on those weights, not on the original."""
+    model = load_model(base, torch.float32, torch.device("cpu"), setup, trust_remote_code)
+    if setup.nf4:
+        nf4.dequantize(model)
+    return model
 
 
 def _logprobs(model: Any, ids: Tensor) -> Tensor:
@@ -68,7 +79,7 @@ def _add_adapter_to_weights(model: Any, tensors: dict[str, Tensor], scale: float
     for path in adapted_layers(list(tensors)):
         down_name, up_name = lora_names(path)
         change = scale * tensors[up_name] @ tensors[down_name]
-        layer = layers[path]
+        layer = layers[without_text_prefix(path)]
         layer.weight += change.T if isinstance(layer, Conv1D) else change
 
 

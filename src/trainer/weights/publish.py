@@ -32,7 +32,7 @@ class Publisher:
     """
 
     def __init__(self, policy: Policy, config: Config, launch: Launch, has_inference: bool) -> None:
-        self._writer = writer_for(policy, config, launch.model_dir)
+        self._writer = writer_for(policy, config, launch.model_dir, launch.setup)
         self._folder = launch.folder
         self._snapshots = config.adapters
         self._has_inference = has_inference

@@ -15,8 +15,10 @@ from transformers import AutoConfig
 
 from rl_core import files
 from rl_core.config import Config
+from rl_core.model.preprocessing import save_preprocessing
+from rl_core.model.setup import ModelSetup
+from rl_core.model.weight_names import with_text_prefix
 from rl_core.run import checkpoints
-from rl_core.weight_names import with_text_prefix
 from rl_torch.model_files import ModelFiles
 from rl_torch.saving import save_tensors
 from trainer.distributed import gather, holds_a_copy, local_rows, local_shard, shard_count
@@ -42,16 +44,17 @@ class WeightWriter(Protocol):
         """
 
 
-def writer_for(policy: Policy, config: Config, model_dir: str) -> WeightWriter:
+def writer_for(policy: Policy, config: Config, model_dir: str, setup: ModelSetup) -> WeightWriter:
     if isinstance(policy.tuning, LoraTuning):
-        return AdapterWriter(policy, policy.tuning.peft_config, config, model_dir)
-    return ModelWriter(policy, model_dir)
+        return AdapterWriter(policy, policy.tuning.peft_config, config, model_dir, setup)
+    return ModelWriter(policy, model_dir, setup, config.trust_remote_code)
 
 
 class AdapterWriter:
     """Writes a LoRA adapter in PEFT's format."""
 
-    def __init__(self, policy: Policy, peft_config: Any, config: Config, model_dir: str) -> None:
+    def __init__(self, policy: Policy, peft_config: Any, config: Config, model_dir: str, setup: ModelSetup) -> None:
+        self._setup = setup
         self._parameters = policy.trained()
         self._peft_config = copy.deepcopy(peft_config)
         self._peft_config.inference_mode = True
@@ -69,6 +72,8 @@ class AdapterWriter:
             unfinished = files.partial(folder)
             self._peft_config.save_pretrained(str(unfinished))
             save_tensors(tensors, unfinished / checkpoints.ADAPTER_WEIGHTS)
+            if not served:
+                self._setup.save(unfinished)
 
         return write
 
@@ -112,7 +117,9 @@ class _RankFiles:
 class ModelWriter:
     """Writes a whole model, under the names that the base's files use. The ranks share the tensors out between them."""
 
-    def __init__(self, policy: Policy, model_dir: str) -> None:
+    def __init__(self, policy: Policy, model_dir: str, setup: ModelSetup, trust_remote_code: bool) -> None:
+        self._setup = setup
+        self._trust_remote_code = trust_remote_code
         self._policy = policy
         self._base_dir = Path(model_dir)
         self._base = ModelFiles(model_dir)
@@ -186,6 +193,9 @@ class ModelWriter:
         for path in paths:
             if path.is_file():
                 shutil.copyfile(path, folder / path.name)
+        if self._setup != ModelSetup():
+            save_preprocessing(self._base_dir, self._setup, folder, self._trust_remote_code)
+            self._setup.save(folder)
 
 
 def with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def test_requests_that_come_and_go_keep_exact_logprobs(tiny, adapter, kind, rows
 def test_decoding_reads_nothing_but_the_inputs_that_a_graph_would_be_given(tiny, adapter):
     """A replay here calls the first pass's function on the first pass's tensors, as a CUDA graph does."""
     captured = []
-    graphs = GraphCache(lambda function: captured.append(function) or function)
+    graphs = GraphCache(lambda: lambda function: captured.append(function) or function)
     runner = TreeRunner(reference.load(tiny(), attention="sdpa"), 2**24, 400, graphs)
     check_mixed_requests(Engine(runner, 64), tiny(), [adapter("llama", 0), adapter("llama", 1)])
     assert 0 < len(captured) < 20

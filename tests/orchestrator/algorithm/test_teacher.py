@@ -9,7 +9,7 @@ import pytest
 
 from orchestrator.algorithm import teacher_endpoint
 from orchestrator.algorithm.teacher import connect_teacher
-from orchestrator.generation.chat_template import ChatTemplate
+from orchestrator.chat.template import ChatTemplate
 from rl_core.config import Config
 from rl_core.errors import InputError, RunError
 from support.servers import url_of
@@ -18,7 +18,7 @@ from support.servers import url_of
 async def connect(stack, url, teacher, student):
     settings = {"model": str(teacher), "client": {"base_url": url}}
     config = Config(model=str(student), env=[{"id": "e"}], loss={"name": "opd"}, teacher=settings)
-    return await connect_teacher(config, None, Mock(chat=ChatTemplate(str(student))), stack, must_score=True)
+    return await connect_teacher(config, Mock(), Mock(chat=ChatTemplate(str(student))), stack, must_score=True)
 
 
 async def test_a_teacher_in_whose_tokenizer_two_tokens_have_changed_places_is_refused(server, tiny, tmp_path):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.generation.chat_template import ChatTemplate
+from orchestrator.chat.template import ChatTemplate
 from orchestrator.generation.router import Router
 from orchestrator.generation.sampler import Sampler
 from orchestrator.generation.serving import BASE, LoraServing

@@ -3,7 +3,7 @@ import json
 import pytest
 from datasets import Dataset
 
-from orchestrator.generation.chat_template import ChatTemplate
+from orchestrator.chat.template import ChatTemplate
 from orchestrator.sft.batches import SftBatches
 from orchestrator.sft.data import read_data
 from rl_checks import models

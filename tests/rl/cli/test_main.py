@@ -127,7 +127,7 @@ def test_bad_input_exits_2_and_writes_nothing(tmp_path, flags, message):
 def test_neither_the_front_door_nor_the_orchestrator_imports_torch(tiny):
     code = (
         "import sys, rl.cli.main, rl.launch.launcher, orchestrator.__main__\n"
-        "import orchestrator.generation.chat_template as chat\n"
+        "import orchestrator.chat.template as chat\n"
         "chat.import_transformers_without_torch()\n"
         "chat.ChatTemplate(sys.argv[1]).text_ids('Hi')\n"
         "print('torch' in sys.modules)"

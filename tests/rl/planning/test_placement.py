@@ -168,13 +168,13 @@ def test_every_machine_gets_a_layout_that_fits_or_the_number_of_gpus_that_would(
         }
         for count, each in found.items():
             if not each.shortage:
-                assert count * size * GIB > least
+                assert count * size * GIB > (least / 2 if each.sizes.takes_turns else least)
                 # Apart from any activations: 2 bytes a weight, or 16 with its gradient and moments.
                 assert model.parameters * (2 if lora else 16) < each.ranks * size * GIB
                 assert model.parameters * 2 < each.tensor_parallel * size * GIB
             elif needed := each.gpus_needed:
                 assert f"needs at least {needed} GPUs" in each.shortage
-                assert least < needed * size * GIB < 3 * least + 2 * size * GIB
+                assert least / (2 if lora and needed == 1 else 1) < needed * size * GIB < 3 * least + 2 * size * GIB
                 assert needed == min((count for count in found if not found[count].shortage), default=needed) > count
             else:
                 assert (billions, size, "No number of GPUs" in each.shortage) == (235, 24, True)

@@ -10,6 +10,7 @@ from torch import Tensor
 from inference.embedded.lora import AdapterLayers
 from inference.embedded.padded.kv_cache import CacheRow, gather_rows, new_cache, size_in_bytes
 from inference.embedded.request import Request
+from rl_torch.vision import NoVision, Stretch
 
 PREFILLS_KEPT = 8  # for the rollouts of a group that arrive, or fit, a little later than the first
 
@@ -22,7 +23,8 @@ class _Prefill(NamedTuple):
 class PaddedRunner:
     """Prefills each new prompt alone, and then decodes all requests as one left-padded batch."""
 
-    def __init__(self, model: Any, cache_bytes: int) -> None:
+    def __init__(self, model: Any, cache_bytes: int, vision: NoVision | None = None) -> None:
+        self._vision = vision or NoVision()
         self.model = model
         self.adapters = AdapterLayers(model)
         self._cache_bytes = cache_bytes
@@ -37,12 +39,19 @@ class PaddedRunner:
         """Always admits a request that would run alone, so that the engine cannot stall."""
         if self._admitted and self._peak_bytes([*self._admitted, request]) > self._cache_bytes:
             return False
+        request.position_shift = self._vision.position_shift(request.prompt_ids, request.images.__getitem__)
         self._admitted.add(request)
         return True
 
     def release(self, request: Request) -> None:
         self._admitted.remove(request)
         self._cache_rows.pop(request, None)
+
+    def drop_cache(self) -> None:
+        self._prefills.clear()
+
+    def restore_cache(self) -> None:
+        """Does nothing, since this cache grows with its requests."""
 
     def next_token_logits(self, requests: list[Request]) -> tuple[Tensor, list[int]]:
         decoding = [request for request in requests if request in self._cache_rows]
@@ -69,7 +78,8 @@ class PaddedRunner:
             self.adapters.activate([request.adapter], None)
             cache = new_cache(self.model.config)
             ids = torch.tensor([request.prompt_ids], device=self.model.device)
-            logits = self.model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
+            with self._vision.seeing([Stretch(request.prompt_ids, 0, ids.shape[1])], request.images.__getitem__):
+                logits = self.model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
             self._prefills[key] = _Prefill(cache, logits[:, -1])
             if len(self._prefills) > PREFILLS_KEPT:
                 self._prefills.popitem(last=False)
@@ -87,9 +97,10 @@ class PaddedRunner:
 
         positions = torch.tensor(cached_lengths, device=device)[:, None]  # [requests, 1]
         distance_from_end = torch.arange(max(cached_lengths), -1, -1, device=device)  # [columns]
+        shifts = torch.tensor([[request.position_shift] for request in requests], device=device)
         output = self.model(
             input_ids=torch.tensor([request.sampled_ids[-1:] for request in requests], device=device),
-            position_ids=positions,
+            position_ids=positions + shifts,
             attention_mask=distance_from_end <= positions,  # false for the padding on the left
             past_key_values=cache,
             use_cache=True,

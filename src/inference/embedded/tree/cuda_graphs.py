@@ -21,8 +21,13 @@ class _CapturedGraph(NamedTuple):
 class GraphCache:
     """Keeps the most recently used graphs, one for each combination of input shapes."""
 
-    def __init__(self, capture: Capture) -> None:
-        self._capture = capture
+    def __init__(self, new_capture: Callable[[], Capture]) -> None:
+        self._new_capture = new_capture
+        self.clear()
+
+    def clear(self) -> None:
+        """Frees every graph. Their pool of memory ends with them, so later ones get another."""
+        self._capture = self._new_capture()
         self._graphs: OrderedDict[Hashable, _CapturedGraph] = OrderedDict()
 
     def run(self, name: Hashable, function: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:

@@ -1,5 +1,6 @@
 """Runs the requests as one prefix tree: a token that several of them share, now or later, is computed once."""
 
+from collections import ChainMap
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from inference.embedded.tree.cuda_graphs import GraphCache
 from inference.embedded.tree.prefix_cache import PrefixCache
 from inference.embedded.tree.tiles import Tiles, decode_tiles, next_power_of_two, prefill_tiles
 from rl_core.sizes import PREFILL_TOKENS
+from rl_torch.layers import set_text_attention
+from rl_torch.vision import NoVision, Stretch
 
 CHUNK_TOKENS = 256  # of a prompt, that attend in one call
 
@@ -29,21 +32,38 @@ class _NewPositions(NamedTuple):
 class TreeRunner:
     """Packs chunks of prompts, and the newest token of every request, into forward passes without padding."""
 
-    def __init__(self, model: Any, cache_bytes: int, max_seq_len: int, graphs: GraphCache | None = None) -> None:
-        model.set_attn_implementation(ATTENTION_NAME)
+    def __init__(
+        self,
+        model: Any,
+        cache_bytes: int,
+        max_seq_len: int,
+        graphs: GraphCache | None = None,
+        vision: NoVision | None = None,
+    ) -> None:
+        set_text_attention(model, ATTENTION_NAME)
         self.model = model
         self.adapters = AdapterLayers(model)
+        self._vision = vision or NoVision()
         self._paths: dict[Request, list[int]] = {}  # the slots that hold each admitted request's tokens
-        self._graphs: GraphCache | None = None  # no graph may capture the passes that allocate the KV cache
-        self._allocate_cache(slots=2)  # to see how large a slot is
-        self._allocate_cache(slots=max(cache_bytes // self._kv_cache.bytes_per_slot, max_seq_len))
         self._graphs = graphs
+        self._allocate_cache(slots=2)  # to see how large a slot is
+        self._slots = max(cache_bytes // self._kv_cache.bytes_per_slot, max_seq_len)
+        self.restore_cache()
+
+    def drop_cache(self) -> None:
+        self._kv_cache = KvCache(0)
+        if self._graphs:  # they point into the cache and the weights
+            self._graphs.clear()
+
+    def restore_cache(self) -> None:
+        self._allocate_cache(self._slots)
 
     def admit(self, request: Request) -> bool:
         reserved = sum(admitted.max_length - len(path) for admitted, path in self._paths.items())
         needed = self._prefix_cache.slots_needed(request.cache_root, request.prompt_ids) + request.max_tokens
         if needed > self._prefix_cache.free_slots - reserved:
             return False
+        request.position_shift = self._vision.position_shift(request.prompt_ids, request.images.__getitem__)
         self._paths[request] = []
         self._prefix_cache.extend(request.cache_root, self._paths[request], request.prompt_ids)
         return True
@@ -77,7 +97,9 @@ class TreeRunner:
         self._prefix_cache = PrefixCache(slots)
         request = Request([0], adapter=None, max_tokens=1)
         self.admit(request)
+        graphs, self._graphs = self._graphs, None  # no graph may capture the pass that allocates
         self.next_token_logits([request])
+        self._graphs = graphs
         self.release(request)
 
     def _claim_uncomputed(self, request: Request) -> list[_NewPositions]:
@@ -114,7 +136,12 @@ class TreeRunner:
         forward = partial(self._forward, adapters, logits_to_keep)
         if graphs:
             return graphs.run(adapters, forward, inputs)
-        return forward(*inputs)
+        if not chunks:  # an image is never a request's last token
+            return forward(*inputs)
+        stretches = (Stretch(request.prompt_ids + request.sampled_ids, start, end) for request, start, end in spans)
+        images = ChainMap(*(span.request.images for span in spans))
+        with self._vision.seeing(stretches, images.__getitem__):
+            return forward(*inputs)
 
     def _tiles(self, chunks: list[_NewPositions], rows: list[Request], round_up: bool) -> list[Tiles]:
         device = self.model.device
@@ -133,7 +160,7 @@ class TreeRunner:
         table = []
         for request, start, end in spans:
             adapter_index = adapters.index(request.adapter)
-            for position, slot in enumerate(self._paths[request][start:end], start):
+            for position, slot in enumerate(self._paths[request][start:end], start + request.position_shift):
                 table.append((self._prefix_cache.token_in(slot), position, slot, adapter_index))
         return torch.tensor(table, device=self.model.device)
 

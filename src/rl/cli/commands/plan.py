@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # the functions import these late, since the Hub's client mus
     from rl.models.model_info import ModelInfo
     from rl.planning.devices import Gpu, Machine
     from rl.planning.placement import Placement
+    from rl.planning.step_time import StepTime
 
 GIB = 2**30
 MAX_GPUS = 64
@@ -71,13 +72,13 @@ def _machine_to_plan_for(gpu_count: int | None, gpu_gib: float | None) -> "Machi
 
 
 def _make_plan(config: Config, machine: "Machine") -> Plan:
-    from rl.models.model_info import describe_model
+    from rl.models.start import describe_start
     from rl.models.teacher import describe_teacher
     from rl.planning.placement import place
     from rl.planning.step_time import estimate
     from rl.planning.teacher import place_with_teacher
 
-    model = describe_model(config.model, config.max_seq_len)
+    config, model = describe_start(config)
     trainer_machines, inference_machines = config.machines or (1, 1)
     if config.machines:
         training = place(config, machine, model, "trainer")
@@ -91,6 +92,7 @@ def _make_plan(config: Config, machine: "Machine") -> Plan:
         devices = training.describe()
 
     teacher = serving.teacher
+    step = estimate(config, model, training, serving)
     tightest = training if training.shortage else serving
     return {
         "model": {"name": config.model, "parameters": model.parameters, "blocks": model.layers},
@@ -114,12 +116,21 @@ def _make_plan(config: Config, machine: "Machine") -> Plan:
             "tensor_parallel": serving.tensor_parallel,
             "cached_rollouts": serving.cached_rollouts,
         },
+        "turns": _turns(training, step) if training.sizes.takes_turns else None,
         "teacher": _memory_of("inference", teacher, teacher.inference_gpus) if teacher else None,
-        "estimated_step": asdict(estimate(config, model, training, serving)),
+        "estimated_step": asdict(step),
         "fits": not tightest.shortage,
         "shortage": tightest.shortage or None,
         "caution": serving.caution or None,
         "gpus_needed": tightest.gpus_needed,
+    }
+
+
+def _turns(placement: "Placement", step: "StepTime") -> dict[str, Any]:
+    return {
+        "idle_bytes": placement.idle_needs,
+        "host_bytes": placement.host_bytes,
+        "handover_seconds": step.handover_seconds,
     }
 
 
@@ -151,6 +162,8 @@ def _format_plan(plan: Plan) -> str:
     lines += _trainer_lines(plan["trainer"], model["blocks"])
     if plan["inference"]["parts"]:
         lines += _inference_lines(plan["inference"])
+    if plan["turns"]:
+        lines += _turn_lines(plan["turns"])
     if plan["teacher"]:
         lines.append(f"teacher    {_format_memory(plan['teacher'], 'GiB')}")
     if plan["fits"]:
@@ -191,6 +204,15 @@ def _inference_lines(inference: dict[str, Any]) -> list[str]:
         f"inference  {_format_memory(inference, unit)}",
         f"           up to {inference['requests']} requests at once; a replica's KV cache holds "
         f"{inference['cached_rollouts']:,} rollouts of max_seq_len that share nothing",
+    ]
+
+
+def _turn_lines(turns: dict[str, Any]) -> list[str]:
+    idle = {service: size / GIB for service, size in turns["idle_bytes"].items()}
+    return [
+        f"turns      the idle trainer keeps {idle['trainer']:.1f} GiB, and sleeping inference {idle['inference']:.1f}",
+        f"           that costs {turns['host_bytes'] / GIB:.0f} GiB of host memory, roughly "
+        f"{turns['handover_seconds']:.0f} s a step to move the weights, and all overlap of sampling and training",
     ]
 
 

@@ -33,7 +33,7 @@ export async function rollouts(body, id, lastStep, step = Math.max(lastStep, 1),
 function completions(id, rows) {
   if (!rows.length) return [h("p", {}, "This step has no such group.")];
   const [{ env, example_id, prompt, answer }] = rows;
-  const expected = answer && message({ role: "expected answer", content: answer });
+  const expected = answer && message(id, { role: "expected answer", content: answer });
   const follow = h("a", { href: link("run", id, "example", env, example_id) }, "Follow this example through training");
   const heading = h("div.row", {}, h("h2.grow", {}, `${env}, example ${example_id}`), follow);
   const ranked = rows.toSorted((one, other) => other.reward - one.reward);
@@ -42,20 +42,20 @@ function completions(id, rows) {
   const key = h("span.soft", {});
   const show = (name) => {
     key.textContent = `Best first. ${shadings[name].key} Hover over a token for its value.`;
-    fill(grid, ranked.map((row) => completion(row, shadings[name])));
+    fill(grid, ranked.map((row) => completion(id, row, shadings[name])));
   };
   const options = Object.keys(shadings).map((name) => h("option", { value: name }, name));
   const choice = h("label", {}, "Shade tokens by ", h("select", { onchange: (event) => show(event.target.value) }, options));
   show("probability");
-  return [h("div.card", {}, heading, prompt.map(message), expected), h("div.row", {}, choice, key), grid];
+  return [h("div.card", {}, heading, prompt.map((each) => message(id, each)), expected), h("div.row", {}, choice, key), grid];
 }
 
-function completion({ reward, advantage, reward_parts, truncated, extra, turns, completion }, shading) {
+function completion(id, { reward, advantage, reward_parts, truncated, extra, turns, completion }, shading) {
   const parts = Object.entries(reward_parts).map(([name, value]) => `${name} ${number(value, 2)}`);
   const aligned = completion.filter(({ role }) => role === "assistant").length === turns.length;
   let turn = 0;
   const messages = completion.map((each) =>
-    aligned && each.role === "assistant" ? [tokens(turns[turn], ++turn, shading, advantage), calls(each)] : message(each),
+    aligned && each.role === "assistant" ? [tokens(turns[turn], ++turn, shading, advantage), calls(each)] : message(id, each),
   );
   return h(
     "div.card.completion",
@@ -76,9 +76,20 @@ function tokens(turn, count, shading, advantage) {
   return [h("div.soft", {}, `assistant, turn ${count}, version ${turn.version}${reward}`), h("div.text", {}, shaded)];
 }
 
-function message(each) {
+function message(id, each) {
   const { role, content } = each;
-  return [h("div.soft", {}, role), h("div.text", {}, typeof content === "string" ? content : content && JSON.stringify(content)), calls(each)];
+  const body = Array.isArray(content) ? content.map((one) => part(id, one)) : content;
+  return [h("div.soft", {}, role), h("div.text", {}, body), calls(each)];
+}
+
+function part(id, { type, text, image_url }) {
+  if (type !== "image_url") return text ?? `[${type}]`;
+  const picture = h("img.picture", { alt: "an image of the prompt" });
+  get("image", { id, reference: image_url.url }).then(
+    (src) => (picture.src = src),
+    (error) => (picture.alt = error.message),
+  );
+  return picture;
 }
 
 function calls({ tool_calls }) {

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from orchestrator.generation.chat_template import ChatTemplate
-from orchestrator.generation.tool_calls import parse_calls
+from orchestrator.chat.template import ChatTemplate
+from orchestrator.chat.tool_calls import parse_calls
 from orchestrator.worker.protocol import Reply, TurnRequest
 from rl_checks import models
 

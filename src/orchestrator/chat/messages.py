@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from orchestrator.generation.tool_calls import json_or_text
+from orchestrator.chat.tool_calls import json_or_text
+from orchestrator.chat.turn_tokens import IMAGE_MARKER
 from orchestrator.worker.protocol import Json
 from rl_core.errors import InputError
+from rl_core.images.store import image_urls, is_image_part
 
 
 def is_plain_text(messages: list[Json]) -> bool:
@@ -21,13 +23,13 @@ def ends_with_prefill(messages: list[Json]) -> bool:
 
 
 def same_message(first: Json, second: Json) -> bool:
-    """Compares roles, texts and tool calls. Reasoning is left out, since many clients do not send it back."""
+    """Compares roles, texts, images and tool calls. Reasoning is left out, since many clients do not send it back."""
     return first == second or _compared_parts(first) == _compared_parts(second)
 
 
-def _compared_parts(message: Json) -> tuple[str, str, list[Json]]:
+def _compared_parts(message: Json) -> tuple[str, str, list[str], list[Json]]:
     functions = [call["function"] for call in message.get("tool_calls") or []]
-    return message["role"], content_text(message.get("content")), functions
+    return message["role"], content_text(message.get("content")), image_urls([message]), functions
 
 
 def for_template(message: Json) -> Json:
@@ -50,10 +52,22 @@ def _with_parsed_arguments(call: Json) -> Json:
 
 
 def content_text(content: Any) -> str:
-    """Returns a message's content as one string. It may be a string, None, or a list of text parts."""
+    """Returns a message's content as one string, with a mark for each image. It may be a string, None or parts."""
     if not isinstance(content, list):
         return content or ""
-    other_types = [part.get("type") for part in content if part.get("type") != "text"]
-    if other_types and other_types[0]:
-        raise InputError(f'a prompt holds content of type "{other_types[0]}". Only text is supported.')
-    return "".join(part["text"] for part in content)
+    texts = []
+    for part in content:
+        if is_image_part(part):
+            texts.append(IMAGE_MARKER)
+        elif part.get("type") in ("text", None):
+            texts.append(part["text"])
+        else:
+            raise InputError(f'a prompt holds content of type "{part["type"]}". Only text and images are supported.')
+    return "".join(texts)
+
+
+def with_added_text(message: Json, text: str) -> Json:
+    """Returns the message with this text after its content."""
+    if isinstance(message["content"], list):
+        return message | {"content": [*message["content"], {"type": "text", "text": text}]}
+    return message | {"content": content_text(message["content"]) + text}

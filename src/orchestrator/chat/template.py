@@ -14,19 +14,19 @@ from pathlib import Path
 
 from jinja2 import TemplateError
 
-from orchestrator.generation.chat_messages import (
-    content_text,
-    ends_with_prefill,
-    for_template,
-    is_plain_text,
-    same_message,
-)
-from orchestrator.generation.tool_calls import as_plain_chat, parse_calls
-from orchestrator.generation.turn_tokens import PLACEHOLDER_REPLY, REPLY_MARKER, TurnTokens
+from orchestrator.chat.dialects import choose_dialect
+from orchestrator.chat.images import NO_VISION, PromptImages
+from orchestrator.chat.messages import content_text, ends_with_prefill, for_template, is_plain_text, same_message
+from orchestrator.chat.replies import ReplyReader, thinking_tags_of
+from orchestrator.chat.turn_tokens import PLACEHOLDER_REPLY, REPLY_MARKER, TurnTokens, end_of_turn_ids
 from orchestrator.worker.protocol import Json, Reply, TurnRequest
 from rl_core.errors import InputError
+from rl_core.images.store import ImageStore, image_urls
+from rl_core.images.tokens import ServerPrompt, has_images, with_placeholders
+from rl_core.model.preprocessing import end_of_turn, load_processor, load_tokenizer
+from rl_core.model.setup import PLAIN_MARK, PLAIN_STOP, ModelSetup
 
-PROMPT_TAIL_TOKENS = 12  # in which to look for a <think> that the template has opened
+PROMPT_TAIL_TOKENS = 12  # in which to look for a thinking block that the template has opened
 
 
 def import_transformers_without_torch() -> None:
@@ -44,24 +44,55 @@ class ChatTemplate:
     Throughout, `thinking` is the template's `enable_thinking` switch, and None leaves that at its default.
     """
 
-    def __init__(self, model_dir: str, trust_remote_code: bool = False) -> None:
-        from transformers import AutoTokenizer
-
-        self._tokenizer = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=trust_remote_code)
+    def __init__(
+        self,
+        model_dir: str,
+        trust_remote_code: bool = False,
+        setup: ModelSetup | None = None,
+        store: ImageStore | None = None,
+    ) -> None:
+        """A model that sees images needs the `store` to which the messages refer."""
+        setup = setup or ModelSetup()
+        self._tokenizer = tokenizer = load_tokenizer(model_dir, setup, trust_remote_code)
+        self.images = PromptImages(load_processor(model_dir, setup), store) if setup.sees_images and store else None
         # A group's rollouts all ask for one prompt.
         self._cached_prompt_ids = lru_cache(maxsize=256)(self._prompt_ids_from_json)
 
-        template = str(self._tokenizer.chat_template)
+        template = str(tokenizer.chat_template)
+        thinking_tags = thinking_tags_of(template)
         self.has_thinking_switch = "enable_thinking" in template
-        # For other models, <think> is text that the environment asked for and will parse itself.
-        self.has_reasoning = "</think>" in template or "<think>" in template
-        self._has_native_tools = _has_known_tool_format(template)
+        self.has_reasoning = thinking_tags is not None
+        self._wants_parts = False  # whether the template shows only content that is a list
+        ending = end_of_turn(tokenizer)
+        if self.images and not ending:
+            self._wants_parts = True
+            ending = self._render_unescaped([{"role": "user", "content": "a"}, PLACEHOLDER_REPLY], False)
+            ending = ending.partition(REPLY_MARKER)[2].strip()
 
-        eos_id = self._tokenizer.eos_token_id
-        self._eos_ids = [] if eos_id is None else [eos_id]
-        stated_stop_ids = self._eos_ids + _generation_stop_ids(Path(model_dir))
-        self._turn_tokens = TurnTokens(self._tokenizer, self._render_unescaped, stated_stop_ids)
-        self.stop_ids = self._turn_tokens.stop_ids
+        self._eos_ids = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        ending_ids = end_of_turn_ids(tokenizer, ending)
+        stop_ids = self._eos_ids + _generation_stop_ids(Path(model_dir)) + ending_ids
+        self.dialect = choose_dialect(tokenizer, [self.decode([token]) for token in stop_ids])
+        self.stop_ids = sorted({*stop_ids, *self._ids_of_tokens(self.dialect.stop_tokens)})
+        self._stop_strings = [PLAIN_STOP] if template.startswith(PLAIN_MARK) else []
+        if setup.chat_template and ending and not ending_ids:  # it is borrowed, and this tokenizer lacks its token
+            self._stop_strings.append(ending)
+
+        reserved_ids = [self.images.placeholder_id] if self.images else []
+        self._turn_tokens = TurnTokens(tokenizer, self._render_unescaped, self.stop_ids, reserved_ids)
+        self._reader = ReplyReader(thinking_tags, self.dialect)
+
+    def stop_strings(self, messages: list[Json]) -> list[str]:
+        """Returns the texts that end a turn, where the template has no token for that."""
+        return [] if is_plain_text(messages) else self._stop_strings
+
+    def for_server(self, ids: list[int]) -> ServerPrompt | None:
+        """Returns None for a prompt without images."""
+        if not has_images(ids):
+            return None
+        if not self.images:
+            raise InputError(NO_VISION)
+        return self.images.for_server(ids)
 
     def text_ids(self, text: str) -> list[int]:
         return self._tokenizer.encode(text)
@@ -70,11 +101,20 @@ class ChatTemplate:
     def vocabulary_size(self) -> int:
         return len(self._tokenizer)
 
-    def text_after_reply(self, before: list[Json], after: list[Json], tools: list[Json], thinking: bool | None) -> str:
-        """Returns what the template writes after the reply that stands between these messages."""
-        text = self._render([*before, PLACEHOLDER_REPLY, *after], tools, thinking)
+    def text_after_reply(
+        self, before: list[Json], reply: Json, after: list[Json], tools: list[Json], thinking: bool | None
+    ) -> str:
+        """Returns what the template writes after the reply, from the token that ends it on."""
+        if not (reply.get("tool_calls") and self.dialect.shows_calls_in_results):
+            _, _, suffix = self._render([*before, PLACEHOLDER_REPLY, *after], tools, thinking).partition(REPLY_MARKER)
+            return suffix
+
+        arguments = {"arguments": {"a": REPLY_MARKER}}
+        calls = [call | {"function": call["function"] | arguments} for call in reply["tool_calls"]]
+        text = self._render([*before, {"role": "assistant", "tool_calls": calls}, *after], tools, thinking)
         _, _, suffix = text.partition(REPLY_MARKER)
-        return suffix
+        stops = [suffix.find(self.decode([token])) for token in self.stop_ids]
+        return suffix[min((stop for stop in stops if stop >= 0), default=len(suffix)) :]
 
     # From messages to a prompt
 
@@ -101,8 +141,13 @@ class ChatTemplate:
         if is_plain_text(messages):
             return self.text_ids(self._render(messages, tools, thinking))
         if allow_prefill and ends_with_prefill(messages):
-            return self._turn_tokens.encode(self._render_prefill(messages, tools, thinking))
-        return self._turn_tokens.encode(self._render(messages, tools, thinking))
+            return self._encode(self._render_prefill(messages, tools, thinking), messages)
+        return self._encode(self._render(messages, tools, thinking), messages)
+
+    def _encode(self, text: str, messages: list[Json]) -> list[int]:
+        """Tokenizes the text that the template has made of these messages, and puts their images in."""
+        ids = self._turn_tokens.encode(text)
+        return self.images.expand(ids, messages) if self.images and ids else ids
 
     def _ids_after_reply(
         self, request: TurnRequest, earlier: TurnRequest, reply: Reply, thinking: bool | None
@@ -110,54 +155,35 @@ class ChatTemplate:
         """Returns the ids that the template puts between a reply and the next, or none if that cannot be told."""
         before = earlier.messages[:-1] if ends_with_prefill(earlier.messages) else earlier.messages
         after = request.messages[len(earlier.messages) + 1 :]
-        ids = self._turn_tokens.encode(self.text_after_reply(before, after, request.tools, thinking))
+        text = self.text_after_reply(before, reply.message, after, request.tools, thinking)
+        for stop in self._stop_strings:
+            if stop in self.decode(reply.sampled_ids):  # the model has written the template's text up to there
+                _, _, text = text.partition(stop)
+                return self._encode(text, after)
+
+        ids = self._encode(text, after)
         if reply.sampled_ids[-1] in self.stop_ids:  # the model closed its turn itself
-            stop = self._first_stop(ids)
-            if stop is not None and not self.decode(ids[:stop]).strip():
-                return ids[stop + 1 :]
+            end = _first_of(ids, self.stop_ids + self._ids_of_tokens([self.dialect.past_turn_end]))
+            if end is not None and not self.decode(ids[:end]).strip():
+                return ids[end + 1 :]
         return ids
 
     # From sampled ids to a message
 
-    def parse_reply(self, request: TurnRequest, prompt_ids: list[int], sampled_ids: list[int]) -> Json:
+    def parse_reply(
+        self, request: TurnRequest, prompt_ids: list[int], sampled_ids: list[int], is_cut_off: bool = False
+    ) -> Json:
         """Returns the message that the environment sees, with reasoning and tool calls apart from the content.
 
-        A stop token is removed, but a stop string stays.
+        What ends a turn in the template is removed, but a stop string of the config stays.
         """
         if sampled_ids[-1] in self.stop_ids:
             sampled_ids = sampled_ids[:-1]
         text = self.decode(sampled_ids)
-        message: Json = {"role": "assistant"}
-
-        thinking_block = ""
-        if self.has_reasoning:
-            opening = self._open_thinking_block(request, prompt_ids)
-            if opening or _starts_thinking(text):
-                reasoning, closing_tag, rest = text.partition("</think>")
-                message["reasoning_content"] = reasoning.lstrip().removeprefix("<think>").strip()
-                text = rest.lstrip()
-                if closing_tag and request.keeps_thinking:  # reasoning that was cut off must never pass for an answer
-                    whitespace = rest.removesuffix(text)
-                    thinking_block = (opening + reasoning).lstrip() + closing_tag + whitespace
-
-        calls: list[Json] = []
-        if request.tools:
-            text, calls = parse_calls(text, request.tools)
-        message["content"] = thinking_block + text
-        if calls:
-            message["tool_calls"] = [
-                _openai_tool_call(f"call_{len(request.messages)}_{number}", call) for number, call in enumerate(calls)
-            ]
-        return message
-
-    def _open_thinking_block(self, request: TurnRequest, prompt_ids: list[int]) -> str:
-        """Returns the part of the thinking block that the prompt holds, if it ends within one."""
-        if ends_with_prefill(request.messages):
-            prefill = content_text(request.messages[-1]["content"])
-            if _starts_thinking(prefill) and "</think>" not in prefill:
-                return prefill
-        opening = re.search(r"<think>\s*$", self.decode(prompt_ids[-PROMPT_TAIL_TOKENS:]))
-        return opening.group() if opening else ""
+        for stop in self.stop_strings(request.messages):
+            text, _, _ = text.partition(stop)
+            text = text.strip()
+        return self._reader.read(request, self.decode(prompt_ids[-PROMPT_TAIL_TOKENS:]), text, is_cut_off)
 
     # From a written reply to the ids that SFT trains on
 
@@ -166,6 +192,7 @@ class ChatTemplate:
     ) -> tuple[list[int], list[int]]:
         """Returns the prompt's ids, and those that the model would sample to give this reply and end its turn."""
         if not self._tokenizer.chat_template or is_plain_text(before):
+            self._check_sees_images(before, has_template=False)
             prompt = "".join(content_text(message["content"]) for message in before)
             reply_ids = self._tokenizer.encode(content_text(reply["content"]), add_special_tokens=False)
             return self.text_ids(prompt), reply_ids + self._eos_ids
@@ -178,12 +205,15 @@ class ChatTemplate:
             prompt = self._render(before, tools, thinking)
             text = self._render_reply(prompt, before, reply, tools, thinking)
 
-        prompt_ids = self._turn_tokens.encode(prompt)
+        if image_urls([reply]):
+            raise InputError("a reply holds an image, which the model cannot write")
+        prompt_ids = self._encode(prompt, before)
         reply_ids = self._turn_tokens.encode(text)
-        stop = self._first_stop(reply_ids)
-        if stop is None:
-            return prompt_ids, reply_ids + self._eos_ids
-        return prompt_ids, reply_ids[: stop + 1]
+        stop = _first_of(reply_ids, self.stop_ids)
+        if stop is not None:
+            return prompt_ids, reply_ids[: stop + 1]
+        call_stop_ids = self._ids_of_tokens([self.dialect.call_stop]) if reply.get("tool_calls") else []
+        return prompt_ids, reply_ids + (call_stop_ids or self._eos_ids)
 
     def _render_reply(
         self, prompt: str, before: list[Json], reply: Json, tools: list[Json], thinking: bool | None
@@ -221,7 +251,7 @@ class ChatTemplate:
         """Renders a chat whose last message the model is to continue."""
         *before, last = messages
         prefill = content_text(last["content"])
-        if self.has_reasoning and _starts_thinking(prefill):
+        if self.has_reasoning and prefill.lstrip().startswith("<think>"):
             # The prefill's thinking block takes the place of any that the template opens.
             prompt = self._render(before, tools, thinking)
             return re.sub(r"<think>\s*(</think>\s*)?$", "", prompt) + self._turn_tokens.escape(prefill)
@@ -234,6 +264,7 @@ class ChatTemplate:
         self, messages: list[Json], tools: list[Json], thinking: bool | None, add_generation_prompt: bool = True
     ) -> str:
         """Returns a chat as text for `TurnTokens.encode`, in which no message can open or end a turn."""
+        self._check_sees_images(messages, has_template=not is_plain_text(messages))
         messages = [for_template(message) for message in messages]
         if is_plain_text(messages):
             return "".join(message["content"] for message in messages)
@@ -244,10 +275,8 @@ class ChatTemplate:
         self, messages: list[Json], tools: list[Json], thinking: bool | None, add_generation_prompt: bool
     ) -> str:
         if not self._tokenizer.chat_template:
-            raise InputError("the model has no chat template, and the prompts are chats. Use an instruct model.")
-        if not self._has_native_tools:
-            messages = as_plain_chat(messages, tools)
-            tools = []
+            raise InputError('the prompts are chats, and there is no chat template. Set chat_template = "plain".')
+        messages, tools = self.dialect.for_template(messages, tools)
         switches = {} if thinking is None else {"enable_thinking": thinking}
         render = partial(
             self._tokenizer.apply_chat_template,
@@ -257,31 +286,45 @@ class ChatTemplate:
             **switches,
         )
         try:
-            return render(messages)
+            return render(self._with_parts(messages))
         except TemplateError:
             if [message["role"] for message in messages[:2]] != ["system", "user"]:
                 raise
         # Some templates, such as Gemma 2's, have no system role.
         system, user, *rest = messages
         merged = user | {"content": f"{system['content']}\n\n{user['content']}"}
-        return render([merged, *rest])
+        return render(self._with_parts([merged, *rest]))
+
+    def _with_parts(self, messages: list[Json]) -> list[Json]:
+        if not self.images:
+            return messages
+        return [self.images.as_parts(message, self._wants_parts) for message in messages]
+
+    def _check_sees_images(self, messages: list[Json], has_template: bool) -> None:
+        if not (self.images and has_template) and image_urls(messages):
+            raise InputError(NO_VISION if has_template else "a prompt with an image needs a chat template.")
 
     def _render_unescaped(self, messages: list[Json], add_generation_prompt: bool) -> str:
         """Applies the template as it is, so that `TurnTokens` can find out which tokens it uses."""
-        messages = [for_template(message) for message in messages]
+        messages = self._with_parts([for_template(message) for message in messages])
         return self._tokenizer.apply_chat_template(
             messages, add_generation_prompt=add_generation_prompt, tokenize=False
         )
 
     def decode(self, ids: Sequence[int]) -> str:
+        if self.images:
+            ids = with_placeholders(ids, self.images.placeholder_id)
         return self._tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def _first_stop(self, ids: list[int]) -> int | None:
-        """Returns the position of the first token that ends a turn."""
-        for position, token in enumerate(ids):
-            if token in self.stop_ids:
-                return position
-        return None
+    def _ids_of_tokens(self, texts: Sequence[str]) -> list[int]:
+        """Returns the id of each of the texts that is one token."""
+        encoded = [self._tokenizer.encode(text, add_special_tokens=False) for text in texts if text]
+        return [ids[0] for ids in encoded if len(ids) == 1]
+
+
+def _first_of(ids: list[int], wanted: list[int]) -> int | None:
+    """Returns the position of the first of the ids that is among the wanted ones."""
+    return next((position for position, token in enumerate(ids) if token in wanted), None)
 
 
 def _extends(request: TurnRequest, earlier: TurnRequest, reply: Reply) -> bool:
@@ -290,22 +333,6 @@ def _extends(request: TurnRequest, earlier: TurnRequest, reply: Reply) -> bool:
     if request.tools != earlier.tools or len(request.messages) <= len(prefix):
         return False
     return all(map(same_message, prefix, request.messages))
-
-
-def _starts_thinking(text: str) -> bool:
-    return text.lstrip().startswith("<think>")
-
-
-def _has_known_tool_format(template: str) -> bool:
-    """Tells whether the template teaches the model a way of calling tools that `parse_calls` can read."""
-    like_qwen = "<tool_call>" in template and "<arg_key>" not in template
-    like_llama = "ipython" in template
-    return "tools" in template and (like_qwen or like_llama)
-
-
-def _openai_tool_call(call_id: str, call: Json) -> Json:
-    arguments = json.dumps(call["arguments"], ensure_ascii=False)
-    return {"id": call_id, "type": "function", "function": {"name": call["name"], "arguments": arguments}}
 
 
 def _generation_stop_ids(model_dir: Path) -> list[int]:

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.generation.chat_messages import for_template
+from orchestrator.chat.messages import for_template
 
 
 @pytest.mark.parametrize("arguments", ['{"a": 2}', {"a": 2}])

@@ -16,14 +16,22 @@ COMPUTED_KEYS = ("layer_types", "logit_scale", "logits_scaling", "final_logit_so
 NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
 # These have no norm on queries and keys. The plan takes every other family to have one.
 NO_QUERY_NORM = ("llama", "mistral", "qwen2", "phi3", "gemma2")
-# These mixtures of experts have been tested against both engines. Training any other is refused.
-TRAINABLE_MIXTURES = ("qwen3_moe", "glm4_moe")
+# These are made for images, and transformers cannot load their text model alone.
+VISION_FAMILIES = ("idefics3", "smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+# These see images only if the config asks for that.
+OPTIONAL_VISION_FAMILIES = ("qwen3_5", "qwen3_5_moe")
+# A mixture's router is the attribute of one of these names, beside `experts`.
+ROUTER_NAMES = ("gate", "router")
 # Families give their number of experts under one of these keys.
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 # transformers stacks the experts, and joins two of their matrices. A checkpoint and vLLM have a tensor for each part.
 EXPERT_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 # In a mixture of experts vLLM is told to adapt only these layers. The names are those of its fused layers.
-VLLM_LORA_TARGETS_BESIDE_EXPERTS = ("qkv_proj", "o_proj", "gate_up_proj", "down_proj")
+VLLM_LORA_TARGETS_BESIDE_EXPERTS = (
+    *("qkv_proj", "o_proj", "gate_up_proj", "down_proj"),
+    *("q_proj", "fused_qkv_a_proj", "kv_a_proj_with_mqa", "q_b_proj", "kv_b_proj"),  # DeepSeek's latent attention
+    *("in_proj_qkvz", "in_proj_ba", "out_proj"),  # Qwen3.5's recurrent layers
+)
 # Tensors whose names end so stay in fp32 when a model is exported in 16 bits: GLM's routing bias, Qwen3.5's decay.
 KEPT_IN_FP32 = ("e_score_correction_bias", "A_log")
 

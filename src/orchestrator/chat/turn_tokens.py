@@ -13,6 +13,7 @@ from orchestrator.worker.protocol import Json
 
 REPLY_MARKER = f"reply{uuid.uuid4().hex}"  # stands for a reply while the template is asked what follows one
 TOKEN_BREAK = f"break{uuid.uuid4().hex}"  # in a rendered prompt: no token may span this place
+IMAGE_MARKER = f"image{uuid.uuid4().hex}"  # stands for an image in a message's text
 WITHIN_TURN_TAGS = re.compile("think|tool_call|tool_response", re.IGNORECASE)  # they mark a part of a turn
 MATCHES_NOTHING = "(?!)"
 
@@ -33,13 +34,11 @@ Render = Callable[[list[Json], bool], str]  # takes the messages, and `add_gener
 class TurnTokens:
     """Knows a template's turn tokens, and tokenizes a chat so that only the template can produce them."""
 
-    def __init__(self, tokenizer: Any, render: Render, stated_stop_ids: Iterable[int]) -> None:
-        """`stated_stop_ids` come from the model's files. A template may end its turns with another token."""
+    def __init__(self, tokenizer: Any, render: Render, stop_ids: Iterable[int], reserved_ids: Iterable[int]) -> None:
+        """No text may spell the `reserved_ids` either, such as an image's placeholder."""
         self._tokenizer = tokenizer
         tags = _candidate_tags(tokenizer)
-        self.stop_ids = sorted({*stated_stop_ids, *_end_of_turn_ids(render, tags)})
-
-        turn_ids = self._ids_in_sample_chats(render).union(self.stop_ids)
+        turn_ids = self._ids_in_sample_chats(render).union(stop_ids, reserved_ids)
         spellings = [tag for token, tag in tags.items() if token in turn_ids]
         spellings.sort(key=len, reverse=True)
         self._spelling = re.compile("|".join(map(re.escape, spellings)) or MATCHES_NOTHING)
@@ -85,14 +84,9 @@ def _candidate_tags(tokenizer: Any) -> dict[int, str]:
     return tags
 
 
-def _end_of_turn_ids(render: Render, tags: dict[int, str]) -> list[int]:
-    """Returns the tags that the template writes right after a reply."""
-    try:
-        text = render([_QUESTION, PLACEHOLDER_REPLY], False)
-    except Exception:  # there may be no template, or it may refuse such a chat
-        return []
-    _, _, after_reply = text.partition(REPLY_MARKER)
-    return [token for token, tag in tags.items() if after_reply.strip().startswith(tag)]
+def end_of_turn_ids(tokenizer: Any, ending: str) -> list[int]:
+    """Returns the tag with which `ending`, the text that the template writes after a reply, begins."""
+    return [token for token, tag in _candidate_tags(tokenizer).items() if ending.startswith(tag)]
 
 
 def _break_after_first_character(match: re.Match[str]) -> str:

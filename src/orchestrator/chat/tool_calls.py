@@ -1,4 +1,4 @@
-"""This module reads tool calls from what a model wrote, and teaches them to a template that has none."""
+"""This module reads tool calls in the formats of Qwen and Llama, and teaches them to a template that has none."""
 
 import json
 import re
@@ -10,11 +10,9 @@ TAGGED_CALL = re.compile(r"<tool_call>(?P<body>.*?)</tool_call>", re.DOTALL)
 XML_FUNCTION = re.compile(r"\s*<function=(?P<name>[^>\n]+)>(?P<body>.*)</function>\s*", re.DOTALL)
 XML_PARAMETER = re.compile(r"<parameter=(?P<name>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>", re.DOTALL)
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
-INSTRUCTIONS = """\
-You can call these tools:
-{tools}
-To call one, write:
-<tool_call>{{"name": "the tool's name", "arguments": {{"an argument": "its value"}}}}</tool_call>
+INSTRUCTIONS = "You can call these tools:\n{tools}\nTo call one, write:\n{example}"
+TAGGED_EXAMPLE = """\
+<tool_call>{"name": "the tool's name", "arguments": {"an argument": "its value"}}</tool_call>
 Its result will come back in <tool_response> tags."""
 
 
@@ -97,7 +95,7 @@ def as_plain_chat(messages: list[Json], tools: list[Json]) -> list[Json]:
         else:
             plain.append(_with_calls_as_text(message))
         previous_role = message["role"]
-    return _with_instructions(plain, tools) if tools else plain
+    return with_instructions(plain, tools, TAGGED_EXAMPLE) if tools else plain
 
 
 def _with_calls_as_text(message: Json) -> Json:
@@ -109,10 +107,10 @@ def _with_calls_as_text(message: Json) -> Json:
     return plain
 
 
-def _with_instructions(messages: list[Json], tools: list[Json]) -> list[Json]:
+def with_instructions(messages: list[Json], tools: list[Json], example: str) -> list[Json]:
     """Describes the tools at the end of the system message, and adds such a message if there is none."""
     definitions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    text = INSTRUCTIONS.format(tools=definitions)
+    text = INSTRUCTIONS.format(tools=definitions, example=example)
     if messages and messages[0]["role"] == "system":
         system, *messages = messages
         text = f"{system['content']}\n\n{text}"

@@ -3,9 +3,10 @@
 import re
 from bisect import bisect_left, bisect_right
 
-from orchestrator.generation.chat_template import ChatTemplate
-from orchestrator.generation.turn_tokens import REPLY_MARKER, TOKEN_BREAK
+from orchestrator.chat.template import ChatTemplate
+from orchestrator.chat.turn_tokens import REPLY_MARKER, TOKEN_BREAK
 from orchestrator.worker.protocol import Reply, TurnRequest
+from rl_core.images.store import image_urls
 from rl_core.prefixes import common_prefix_length
 
 
@@ -17,12 +18,15 @@ def environment_spans(
     if not replies:  # the environment has begun a new chat
         return []
     before = request.messages[: replies[-1]]
+    reply = request.messages[replies[-1]]
     new_messages = request.messages[replies[-1] + 1 :]
+    if image_urls(new_messages):  # the model cannot be taught to write an image
+        return []
 
     # With a marker for each body, the template shows what it writes around them.
     marked = [message | {"content": REPLY_MARKER} for message in new_messages]
-    frame = chat.text_after_reply(before, marked, request.tools, thinking).split(REPLY_MARKER)
-    text = chat.text_after_reply(before, new_messages, request.tools, thinking).replace(TOKEN_BREAK, "")
+    frame = chat.text_after_reply(before, reply, marked, request.tools, thinking).split(REPLY_MARKER)
+    text = chat.text_after_reply(before, reply, new_messages, request.tools, thinking).replace(TOKEN_BREAK, "")
     bodies = re.fullmatch("(.*?)".join(map(re.escape, frame)), text, re.DOTALL)
     if not bodies or not new_messages or len(bodies.groups()) != len(new_messages):
         return []

@@ -2,7 +2,8 @@
 
 A multimodal checkpoint such as Qwen3.5 keeps its text model under `language_model.`. transformers loads that text
 model without the prefix. vLLM keeps the prefix, and silently ignores an adapter whose names lack it.
-The trainer and every stored adapter use the names without it. Only a copy that is written for a server has it.
+The trainer and its stored adapters then use the names without it, and only a copy for a server has it.
+A model that sees images is loaded whole, so there all of them have it.
 """
 
 import re
@@ -54,7 +55,7 @@ def lora_names(layer: str) -> tuple[str, str]:
 def names_in_checkpoint(name: str, base_model_prefix: str) -> list[str]:
     """Returns the names under which a model's files may hold a tensor of the loaded model, the likeliest first."""
     inner = name.removeprefix(f"{base_model_prefix}.")
-    return [name, f"model.{TEXT_MODEL_PREFIX}{inner}", inner]
+    return [name, f"model.{TEXT_MODEL_PREFIX}{inner}", inner, without_text_prefix(name)]
 
 
 def expert_weight_name(experts_module: str, expert: int, part: str) -> str:

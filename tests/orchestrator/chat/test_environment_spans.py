@@ -1,7 +1,7 @@
 import pytest
 
-from orchestrator.generation.chat_template import ChatTemplate
-from orchestrator.generation.environment_spans import environment_spans
+from orchestrator.chat.environment_spans import environment_spans
+from orchestrator.chat.template import ChatTemplate
 from orchestrator.worker.protocol import Reply, TurnRequest
 from support.scripted import call
 

@@ -1,0 +1,1 @@
+"""This package holds how images are stored, decoded, and named among a prompt's token ids."""
