@@ -1,7 +1,5 @@
 import functools
 import os
-import shutil
-import subprocess
 import sys
 from contextlib import ExitStack
 
@@ -63,14 +61,14 @@ def on_vllm(vllm_python):
 
 
 @pytest.fixture(scope="session")
-def verifiers_04(tmp_path_factory):
+def verifiers_04():
     """An interpreter that has verifiers 0.4.0, and neither torch nor Tercet."""
-    if not shutil.which("uv"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("uv installs the other version of verifiers")
-    venv = tmp_path_factory.mktemp("verifiers")
-    subprocess.run(["uv", "venv", "--quiet", "--python", sys.executable, venv], check=True)
-    subprocess.run(["uv", "pip", "install", "--quiet", "--python", venv, "verifiers==0.4.0"], check=True)
-    return str(venv / "bin/python")
+    from rl_core import interpreters
+    from rl_core.config import Env
+
+    built = interpreters.for_env(Env(id="unused", verifiers="0.4.0"))
+    built.build("verifiers_04", print)
+    return built.python
 
 
 @pytest.fixture(scope="session")
@@ -100,3 +98,15 @@ def one_rank(tmp_path_factory):
     distributed.join("cpu", str(tmp_path_factory.mktemp("ranks") / "meeting"))
     yield
     dist.destroy_process_group()
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """seeing("idefics3") is the folder of a tiny random vision model, and that of a random adapter for it."""
+    from support import vision
+
+    def build(kind="idefics3"):
+        model = vision.build(kind, tmp_path_factory.mktemp("vision"))
+        return model, vision.random_adapter(model, tmp_path_factory.mktemp("adapter"))
+
+    return functools.cache(build)

@@ -18,7 +18,7 @@ from orchestrator.generation.device_owner import DeviceOwner, TurnTakingOwner
 from orchestrator.generation.router import Router
 from orchestrator.generation.sampler import Sampler
 from orchestrator.generation.serving import FullModelServing, LoraServing
-from orchestrator.generation.weight_sync_check import check_weight_sync
+from orchestrator.generation.weight_sync_check import Disagreement, check_weight_sync
 from orchestrator.loop import RlLoop
 from orchestrator.metrics.health.recall import start_monitor
 from orchestrator.metrics.recorder import StepRecorder
@@ -30,7 +30,7 @@ from orchestrator.startup import Startup, run_with_trainer
 from orchestrator.trainer_client import TrainerClient
 from rl_core.config import Config, Sampling
 from rl_core.config.evals import Eval
-from rl_core.errors import NothingToLearn
+from rl_core.errors import NothingToLearn, RunError
 from rl_core.events import Reporter
 from rl_core.launch import Launch
 from rl_core.messages import Ready
@@ -113,7 +113,7 @@ async def load_first_version(
     startup: Startup, router: Router, trainer: TrainerClient, chat: ChatTemplate, device: DeviceOwner
 ) -> Ready:
     """Waits for the servers and the trainer, and runs the weight-sync check on the trainer's first weights."""
-    reporter = startup.reporter
+    config, reporter = startup.config, startup.reporter
     replicas = await router.wait_until_up()
     reporter.stage("inference ready" if replicas == 1 else f"inference ready: {replicas} replicas")
     reporter.status("waiting for the trainer's first weights")
@@ -121,7 +121,10 @@ async def load_first_version(
         ready = await trainer.wait_until_ready(waits_for_device=device.takes_turns)
 
     reporter.status("running the weight-sync check")
-    agreement = await check_weight_sync(router, chat, ready, trainer.score_probe, device, startup.config.max_seq_len)
+    try:
+        agreement = await check_weight_sync(router, chat, ready, trainer.score_probe, device, config.max_seq_len)
+    except Disagreement as error:
+        raise RunError(f'"{config.model}" cannot be trained with these settings: {error}') from None
     await router.drop_unused_weights()
     reporter.stage(
         f"weight-sync check passed: a probe moves logprobs by {agreement.effect:.2g}, "

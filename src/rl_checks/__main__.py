@@ -40,10 +40,13 @@ def _run_checks(testbed: Testbed) -> Iterator[Check]:
         with_lora = partial(runs.mismatch, testbed, backend)
         full_finetune = partial(with_lora, lora={"enabled": False}, learning_rate=1e-4)
         offloaded = partial(full_finetune, trainer={"cpu_offload": True})
+        by_turns = partial(with_lora, inference={"backend": backend, "take_turns": True})
         learns = partial(runs.learns, testbed, backend)
         yield Check(f"run on {backend}: mismatch_kl", with_lora)
         yield Check(f"run on {backend}, all weights: mismatch_kl", full_finetune)
         yield Check(f"run on {backend}, all weights, offloaded: mismatch_kl", offloaded)
+        yield Check(f"run on {backend}, taking turns: mismatch_kl", by_turns)
+        yield Check(f"run on {backend}, in 4 bits: mismatch_kl", partial(with_lora, quantization="nf4"))
         yield Check(f"run on {backend}, {testbed.dtype_name}, staleness 2: learning", learns)
     fastest = backends[-1]
     yield Check(f"run on {fastest}, at the sizes of gsm8k.toml", partial(runs.gsm8k_sized, testbed, fastest))

@@ -6,14 +6,15 @@ from inference.embedded.engine import Engine
 from inference.embedded.loading import load_runner
 from inference.embedded.lora import Adapter
 from inference.embedded.request import Request
+from rl_core.model.setup import ModelSetup
 
 
 def start_engine(
-    model_dir: Path, adapter: Path, device: str, dtype: str, cache_bytes: int = 2**26
+    model_dir: Path, adapter: Path, device: str, dtype: str, cache_bytes: int = 2**26, setup: ModelSetup | None = None
 ) -> tuple[Engine, Adapter]:
     """Returns an engine, and the adapter as it has loaded it. It fails if a fast path had to be turned off."""
     warnings: list[str] = []
-    runner = load_runner(str(model_dir), device, dtype, cache_bytes, max_seq_len=512, warn=warnings.append)
+    runner = load_runner(str(model_dir), device, dtype, cache_bytes, max_seq_len=512, warn=warnings.append, setup=setup)
     assert warnings == [], warnings
     return Engine(runner, max_requests=256), runner.adapters.read("random", adapter)
 

@@ -39,6 +39,16 @@ RECURRENT = {
 }
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
 EXPERTS = {"moe_intermediate_size": 32, "num_experts_per_tok": 2, "norm_topk_prob": True}
+LATENT = {
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 16,
+    "q_lora_rank": 24,
+    "head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 16,
+}
 # As Qwen2.5's: a head with more rows than the tokenizer has tokens, and sampling defaults that must not be used.
 QWEN2 = {"tie_word_embeddings": True, "vocab_size": 320, "hidden_size": 128}  # vLLM ignores its head_dim
 QWEN2_GENERATION = {
@@ -57,6 +67,10 @@ KINDS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3.5": ("qwen3_5_text", RECURRENT),
     "qwen3_moe": ("qwen3_moe", EXPERTS | {"num_experts": 5}),
     "glm4_moe": ("glm4_moe", EXPERTS | {"n_routed_experts": 8, "first_k_dense_replace": 1, "attention_bias": True}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen2_moe": ("qwen2_moe", EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 48}),
+    "gpt_oss": ("gpt_oss", SLIDING | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "deepseek_v3": ("deepseek_v3", EXPERTS | LATENT | {"n_routed_experts": 8, "n_group": 1, "topk_group": 1}),
     "olmo3": ("olmo3", SLIDING),
     "gemma2": ("gemma2", SLIDING | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
 }

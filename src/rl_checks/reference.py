@@ -1,6 +1,6 @@
 """Computes logprobs and gradients the plain way, in transformers and PEFT alone. None of Tercet's code runs here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,9 @@ def logprobs(model: Any, turns: Sequence[Any], **sampling: Any) -> list[Tensor]:
     return by_turn
 
 
-def grpo_gradient(model: Any, batch: Any, **sampling: Any) -> dict[str, Tensor]:
+def grpo_gradient(
+    model: Any, batch: Any, score: Callable[..., list[Tensor]] = logprobs, **sampling: Any
+) -> dict[str, Tensor]:
     """Returns GRPO's gradient at a ratio of 1, by the parameter's name.
 
     That is the gradient of -weight * advantage * log p, averaged over the batch's tokens,
@@ -63,7 +65,7 @@ def grpo_gradient(model: Any, batch: Any, **sampling: Any) -> dict[str, Tensor]:
             advantages += [rollout.advantage] * len(rollout.turns)
 
     losses = []
-    for turn, advantage, model_logprobs in zip(turns, advantages, logprobs(model, turns, **sampling), strict=True):
+    for turn, advantage, model_logprobs in zip(turns, advantages, score(model, turns, **sampling), strict=True):
         sampler_logprobs = torch.tensor(turn.logprobs, device=model.device)
         weight = (model_logprobs.detach() - sampler_logprobs).exp().clamp(max=2)
         losses.append(-weight * advantage * model_logprobs)

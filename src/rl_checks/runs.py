@@ -74,6 +74,8 @@ def gsm8k_sized(testbed: Testbed, backend: str) -> CheckResult:
 def _train(testbed: Testbed, model: Path, backend: str, settings: dict[str, Any]) -> list[dict[str, Any]]:
     """Runs `rl` with these settings, and returns the metrics of each step."""
     required = ["verifiers", "vllm"] if backend == "vllm" else ["verifiers"]
+    if "quantization" in settings:
+        required += ["bitsandbytes", "vllm_bnb_plugin"] if backend == "vllm" else ["bitsandbytes"]
     for module in required:
         if not importlib.util.find_spec(module):
             raise ModuleNotFoundError(name=module)

@@ -10,6 +10,7 @@ from torch import Tensor
 from rl_core.config import Lora, Sampling
 from rl_core.config.training import Loss
 from rl_core.messages import Batch, TrainBatch
+from rl_core.model.setup import ModelSetup
 from trainer.gradient import accumulate_gradient
 from trainer.losses.builtin import grpo
 from trainer.losses.objective import Objective
@@ -34,10 +35,12 @@ def start_policy(
     recompute: int = 0,
     lora: Lora | None = None,
     shards: ShardingOptions | None = None,
+    setup: ModelSetup | None = None,
+    images: Path = Path(),
 ) -> Policy:
     """Returns a policy with its fast paths on. It fails if one of them had to be turned off."""
     lora = lora or Lora(r=4, alpha=8)  # as `models.random_adapter` writes it
-    policy = Policy(str(model_dir), lora, dtype, torch.device(device), 0, shards)
+    policy = Policy(str(model_dir), lora, dtype, torch.device(device), 0, shards, setup=setup, images=images)
     if adapter:
         policy.load(adapter)
     policy.recompute(recompute)

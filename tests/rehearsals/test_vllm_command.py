@@ -1,6 +1,7 @@
 """vLLM's own CUDA wheel reads our command line and our variables, over a stand-in driver."""
 
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -11,11 +12,13 @@ FLAGSHIP = ("gsm8k", "Qwen2.5-1.5B")
 
 
 @pytest.fixture(scope="module")
-def flagship(case, tmp_path_factory):
+def flagship(case, seeing, tmp_path_factory):
     cases = {
         "as it is": case(*FLAGSHIP, 1, 24),
         "T4": case(*FLAGSHIP, 1, 15, capability=75),
         "B200": case(*FLAGSHIP, 1, 180, capability=100),
+        "turns": case("gsm8k", "Qwen3-8B", 1, 24),
+        "images": case(*FLAGSHIP, 1, 24, "--model", seeing("qwen3_vl")[0], "--images.processor.max_pixels", 1024),
         "a wrong flag": case(*FLAGSHIP, 1, 24, fault=["--max-loras", "--max-adapters"]),
         "a wrong value": case(*FLAGSHIP, 1, 24, fault=["32", "24"]),
     }
@@ -41,6 +44,22 @@ def test_it_accepts_the_eager_fallback(flagship):
 def test_a_t4_gets_fp16_and_a_b200_an_attention_backend_that_needs_no_nvcc(flagship):
     assert accepted(flagship["T4"])["dtype"] == "torch.float16"
     assert accepted(flagship["B200"])["attention"] == "FLASH_ATTN"
+
+
+def test_it_accepts_the_settings_for_images(flagship):
+    assert accepted(flagship["images"])["processor"] == {"max_pixels": 1024}
+
+
+def test_it_accepts_sleep_mode(flagship):
+    assert (accepted(flagship["turns"])["sleeps"], flagship["as it is"]["sleeps"]) == (True, False)
+
+
+@pytest.mark.tier(3)
+@pytest.mark.skipif(not find_spec("vllm_bnb_plugin"), reason="it needs the extra nf4")
+def test_it_accepts_4_bits(case, tmp_path):
+    cases = {"nf4": case("gsm8k", "Qwen3-14B", 1, 24, "--quantization", "nf4")}
+    found = accepted(rehearse("vllm_command", cases, tmp_path)["nf4"])
+    assert (found["quantization"], found["sleeps"], found["lora_slots"]) == ("bitsandbytes", True, 3)
 
 
 def test_a_planted_fault_fails_the_rehearsal(flagship):

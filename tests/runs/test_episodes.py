@@ -43,7 +43,7 @@ def run(request, caller, tmp_path_factory):
     if request.param == "vllm":
         inference["python"] = request.getfixturevalue("vllm_python")
     else:
-        envs.append(env("v1_letters", "v1-0.4") | {"python": request.getfixturevalue("verifiers_04")})
+        envs.append(env("v1_letters", "v1-0.4") | {"verifiers": "0.4.0"})
     settings = {"max_steps": 3, "batch_size": 4 * len(envs), "max_seq_len": 1024, "learning_rate": 1e-3}
     sampling = {"temperature": 0.7, "max_tokens": 70}
     rl(*write_config(folder, caller, env=envs, inference=inference, sampling=sampling, **settings))

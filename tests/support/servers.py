@@ -9,6 +9,7 @@ import threading
 from contextlib import contextmanager, suppress
 
 from rl.models.model_info import fetch_model
+from rl.models.setups import with_setup
 from rl.planning.devices import find_machine
 from rl.planning.placement import place
 from rl.services.commands import services
@@ -16,6 +17,7 @@ from rl.services.processes import Processes
 from rl_core.config import Config
 from rl_core.launch import Launch
 from rl_core.logs import describe_exit
+from rl_core.model.setup import ModelSetup
 from rl_core.network.client import InferenceClient
 from rl_core.run.folder import claim
 from support.runs import VLLMS_MARK
@@ -24,7 +26,7 @@ MAX_SEQ_LEN = 256
 
 
 @contextmanager
-def serve(model_dir, folder, lora=True, dtype="float32", **inference):
+def serve(model_dir, folder, lora=True, dtype="float32", settings=None, **inference):
     """Yields the server's address."""
     config = Config(
         model=str(model_dir),
@@ -36,13 +38,14 @@ def serve(model_dir, folder, lora=True, dtype="float32", **inference):
         dtype=dtype,
         lora={"enabled": lora},
         inference=inference,
+        **settings or {},
     )
-    model = fetch_model(config.model, config.max_seq_len)
+    model = with_setup(fetch_model(config.model, config.max_seq_len), config, ModelSetup())
     placement = place(config, find_machine(), model)
     with claim(config) as run, Processes(run.reaper_lock) as processes:
         address = os.path.join(processes.socket_dir, "inference")
         where = str(run.path), str(model_dir), processes.socket_dir, {"inference": address}
-        launch = Launch(*where, "cpu", "cpu", dtype, placement.sizes)
+        launch = Launch(*where, "cpu", "cpu", dtype, placement.sizes, model.setup)
         launch.save()
         service = services(config, launch, placement, model)["inference"]
         processes.start("inference", service)

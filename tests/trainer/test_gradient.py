@@ -24,7 +24,8 @@ KINDS = ["llama", "qwen3", "qwen3.5", "olmo3"]
 BUDGETS = [1, 60, 10_000]
 TREE_KINDS = ["llama", "qwen3", "olmo3"]  # the last has a sliding window
 CASES = [*product(["mixed"], BUDGETS), ("one rollout", 60), *product([f"trees {n}" for n in range(4)], [100, 10_000])]
-TWO_RANKS = dict.fromkeys([*KINDS, "llama, sharded"], CASES) | {"qwen3": [*CASES, ("short of memory", 10_000)]}
+SHORT = [("short of memory", 10_000), ("short of memory in the backward pass", 10_000)]  # on one rank of the two
+TWO_RANKS = dict.fromkeys(KINDS, CASES) | dict.fromkeys(["qwen3", "llama, sharded"], SHORT + CASES)
 OBJECTIVES = {label: [*product(SETTINGS, [40, 10_000])] for label in ("llama", "llama, sharded")}
 
 

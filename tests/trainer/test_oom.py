@@ -10,7 +10,7 @@ from rl_checks import reference
 from rl_checks.batches import random_trees
 from rl_checks.models import build
 from rl_checks.training import GRPO, gradient, start_policy
-from rl_core.config import Config
+from rl_core.config import Config, Lora
 from rl_core.errors import RunError
 from rl_core.sizes import Sizes
 from support.training import run_out_of_memory
@@ -59,3 +59,12 @@ def test_the_plan_counts_what_the_worst_micro_batch_keeps(one_rank, tmp_path, ki
     )
     planned = memory.trainer(Sizes(2048), ranks=1)["activations"] / GAPS["cpu"]
     assert planned == pytest.approx(sum(kept.values()), rel=0.15)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_full_fine_tune_starts_again_too(backward, one_rank, tiny):
+    policy, batch, passes = start_policy(tiny(), lora=Lora(enabled=False)), random_trees(1), []
+    run_out_of_memory(policy, lambda positions: passes.append(positions) or len(passes) == 2, backward)
+    found, _ = (backoff := OomBackoff(policy, 128, 64, print)).run(partial(gradient, policy, batch))
+    assert reference.relative_error(found, reference.grpo_gradient(reference.load(tiny()), batch)) < 1e-4
+    assert backoff.budget == 64

@@ -166,7 +166,7 @@ class EngineServer:
         if not 0 < first < len(ids):
             raise InputError("the prompt has no token to score")
         scored: list[Any] = [None] * len(ids)
-        spans = [span for span in image_spans(ids) if span.end > first]
+        spans = [span for span in image_spans(ids) if span.end >= first]
         starts = [first, *(span.end + 1 for span in spans)]  # the token after an image is the template's
         ends = [*(span.start for span in spans), len(ids)]
         for start, end in zip(starts, ends, strict=True):

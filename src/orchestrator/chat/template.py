@@ -105,16 +105,17 @@ class ChatTemplate:
         self, before: list[Json], reply: Json, after: list[Json], tools: list[Json], thinking: bool | None
     ) -> str:
         """Returns what the template writes after the reply, from the token that ends it on."""
-        if not (reply.get("tool_calls") and self.dialect.shows_calls_in_results):
-            _, _, suffix = self._render([*before, PLACEHOLDER_REPLY, *after], tools, thinking).partition(REPLY_MARKER)
-            return suffix
-
-        arguments = {"arguments": {"a": REPLY_MARKER}}
-        calls = [call | {"function": call["function"] | arguments} for call in reply["tool_calls"]]
-        text = self._render([*before, {"role": "assistant", "tool_calls": calls}, *after], tools, thinking)
-        _, _, suffix = text.partition(REPLY_MARKER)
-        stops = [suffix.find(self.decode([token])) for token in self.stop_ids]
-        return suffix[min((stop for stop in stops if stop >= 0), default=len(suffix)) :]
+        if reply.get("tool_calls") and self.dialect.shows_calls_in_results:
+            arguments = {"arguments": {"a": REPLY_MARKER}}
+            calls = [call | {"function": call["function"] | arguments} for call in reply["tool_calls"]]
+            text = self._render([*before, {"role": "assistant", "tool_calls": calls}, *after], tools, thinking)
+            _, _, suffix = text.partition(REPLY_MARKER)
+            stops = [self.decode([token]) for token in self.stop_ids]
+            ends = [suffix.index(stop) for stop in stops if stop in suffix]
+            if ends:  # DeepSeek's older templates forget to end a turn that has one call
+                return suffix[min(ends) :]
+        _, _, suffix = self._render([*before, PLACEHOLDER_REPLY, *after], tools, thinking).partition(REPLY_MARKER)
+        return suffix
 
     # From messages to a prompt
 

@@ -32,6 +32,10 @@ SAMPLES = 6  # with the probe, and as many without it
 MAX_NOISE = 0.25  # bf16 stays well under this
 
 
+class Disagreement(RunError):
+    """The server and the trainer do not run the same model."""
+
+
 @dataclass
 class Agreement:
     """Holds three mean absolute differences of logprobs, and judges them."""
@@ -43,7 +47,7 @@ class Agreement:
     def check(self, serving: WeightServing) -> None:
         """Raises unless server and trainer agree. The comparisons are negated so that NaN fails them."""
         if not self.noise <= MAX_NOISE:
-            raise RunError(
+            raise Disagreement(
                 f"the inference server and the trainer disagree before any training: logprobs differ by "
                 f"{self.noise:.3g} on average. The server must run the same model, quantised alike, "
                 "with --logprobs-mode processed_logprobs."
@@ -52,7 +56,7 @@ class Agreement:
         # A server that ignores the probe is off by all of its effect, which must fail however noisy the engines are.
         tolerance = min(explained_by_rounding, 0.6 * self.effect)
         if not self.error < tolerance:
-            raise RunError(
+            raise Disagreement(
                 f"the inference server does not apply {serving.noun} as the trainer does. "
                 f"A probe moves the trainer's logprobs by {self.effect:.3g}, and the two then differ by "
                 f"{self.error:.3g} ({self.noise:.3g} without it). "
@@ -92,7 +96,7 @@ def check_after_sleep(before: Sequence[Turn], after: Sequence[Turn], agreement: 
         compared = max(common_prefix_length(old.sampled_ids, new.sampled_ids), 1)
         distances += [abs(a - b) for a, b in zip(old.logprobs[:compared], new.logprobs[:compared], strict=True)]
     if not fmean(distances) < 0.1 * agreement.effect + 3 * agreement.noise:
-        raise RunError(
+        raise Disagreement(
             f"after a sleep, the inference server's logprobs differ by {fmean(distances):.3g} from those before it. "
             "Try another inference.version or inference.backend, or a model that fits without taking turns."
         )

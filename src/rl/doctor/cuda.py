@@ -16,6 +16,7 @@ from rl.planning.devices import Gpu
 OLDEST_DRIVER = {12: 525, 13: 580}
 OLDEST_CAPABILITY = {12: (5, 0), 13: (7, 5)}
 PRINT_INCLUDE_FOLDER = "import sysconfig; print(sysconfig.get_config_var('INCLUDEPY'))"
+CUDA_12_SET = "Or use the versions for CUDA 12: uv sync --upgrade-package vllm==0.19.1."
 ON_THE_CPU = "To train on the CPU, add: --device cpu"
 
 
@@ -35,12 +36,13 @@ def check_driver(gpus: list[Gpu]) -> Finding:
     driver = gpus[0].driver
     oldest = OLDEST_DRIVER.get(major, 0)
     if _major_version(driver) < oldest and _library_cuda_version() < major:
+        older = f"{CUDA_12_SET} " if major > 12 and _major_version(driver) >= OLDEST_DRIVER[12] else ""
         return Finding(
             "driver",
             "error",
             f"the NVIDIA driver is {driver}, but the installed torch is built for CUDA {cuda}, which needs {oldest}.",
             f"Update the driver, or on a data-centre GPU install NVIDIA's cuda-compat-{major}-0 and put it on "
-            f"LD_LIBRARY_PATH. {ON_THE_CPU}",
+            f"LD_LIBRARY_PATH. {older}{ON_THE_CPU}",
         )
     for gpu in gpus:
         if gpu.capability < OLDEST_CAPABILITY.get(major, (0, 0)):

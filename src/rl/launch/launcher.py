@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -105,7 +105,8 @@ def _begin(config: Config, console: RunConsole, address: Address | None, dry_run
 
 def _resume(config: Config, console: RunConsole, address: Address | None, by_scheduler: bool) -> None:
     """Nothing in the folder changes until every check has passed. A scheduler may also start a run over."""
-    config = with_base_model(config)
+    with suppress(InputError):  # a complete run needs no model. Any other says later what is wrong with it
+        config = with_base_model(config)
     folder = find_run(config)
     with folder.locked():
         checkpoint = checkpoints.newest(folder, console.warn)

@@ -5,7 +5,7 @@ the model's own files say.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +19,8 @@ from rl_core.model.families import OPTIONAL_VISION_FAMILIES, VISION_FAMILIES
 from rl_core.model.setup import PLAIN_TEMPLATE, TEMPLATE_FILE, ModelSetup
 from rl_envs._data.tables import open_text
 
-JSON_TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.json")  # the second is a processor's
+TOKENIZER_CONFIG = "tokenizer_config.json"
+JSON_TEMPLATE_FILES = ("chat_template.json", TOKENIZER_CONFIG)  # the first is a processor's
 MAX_TEMPLATE_BYTES = 2**20
 
 
@@ -74,8 +75,11 @@ def say_setup(model: ModelInfo, config: Config, say: Callable[[str], None]) -> N
 
 
 def _with_template(model: ModelInfo, template: str | None) -> ModelInfo:
-    if template is None and not _template_in(model.folder, JSON_TEMPLATE_FILES[:1]):
-        template = _template_in(model.folder) or None  # only the processor has it, and the tokenizer needs it
+    of_tokenizer = _template_in(model.folder, [TOKENIZER_CONFIG])
+    if template is None and (model.setup.sees_images or not of_tokenizer):
+        template = _template_in(model.folder) or None  # a processor's may be the only one that shows images
+    if template and template == of_tokenizer:
+        template = None
     return replace(model, setup=msgspec.structs.replace(model.setup, chat_template=template))
 
 
@@ -124,7 +128,7 @@ def _stated_template(name: str) -> str:
     return template
 
 
-def _template_in(folder: Path, json_files: tuple[str, ...] = JSON_TEMPLATE_FILES) -> str:
+def _template_in(folder: Path, json_files: Sequence[str] = JSON_TEMPLATE_FILES) -> str:
     """Returns a model's own template, or "" if it has none."""
     for name in (TEMPLATE_FILE, *json_files):
         try:

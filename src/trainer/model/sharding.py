@@ -86,6 +86,7 @@ class ShardedBase:
             sharded.set_custom_all_gather(_AgreedAllGather())
             sharded.set_custom_reduce_scatter(_AgreedReduceScatter())
         self._root: Any = policy
+        self._sharded_modules: list[Any] = [*blocks, policy]
         # If every rank holds a whole copy, FSDP reduces their gradients with no collective of ours before it.
         is_always_agreed = shards.copies == 1 or shards.copies < dist.get_world_size()
         self.can_retry = is_always_agreed and hasattr(policy, "reset_iter_state")  # which older torch lacks
@@ -104,6 +105,10 @@ class ShardedBase:
 
     def reset(self) -> None:
         self._root.reset_iter_state()
+        for module in self._sharded_modules:  # FSDP keeps on the gathered weights the gradient that it has not reduced
+            module.unshard()
+            module.zero_grad()
+            module.reshard()
 
 
 class FailedOnAnotherRank(Exception):

@@ -7,7 +7,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from rl.models.model_info import describe_model
+from rl.models.start import describe_start
 from rl.planning.devices import Gpu, Machine
 from rl.planning.memory import GIB
 from rl.planning.placement import place
@@ -45,8 +45,7 @@ def run_cases(function):
 
 def plan(arguments, gpus, gib, role, capability=89):
     """The config that `rl` would read from these arguments, its model, and its placement on such GPUs."""
-    config = load_config(arguments).config
-    model = describe_model(config.model, config.max_seq_len)
+    config, model = describe_start(load_config(arguments).config)
     cards = [Gpu(index, "", "", gib * GIB, gib * GIB, divmod(capability, 10)) for index in range(gpus)]
     placement = place(config, Machine(cards, 16, 512 * GIB), model, role if config.machines else "both")
     assert not placement.shortage, placement.shortage

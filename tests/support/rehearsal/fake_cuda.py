@@ -62,6 +62,11 @@ def convert_module(root, convert, recurse=True):
     return root
 
 
+def tensor_on_any_device(data, *, device=None, real=torch.tensor, **options):
+    """torch's own would copy to the device behind the back of any mode."""
+    return real(data, **options).to(device)
+
+
 def efficient_attention(
     query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False
 ):
@@ -89,6 +94,7 @@ def fake_cuda(capability):
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(torch.cuda, **stand_ins))
         stack.enter_context(patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor))
+        stack.enter_context(patch.object(torch, "tensor", tensor_on_any_device))
         stack.enter_context(patch.object(torch.nn.Module, "_apply", convert_module))
         stack.enter_context(patch.object(torch.nn.functional, "scaled_dot_product_attention", efficient_attention))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))

@@ -16,7 +16,9 @@ def rehearse(arguments, gpus, gib, capability=89, fault=()):
     machine = {"FAKE_GPUS": str(gpus), "FAKE_GIB": str(gib), "FAKE_CAPABILITY": str(capability)}
     with tempfile.TemporaryDirectory() as folder:
         servers = {name: f"{folder}/{name}" for name in replica_names(placement.replicas)}
-        launch = Launch(folder, config.model, folder, servers, "cuda", "cuda", placement.dtype, placement.sizes)
+        launch = Launch(
+            folder, config.model, folder, servers, "cuda", "cuda", placement.dtype, placement.sizes, model.setup
+        )
         usual = services(config, launch, placement, model)["inference"]
         found = []
         for service in [usual, *(each.service for each in fallbacks(config, launch, placement, model)[:-1])]:
@@ -30,9 +32,13 @@ def rehearse(arguments, gpus, gib, capability=89, fault=()):
 def judge(words):
     from vllm import envs
     from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
     from vllm.platforms import current_platform
     from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    try:
+        from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+    except ImportError:  # in older versions
+        from vllm.entrypoints.openai.cli_args import make_arg_parser, validate_parsed_serve_args
 
     assert current_platform.is_cuda()
     current_platform.get_device_capability.cache_clear()
@@ -48,6 +54,9 @@ def judge(words):
         "cache": config.cache_config.kv_cache_memory_bytes,
         "requests": config.scheduler_config.max_num_seqs,
         "lora_slots": config.lora_config and config.lora_config.max_loras,
+        "sleeps": config.model_config.enable_sleep_mode,
+        "quantization": config.model_config.quantization,
+        "processor": getattr(config.model_config.multimodal_config, "mm_processor_kwargs", None),
         "attention": config.attention_config.backend and config.attention_config.backend.name,
     }
 
