@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from inference import guard
+from inference import guard, vllm_main
 from rl_core.config import Config
 from rl_core.interpreters import vllm_python
 from rl_core.launch import Launch
@@ -132,7 +132,7 @@ def command(config: Config, launch: Launch, address: str, deployment: Deployment
     if config.trust_remote_code:
         flags["--trust-remote-code"] = None
 
-    program = [vllm_python(config.inference, launch.setup.nf4), "-P", "-m", "vllm.entrypoints.openai.api_server"]
+    program = [vllm_python(config.inference, launch.setup.nf4), "-P", "-m", "tercet_vllm"]
     return program + _as_arguments(flags) + config.inference.args
 
 
@@ -212,10 +212,8 @@ def variables(config: Config, launch: Launch, gpus: int) -> dict[str, str]:
     python = vllm_python(config.inference, launch.setup.nf4)
     tools_folder = os.path.dirname(os.path.abspath(shutil.which(python) or python))
 
-    # This turns on the routes for sleep. In newer versions, the route for images needs it too.
-    needs_dev_routes = launch.sizes.takes_turns or launch.setup.sees_images
     return overridable | {
-        **({"VLLM_SERVER_DEV_MODE": "1"} if needs_dev_routes else {}),
+        **({"VLLM_SERVER_DEV_MODE": "1"} if launch.sizes.takes_turns else {}),  # turns on the routes for sleep
         _serving_mode(config).enabling_variable: "1",
         "VLLM_RPC_BASE_PATH": launch.socket_dir,
         "PATH": os.pathsep.join([tools_folder, os.environ.get("PATH", os.defpath)]),
@@ -234,8 +232,9 @@ def _default_variables(gpus: int) -> dict[str, str]:
 
 
 def _install_guard(socket_dir: str) -> Path:
-    """Returns a folder that holds the guard alone, since another interpreter must not find our packages."""
+    """Returns a folder with the guard and the main module alone: another interpreter must not find our packages."""
     folder = Path(socket_dir, "guard")
     folder.mkdir(exist_ok=True)
     shutil.copyfile(guard.__file__, folder / "tercet_guard.py")
+    shutil.copyfile(vllm_main.__file__, folder / "tercet_vllm.py")
     return folder

@@ -66,7 +66,7 @@ def for_vllm(inference: Inference, nf4: bool) -> BuiltInterpreter | None:
         return None
     requirements = [f"vllm=={inference.version}"]
     if nf4:
-        release = tuple(int(number) for number in re.findall(r"\d+", inference.version)[:2])
+        release = tuple(map(int, re.findall(r"\d+", inference.version)[:2]))
         requirements.append(BNB_PLUGIN if release >= FIRST_VLLM_WITHOUT_BNB else "bitsandbytes")
     return BuiltInterpreter(tuple(requirements))
 

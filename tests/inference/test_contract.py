@@ -106,8 +106,12 @@ async def test_the_end_of_text_stops_a_turn(client, load):
 async def test_the_whole_length_budget_is_usable_and_no_more(client, load):
     weights, prompt = await load(), [7] * (MAX_SEQ_LEN - 3)
     assert len((await client.sample(weights, prompt, Sampling(max_tokens=3), 0, ignore_eos=True)).sampled_ids) == 3
-    with pytest.raises(InferenceError, match="status 400"):
-        await client.sample(weights, prompt, Sampling(max_tokens=4), 0)
+    try:
+        turn = await client.sample(weights, prompt, Sampling(max_tokens=4), 0, ignore_eos=True)
+    except InferenceError as error:
+        assert "status 400" in str(error)
+    else:  # newer versions of vLLM stop at the limit instead
+        assert (len(turn.sampled_ids), turn.finish_reason) == (3, "length")
 
 
 async def test_an_unloaded_version_is_refused_and_not_served_by_the_base(client, load, tiny):

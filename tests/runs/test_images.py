@@ -63,7 +63,14 @@ def test_an_export_with_its_processor_is_the_model_that_an_eval_sees(merge, run,
 
 
 def test_real_vllm_agrees_with_the_trainer(seeing, on_vllm, tmp_path):
-    assert_vllm_sampled(train(tmp_path, seeing()[0], inference=on_vllm, images=ONE_TILE))
+    assert_vllm_sampled(
+        train(tmp_path, seeing()[0], inference=on_vllm, images={"processor": {"size": {"longest_edge": 48}}})
+    )
+
+
+def test_a_vllm_that_would_crash_on_one_tile_is_refused(seeing, on_vllm, tmp_path):
+    arguments = write_config(tmp_path, seeing()[0], inference=on_vllm, images=ONE_TILE)
+    assert "crashes on an image that is one tile" in rl(*arguments, status=2).stderr
 
 
 @pytest.mark.tier(3)

@@ -98,5 +98,5 @@ def _role(words):
         "rl_core.start": next(iter(words[4:5]), "").removesuffix(".embedded"),
         "torch.distributed.run": "torchrun",
         "orchestrator.worker": "worker",
-        "vllm.entrypoints.openai.api_server": "inference",
+        "tercet_vllm": "inference",
     }.get(module)

@@ -30,14 +30,15 @@ ARMS = {name: PLAIN_GRPO | {"learning_rate": rate} for name, rate in FIXED_RATES
     "auto rate, groups of 4": {"rollouts_per_example": 4},
     "defaults": {},
     "defaults, 360M": {"model": LARGER_MODEL},
+    "defaults, nf4": {"quantization": "nf4"},
     "opd": {"loss": {"name": "opd"}},  # its teacher is the result of "defaults, 360M"
     "opsd": {"loss": {"name": "opsd"}, "rollouts_per_example": 1},
 }
 
 
-def measure_base(task_name, data_dir, model):
+def measure_base(task_name, data_dir, settings):
     with tempfile.TemporaryDirectory() as folder:
-        return {"plain": _plain_reward(model, None, TASKS[task_name](data_dir, folder))}
+        return {"plain": _plain_reward(settings, None, TASKS[task_name](data_dir, folder))}
 
 
 def measure_tercet(task_name, data_dir, settings, seed):
@@ -61,7 +62,7 @@ def measure_tercet(task_name, data_dir, settings, seed):
             shutil.copytree(output_dir / "final", TEACHERS / task_name, dirs_exist_ok=True)
         return {
             "curve": _curve(rows, rewards),
-            "plain": _plain_reward(config["model"], output_dir / "final", task),
+            "plain": _plain_reward(settings, output_dir / "final", task),
             "rates": [float(f"{rates[step - 1]:.2g}") for step in sorted(rewards)],
         }
 
@@ -81,7 +82,7 @@ def measure_trl(task_name, data_dir, rate, seed, seconds):
         rows = runs.run_trl_job(job, examples, folder).rows
         for row in rows:
             row["tokens/sampled"] = round(row["length/mean"] * config["batch_size"])
-        reward = _plain_reward(SMALL_MODEL, Path(folder, "final"), task)
+        reward = _plain_reward({}, Path(folder, "final"), task)
         return {"curve": _curve(rows, {len(rows): reward}), "plain": reward}
 
 
@@ -106,7 +107,7 @@ def _curve(rows, reward_by_step):
     ]
 
 
-def _plain_reward(model, adapter, task):
+def _plain_reward(settings, adapter, task):
     from benchmark.learning.plain import plain_reward  # late: a report needs no torch
 
-    return round(plain_reward(model, adapter, task), 4)
+    return round(plain_reward(settings.get("model", SMALL_MODEL), "quantization" in settings, adapter, task), 4)

@@ -47,8 +47,8 @@ def _measure(results, task, arm, seed, options):
         return
 
     if not results.has(task, base_arm(arm)):
-        model = arms.ARMS.get(arm, {}).get("model", arms.SMALL_MODEL)
-        results.add({"task": task, "arm": base_arm(arm), "seed": 0} | arms.measure_base(task, options.data_dir, model))
+        before = arms.measure_base(task, options.data_dir, arms.ARMS.get(arm, {}))
+        results.add({"task": task, "arm": base_arm(arm), "seed": 0} | before)
     if arm == "TRL":
         measured = arms.measure_trl(task, options.data_dir, arms.FIXED_RATES[best], seed, options.trl_seconds)
     else:

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from rl_core.prefixes import common_prefix_length
 
@@ -12,10 +12,15 @@ BATCH_SIZE = 70
 
 
 @torch.no_grad()
-def plain_reward(model_name, adapter, task):
+def plain_reward(model_name, nf4, adapter, task):
     """Returns the mean reward. Without an adapter, it is the base model's."""
     tokenizer = AutoTokenizer.from_pretrained(model_name, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
+    if nf4:
+        in_4_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+        model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32, quantization_config=in_4_bits)
+        model = model.dequantize()
+    else:
+        model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32)
     if adapter:
         model = PeftModel.from_pretrained(model, adapter).merge_and_unload()
 

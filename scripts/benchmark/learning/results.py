@@ -76,7 +76,8 @@ class Results:
 
 
 def base_arm(arm):
-    return "base, 360M" if arm.endswith("360M") else "base"
+    """Another model, or one in 4 bits, has its own reward before training."""
+    return arm.replace("defaults", "base") if arm.startswith("defaults, ") else "base"
 
 
 def _this_cpu():

@@ -27,6 +27,7 @@ class TowerShape(NamedTuple):
 
     parameters: int = 0
     numbers_per_token: int = 0  # that it holds at once, for each token that it makes
+    tile_pixels: int = 0  # along the side of the squares into which SmolVLM cuts an image
 
 
 @dataclass(frozen=True)
@@ -235,7 +236,9 @@ def _read_tower_shape(config: dict[str, Any], text_hidden_size: int) -> TowerSha
     mergers = 1 + len(config.get("deepstack_visual_indexes") or ())
     merger = merged * (text_hidden_size + (merged if "depth" in config else 0))  # Qwen's has two matrices
     parameters = layers * width * (4 * width + mlp_matrices * mlp_size) + mergers * merger
-    return TowerShape(parameters, patches_per_token * (4 * width + 2 * mlp_size))
+    return TowerShape(
+        parameters, patches_per_token * (4 * width + 2 * mlp_size), _size(config, "image_size", default=0)
+    )
 
 
 def _read_mlp_shape(text_config: TextConfig, layers: int, hidden_size: int, experts: int) -> _MlpShape:

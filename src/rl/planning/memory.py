@@ -66,7 +66,7 @@ class MemoryModel:
 
     def inference(self, backend: str, sizes: Sizes, tensor_parallel: int = 1) -> MemoryParts:
         """Returns the needs of one replica on each of its devices."""
-        weights = weight_bytes(self.model, self.dtype_bytes) // tensor_parallel
+        weights = weight_bytes(self.model, self.dtype_bytes, in_vllm=backend == "vllm") // tensor_parallel
         parts = {
             "runtime": VLLM_RUNTIME if backend == "vllm" else RUNTIME[self.device],
             "weights": weights,

@@ -176,7 +176,7 @@ def _best_on_gpus(config: Config, machine: Machine, model: ModelInfo, role: Role
     It returns None if the config's settings allow no split of the GPUs.
     """
     dtype = choose_dtype(config, machine.gpus, model.model_type)
-    backend = choose_backend(config, machine.gpus, dtype)
+    backend = choose_backend(config, machine.gpus, dtype, model)
     may_take_turns = role == "both" and not obstacle_to_turns(config, on_gpu=True)
 
     def taking_turns() -> Placement:

@@ -52,7 +52,7 @@ def _place_teacher(
 ) -> Placement:
     settings = config.as_teacher(teacher.name, teacher.max_seq_len, Lora(r=teacher.rank))
     dtype = choose_dtype(settings, gpus, teacher.info.model_type)
-    backend = choose_backend(settings, gpus, dtype)
+    backend = choose_backend(settings, gpus, dtype, teacher.info)
     memory = replace(MemoryModel.of(settings, teacher.info, bool(gpus), dtype), scored_tokens=config.max_seq_len)
 
     if has_own_gpu:

@@ -9,7 +9,8 @@ from rl_core.config import Config
 from rl_core.sizes import Sizes
 
 FP32_BYTES = 4
-NF4_BYTES = 0.5 + FP32_BYTES / 64  # with a scale for every 64 weights, as vLLM keeps them. The trainer needs 8% less
+NF4_BYTES = 0.5 + 1 / 64  # with a byte for the scale of every 64 weights
+NF4_BYTES_IN_VLLM = 0.5 + FP32_BYTES / 64  # which unpacks the scales
 ADAM_MOMENTS = 2
 LINEAR_LAYERS_PER_BLOCK = 7  # four in attention, and three in the MLP
 
@@ -138,12 +139,13 @@ class FullFinetuneCosts(TuningCosts):
         return any(choice.loss.kl_weight or choice.mentions("ref_logprobs") is not False for choice in algorithms)
 
 
-def weight_bytes(model: ModelInfo, dtype_bytes: int) -> int:
+def weight_bytes(model: ModelInfo, dtype_bytes: int, in_vllm: bool = False) -> int:
     """Returns the size of the text model. In NF4, the embeddings and one matrix at a time are not packed."""
     if not model.setup.nf4:
         return model.parameters * dtype_bytes
     unpacked = model.embedding_parameters + model.hidden_size * model.intermediate_size
-    return int(model.layers * model.block_parameters * NF4_BYTES) + unpacked * dtype_bytes
+    packed = model.layers * model.block_parameters * (NF4_BYTES_IN_VLLM if in_vllm else NF4_BYTES)
+    return int(packed) + unpacked * dtype_bytes
 
 
 def optimizer_bytes(config: Config, parameters: int, ranks: int, embeddings: int = 0) -> int:

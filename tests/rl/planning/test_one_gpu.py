@@ -52,3 +52,14 @@ def test_what_fits_only_in_4_bits_gets_the_arithmetic_and_the_suggestion(planned
 
 def test_too_little_host_memory_for_two_copies_is_warned_of(planned):
     assert "needs 31 GiB of host memory, and this machine has 16 free" in planned("Qwen3-8B", 24, 16)[0].caution
+
+
+def test_smolvlm_with_one_tile_gets_the_embedded_engine_unless_another_vllm_is_named(seeing):
+    def backend(**settings):
+        config, model = describe_start(Config(model=str(seeing()[0]), env=[{"id": "e"}], **settings))
+        return place(config, Machine([Gpu(0, "", "", 24 * GIB, 24 * GIB, (8, 9))], 8, 64 * GIB), model).backend
+
+    for processor in ({"do_image_splitting": False}, {"size": {"longest_edge": 16}}):
+        assert backend(images={"processor": processor}) == "embedded"
+        assert backend(images={"processor": processor}, inference={"version": "0.32.0"}) == "vllm"
+    assert backend() == "vllm"

@@ -72,7 +72,7 @@ def choose_server(arguments):
     """`arguments` are a module and its own, or "-c" and its own."""
     prefix = os.path.realpath(sys.prefix)
     if prefix == os.environ["FORKSERVER_VLLM_PREFIX"]:
-        is_vllms = arguments[0].startswith("vllm.") or arguments[-1] == "--multiprocessing-fork"
+        is_vllms = arguments[0] == "tercet_vllm" or arguments[-1] == "--multiprocessing-fork"
         module, server = "vllm", "vllm" if is_vllms else None
     else:
         module = arguments[1] if arguments[0] == "rl_core.start" else arguments[0]
