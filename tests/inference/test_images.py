@@ -1,6 +1,7 @@
 """Both engines sample from prompts with images as plain transformers + PEFT would."""
 
 import asyncio
+import os
 
 import pytest
 import torch
@@ -50,6 +51,8 @@ async def sample_and_score(address, adapter, chat, prompts):
 @pytest.mark.parametrize(("backend", "kind"), CASES)
 @torch.no_grad()
 def test_logprobs_with_images_are_those_of_transformers(backend, kind, seeing, tmp_path, request):
+    if (backend, kind) == ("vllm", "qwen3_vl") and os.environ.get("TEST_VLLM") != "0.32.0":
+        pytest.skip("the CPU build of vLLM 0.29 cannot start this family")
     (model_dir, adapter), store = seeing(kind), ImageStore(tmp_path / "images")
     chat = ChatTemplate(str(model_dir), False, vision.SEEING, store)
     parts = [image_part(PREFIX + store.add(file)) for file in FILES]

@@ -3,45 +3,13 @@
 import pytest
 import torch
 
-from orchestrator.chat.template import ChatTemplate
-from orchestrator.worker.protocol import TurnRequest
 from rl_checks import reference
 from rl_checks.training import gradient, start_policy
 from rl_core.config import Lora
-from rl_core.images.store import PREFIX, ImageStore, image_part
-from rl_core.messages import Batch, Group, Rollout, Turn
+from rl_core.images.store import ImageStore
 from rl_torch import vision as tower
 from support import vision
-
-
-def batch_with_images(model_dir, store):
-    """Two images of one size share a question, and so their ids. One rollout is shown two more in a later turn."""
-    chat = ChatTemplate(str(model_dir), False, vision.SEEING, store)
-
-    def user(*files):
-        parts = [image_part(PREFIX + store.add(file)) for file in files]
-        return {"role": "user", "content": [{"type": "text", "text": "See"}, *parts, {"type": "text", "text": "What?"}]}
-
-    def turn(messages, reply):
-        prompt = chat.prompt_ids(TurnRequest(0, 0, 0, messages), [], None)
-        return Turn(prompt, chat.text_ids(reply), [-5.0] * len(reply), "stop", 0)
-
-    first, second, tall = vision.picture(1), vision.picture(2), vision.picture(3, (16, 48))
-    groups = []
-    for files in ([first], [second], []):
-        messages = [user(*files)]
-        rollouts = [Rollout([turn(messages, text)], 0, advantage=sign) for text, sign in (("cat", 1), ("cow", -0.5))]
-        groups.append(Group("e", 0, rollouts))
-    later = [user(first), {"role": "assistant", "content": "cat"}, user(tall, first)]
-    groups[0].rollouts[0].turns.append(turn(later, "dog"))
-    return Batch(1, groups)
-
-
-def expected_gradient(model_dir, adapter, batch, images_dir):
-    def score(model, turns):
-        return [vision.logprobs(model, vision.processor_of(model_dir), turn, images_dir) for turn in turns]
-
-    return reference.grpo_gradient(vision.load(model_dir, adapter), batch, score)
+from support.image_batch import batch_with_images, expected_gradient
 
 
 @pytest.mark.parametrize("kind", vision.KINDS)
