@@ -27,7 +27,8 @@ class Checkpointer:
     """Commits and prunes checkpoints. That is all that SFT needs, since its metrics hold its place in the data."""
 
     def __init__(self, config: Config, launch: Launch) -> None:
-        self._config = config
+        # Taking turns sets the staleness to 0, but a checkpoint holds the config as the user gave it.
+        self._config = launch.folder.read_config().with_secrets() if launch.sizes.takes_turns else config
         self._launch = launch
         self._folder = launch.folder
         self._newest_step = launch.step

@@ -1,6 +1,7 @@
-"""This module holds the set-up that the orchestrator's three programs share: RL, SFT and `rl eval`."""
+"""This module holds the set-up that the orchestrator's programs share: RL, SFT, `rl eval`, `rl serve` and `rl gepa`."""
 
 import asyncio
+import signal
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from rl_core.config import Config, Env
 from rl_core.events import Reporter
 from rl_core.images.store import ImageStore
 from rl_core.launch import Launch
+from rl_core.stacks import print_stacks_on_request
 
 
 @dataclass
@@ -81,3 +83,16 @@ def run_with_trainer(
     import_transformers(launch)
     with suppress(asyncio.CancelledError):  # a signal has ended it
         asyncio.run(run())
+
+
+def without_trainer(program: Callable[[Startup], Awaitable[None]]) -> Callable[[Config, Launch, Reporter], None]:
+    """Returns the main function of a program that trains nothing."""
+
+    async def run(config: Config, launch: Launch, reporter: Reporter) -> None:
+        # There is nothing to save, so SIGTERM ends it as SIGINT does.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, signal.raise_signal, signal.SIGINT)
+        print_stacks_on_request()
+        async with AsyncExitStack() as stack:
+            await program(Startup(config, launch, reporter, stack))
+
+    return lambda config, launch, reporter: asyncio.run(run(config, launch, reporter))

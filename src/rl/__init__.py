@@ -7,12 +7,14 @@ if TYPE_CHECKING:
     from rl.api import evaluate, train
     from rl.jobs.run import Run
     from rl_core.errors import InputError, RunError
+    from rl_envs._reward_funcs import RewardFuncsEnv
     from rl_envs._search import Corpus, SearchEnv
 
-__all__ = ["Corpus", "InputError", "Run", "RunError", "SearchEnv", "evaluate", "train"]
+__all__ = ["Corpus", "InputError", "RewardFuncsEnv", "Run", "RunError", "SearchEnv", "evaluate", "train"]
 _MODULE_BY_NAME = {
     "Corpus": "rl_envs._search",
     "InputError": "rl_core.errors",
+    "RewardFuncsEnv": "rl_envs._reward_funcs",
     "Run": "rl.jobs.run",
     "RunError": "rl_core.errors",
     "SearchEnv": "rl_envs._search",

@@ -10,6 +10,7 @@ from typing import Any, Literal, overload
 
 from rl.bundling.bundle import Bundle, Rows
 from rl.bundling.modules import Module
+from rl.bundling.reward_funcs import EnvRecipe, RewardFuncs, with_reward_funcs
 from rl.config_loading import load_or_refuse
 from rl.eval.child_process import evaluate_in_child
 from rl.eval.request import EvalRequest, default_rollouts_per_example
@@ -32,6 +33,8 @@ def train(
     model: PathOrName | None = None,
     env_class: Callable[..., Any] | None = None,
     env_args: Mapping[str, Any] | None = None,
+    reward_funcs: RewardFuncs | None = None,
+    reward_weights: Sequence[float] | None = None,
     train_dataset: Rows | None = None,
     eval_dataset: Rows | None = None,
     name: str | None = None,
@@ -50,6 +53,8 @@ def train(
     model: PathOrName | None = None,
     env_class: Callable[..., Any] | None = None,
     env_args: Mapping[str, Any] | None = None,
+    reward_funcs: RewardFuncs | None = None,
+    reward_weights: Sequence[float] | None = None,
     train_dataset: Rows | None = None,
     eval_dataset: Rows | None = None,
     name: str | None = None,
@@ -63,9 +68,11 @@ def train(
     `config` is a file or its contents, and `settings` are further keys of one, such as `max_steps=10`.
     `env_class` is a verifiers environment's class, or a function that builds one. It is called with `env_args` and the
     datasets. It, `loss`, and what they use from your script or notebook go into the run as source.
+    In its place, `reward_funcs` takes functions in TRL's style, which score replies to the datasets' prompts.
     """
     loss_function = loss if callable(loss) else None
-    bundle = Bundle(env_class, env_args, train_dataset, eval_dataset, local_modules, loss_function)
+    recipe = with_reward_funcs(EnvRecipe(env_class, env_args), reward_funcs, reward_weights, train_dataset)
+    bundle = Bundle(*recipe, train_dataset, eval_dataset, local_modules, loss_function)
     # Some defaults depend on whether a loss is named, so a function has a name even before its file is written.
     keywords = settings | {"model": model, "name": name, "loss": UNWRITTEN_LOSS if loss_function else loss}
     resolved = _resolve_config(config, bundle, keywords)
@@ -84,6 +91,8 @@ def evaluate(
     model: PathOrName | Run | None = None,
     env_class: Callable[..., Any] | None = None,
     env_args: Mapping[str, Any] | None = None,
+    reward_funcs: RewardFuncs | None = None,
+    reward_weights: Sequence[float] | None = None,
     train_dataset: Rows | None = None,
     eval_dataset: Rows | None = None,
     name: str | None = None,
@@ -92,7 +101,8 @@ def evaluate(
     **settings: Any,
 ) -> list[dict[str, Any]]:
     """Evaluates as `rl eval` does, and returns a report for each environment once it is done. `model` may be a run."""
-    bundle = Bundle(env_class, env_args, train_dataset, eval_dataset, local_modules, loss=None)
+    recipe = with_reward_funcs(EnvRecipe(env_class, env_args), reward_funcs, reward_weights, train_dataset)
+    bundle = Bundle(*recipe, train_dataset, eval_dataset, local_modules, loss=None)
     if isinstance(model, Run):
         model = model.path
     resolved = _resolve_config(config, bundle, settings | {"model": model, "name": name})

@@ -64,7 +64,7 @@ class RunConsole:
     def say(self, text: str, style: str = "") -> None:
         self._last_line = time.time()
         elapsed = f"[{duration(time.time() - self._began)}] "
-        self._console.print(Text.assemble((elapsed, "dim"), (_printable(redact(text)), style)))
+        self._console.print(Text.assemble((elapsed, "dim"), (printable(redact(text)), style)))
 
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}", "yellow")
@@ -162,7 +162,7 @@ class RunConsole:
         return Group(*parts)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Escapes control characters, so that a model's or a user's text cannot steer the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 

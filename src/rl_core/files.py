@@ -112,3 +112,9 @@ class Tail:
             complete, newline, _ = file.read().rpartition(b"\n")
         self._offset += len(complete) + len(newline)
         return complete.splitlines()
+
+
+def write_private(path: Path, text: str) -> None:
+    """Writes a file that only its owner can read, even while it is being written."""
+    partial(path).touch(0o600)
+    replace_file(path, text.encode())

@@ -18,6 +18,7 @@ from rl_core.errors import InputError
 from rl_core.home import home, make_folder
 
 FOLDER = "interpreters"
+PROJECT_FILE = "pyproject.toml"
 BNB_PLUGIN = "vllm-bnb-plugin"
 FIRST_VLLM_WITHOUT_BNB = (0, 28)
 SHOWN_CHARACTERS = 2000  # of uv's error
@@ -44,14 +45,23 @@ class BuiltInterpreter:
         make_folder(FOLDER)
         is_complete = self.folder / "complete"
         with FileLock(f"{self.folder}.lock"):
-            if is_complete.exists():
+            if is_complete.exists() and is_complete.read_text() == self._dependencies_stamp():
                 return
             say(f"installing {self.requirements[0]} into {self.folder}, for this and later runs")
             self._run_uv(setting, "venv", "--allow-existing", "--python", sys.executable, str(self.folder))
-            folders = [f"--editable={each}" for each in self.requirements if os.path.isdir(each)]
-            others = [each for each in self.requirements if not os.path.isdir(each)]
-            self._run_uv(setting, "pip", "install", "--python", self.python, *folders, "--", *others)
-            is_complete.touch()
+            editable = [f"--editable={each}" for each in self._folders]
+            others = [each for each in self.requirements if each not in self._folders]
+            self._run_uv(setting, "pip", "install", "--python", self.python, *editable, "--", *others)
+            is_complete.write_text(self._dependencies_stamp())
+
+    @property
+    def _folders(self) -> list[str]:
+        return [each for each in self.requirements if os.path.isabs(each) and os.path.isdir(each)]
+
+    def _dependencies_stamp(self) -> str:
+        """An editable folder's dependencies may change, and must then be installed again."""
+        files = [Path(folder, PROJECT_FILE) for folder in self._folders]
+        return " ".join(str(file.stat().st_mtime_ns) for file in files if file.exists())
 
     def _run_uv(self, setting: str, *arguments: str) -> None:
         # In a project's folder, uv would apply that project's pins and its exclude-newer.
@@ -90,5 +100,7 @@ def env_python(env: Env) -> str | None:
 
 def _with_absolute_path(requirement: str) -> str:
     path = Path(requirement).expanduser()
-    is_path = requirement.startswith((".", "~")) or ("/" in requirement and path.exists())
+    is_path = (
+        requirement.startswith((".", "~")) or (path / PROJECT_FILE).exists() or ("/" in requirement and path.exists())
+    )
     return str(path.resolve()) if is_path else requirement

@@ -3,7 +3,7 @@
 import random
 from difflib import SequenceMatcher
 from statistics import fmean
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import verifiers as vf
 from pydantic import Field
@@ -42,9 +42,17 @@ class AlphabetSort(vf.MultiTurnEnv):
 
 @validate_arguments
 def load_environment(
-    min_turns: TurnCount = 1, max_turns: TurnCount = 3, power_per_turn: bool = True, worked_example: bool = False
+    min_turns: TurnCount = 1,
+    max_turns: TurnCount = 3,
+    power_per_turn: bool = True,
+    worked_example: bool = False,
+    task: dict[Literal["power_per_turn"], bool] | None = None,
 ) -> Any:
-    """`power_per_turn` raises each turn's likeness to the power before averaging; else the average is raised."""
+    """`power_per_turn` raises each turn's likeness to the power before averaging; else the average is raised.
+
+    The taskset of this name has that setting in its table `task`, so it may be there too.
+    """
+    power_per_turn = (task or {}).get("power_per_turn", power_per_turn)
     if min_turns > max_turns:
         raise ValueError(f"min_turns = {min_turns} is more than max_turns = {max_turns}.")
 

@@ -14,6 +14,7 @@ from rl_envs._data.examples import Preamble, Split, load_splits
 from rl_envs._data.few_shot import choose_few_shot
 from rl_envs._data.layouts import Reader
 from rl_envs._data.tables import Table
+from rl_envs._grading.functions import load_for_rubric, read_weights
 from rl_envs._grading.rewards import REWARDS, Reward, RowText, Submission
 from rl_envs._grading.statements import FINAL_NUMBER_LINE, solution_answer, without_reasoning
 from rl_envs._notes import LISTENER
@@ -114,9 +115,11 @@ def load_environment(
     few_shot: Annotated[int, Field(ge=0)] = 0,
     image_column: str | None = None,
 ) -> Any:
-    rewards_by_name = read_rewards(rewards or {"exact": 1})
-    total_weight = sum(reward.weight for reward in rewards_by_name.values())
-    if total_weight == 0:
+    rewards = rewards or {"exact": 1}
+    weight_by_function = read_weights({name: weight for name, weight in rewards.items() if ":" in name})
+    rewards_by_name = read_rewards({name: settings for name, settings in rewards.items() if ":" not in name})
+    weights = [*(reward.weight for reward in rewards_by_name.values()), *weight_by_function.values()]
+    if not any(weights):
         raise ValueError("rewards: every weight is 0.")
     if prompt_column and prompt_template:
         raise ValueError("set prompt_column or prompt_template, but not both.")
@@ -126,7 +129,13 @@ def load_environment(
 
     table = Table(path, encoding, subset, split)
     columns = Columns(
-        prompt_column, answer_column, prompt_template, json_answers="json" in rewards_by_name, image=image_column
+        prompt_column,
+        answer_column,
+        prompt_template,
+        json_answers="json" in rewards_by_name,
+        image=image_column,
+        for_functions=bool(weight_by_function),
+        checks_answers=bool(rewards_by_name),
     )
     reader = Reader(table, columns)
     eval_reader = None
@@ -138,11 +147,9 @@ def load_environment(
     _tell_user(examples, reader, eval_reader)
 
     parser = tag_parser(answer_tag) if answer_tag else vf.Parser()
-    rubric = vf.Rubric(
-        funcs=[_reward_function(name, reward, answer_tag) for name, reward in rewards_by_name.items()],
-        weights=[reward.weight for reward in rewards_by_name.values()],
-        parser=parser,
-    )
+    functions = [_reward_function(name, reward, answer_tag) for name, reward in rewards_by_name.items()]
+    functions += load_for_rubric(list(weight_by_function), list(rewards_by_name), examples.train[0])
+    rubric = vf.Rubric(funcs=functions, weights=weights, parser=parser)
     settings = {"dataset": examples.train, "eval_dataset": examples.held_out, "parser": parser, "rubric": rubric}
     if corpus_dir:
         # The examples have the user's system prompt already, so SearchEnv must not add its own.
@@ -150,7 +157,8 @@ def load_environment(
     else:
         environment = vf.SingleTurnEnv(**settings)
 
-    environment.reward_range = (0, total_weight)
+    if not weight_by_function:  # whose values may be any
+        environment.reward_range = (0, sum(weights))
     if examples.held_out and not eval_reader:
         row_count = len(examples.held_out) + len(examples.train) + examples.few_shot_rows
         rows = f"{len(examples.held_out)} of the file's {row_count} rows"
@@ -182,7 +190,7 @@ def _tell_user(examples: Examples, reader: Reader, eval_reader: Reader | None) -
 
 def _read_reward(name: str, settings: Any) -> Reward:
     if name not in REWARDS:
-        raise ValueError(f'rewards: there is no "{name}". Choose from: {", ".join(REWARDS)}.')
+        raise ValueError(f'rewards: there is no "{name}". Choose from: {", ".join(REWARDS)}, or "file.py:function".')
     reward_class = REWARDS[name]
     if not isinstance(settings, dict):
         settings = {"weight": settings}

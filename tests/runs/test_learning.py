@@ -20,7 +20,7 @@ def flat_run(tiny, tmp_path_factory):
 @pytest.mark.tier(1)
 def test_a_flat_batch_completes_its_step_with_no_update_and_the_last_line_says_so(flat_run):
     run, done = flat_run
-    assert "done: no step had a gradient, so the result is untrained" in done.stdout.splitlines()[-1]
+    assert "done: no step had a gradient, so the weights are as they began" in done.stdout.splitlines()[-1]
     metrics = rows(run / "metrics.jsonl")
     assert [(row["step"], row["groups/flat"], row["tokens/computed"]) for row in metrics] == [(1, 1, 0), (2, 1, 0)]
     assert metrics[0]["mismatch_kl"] is None

@@ -125,3 +125,38 @@ def test_what_cannot_work_is_refused_before_a_folder_is_made(keywords, message, 
     with pytest.raises(rl.InputError, match=message):
         rl.train(**{"model": "m", "env_class": vf.SingleTurnEnv} | keywords)
     assert not [*tmp_path.iterdir()]
+
+
+TRL_SCRIPT = """
+import rl
+from datasets import Dataset
+
+dataset = Dataset.from_list([{"prompt": PROMPT(n), "letter": "abc"[n % 3], "length": n} for n in range(12)])
+text = lambda completion: completion if isinstance(completion, str) else completion[0]["content"]
+
+def near_length(completions, length, **kwargs):
+    return [-abs(wanted - len(text(completion))) for completion, wanted in zip(completions, length)]
+
+run = rl.train(
+    model=MODEL,
+    reward_funcs=[near_length, lambda completions, letter, **_: [text(c).count(letter[0]) for c in completions]],
+    reward_weights=[0.5, 2],
+    train_dataset=dataset,
+    output_dir="run",
+    max_steps=2,
+    **SMALL,
+)
+run.wait()
+"""
+
+
+@pytest.mark.parametrize("prompt", ["f'Example {n}'", "[{'role': 'user', 'content': f'Example {n}'}]"])
+def test_a_script_with_trls_reward_functions_trains(prompt, tiny, tmp_path):
+    header = f"MODEL, SMALL, PROMPT = {str(tiny())!r}, {SMALL}, lambda n: {prompt}"
+    (tmp_path / "main.py").write_text(header + TRL_SCRIPT)
+    subprocess.run([sys.executable, "main.py"], cwd=tmp_path, check=True)
+    for rollout in rows(tmp_path / "run/rollouts/step_2.jsonl"):
+        number, reply = int(rollout["prompt"][0]["content"].split()[1]), rollout["completion"][0]["content"]
+        expected = {"near_length": -abs(number - len(reply)), "lambda": reply.count("abc"[number % 3])}
+        assert rollout["reward_parts"] == expected
+        assert rollout["reward"] == 0.5 * expected["near_length"] + 2 * expected["lambda"]

@@ -65,8 +65,7 @@ def test_losses_are_those_of_plain_transformers_across_ranks_and_a_resume(tiny, 
     config = sft_config(
         tmp_path, tiny(), [{"messages": each} for each in data], sft={"validation_interval": 2}, **settings
     )
-    assert "rl sft @" in rl(*config, status=2).stderr
-    said = rl("sft", *config, "--max-steps", 2, "--trainer.ranks", 2, "--trainer.micro-batch-tokens", 64).stdout
+    said = rl(*config, "--max-steps", 2, "--trainer.ranks", 2, "--trainer.micro-batch-tokens", 64).stdout
     resumed = rl("--resume", tmp_path / "sft", "--max-steps", 4, "--trainer.ranks", 1).stdout
 
     held_out, stream = order_of_an_unbroken_run(config, tiny(), 60)

@@ -24,7 +24,7 @@ def test_the_gradient_is_right_where_two_images_share_a_prompt(one_rank, tmp_pat
     assert reference.relative_error(gradient(policy, batch, 10_000)[0], expected) < 1e-4
 
 
-def test_vllm_agrees_with_the_trainer_on_images_of_several_tiles(on_vllm, tmp_path):
+def test_vllm_agrees_with_the_trainer_on_images_of_several_tiles(fresh_processes, on_vllm, tmp_path):
     images = {"processor": {"size": {"longest_edge": 1024}}}
     settings = {"env": [{"id": "name-colours"}], "max_steps": 2, "batch_size": 8, "max_seq_len": 512}
     rl(*write_config(tmp_path, MODEL, inference=on_vllm, images=images, learning_rate=3e-4, **settings))

@@ -11,7 +11,7 @@ from orchestrator.envs.scores import Exchanges
 from orchestrator.generation.openai_endpoint import OpenAIEndpoint
 from orchestrator.worker.protocol import Reply, TurnRequest
 from rl_core.config import Sampling
-from rl_core.config.algorithms import TeacherClient
+from rl_core.config.algorithms import EndpointClient
 from rl_core.errors import InputError, RunError
 from rl_core.images.store import ImageStore
 from rl_core.network.client import InferenceClient, InferenceError, ServerLost
@@ -26,7 +26,7 @@ class TeacherEndpoint:
     """Asks a teacher that Tercet has not started. If that stays away, the run ends with an error that names it."""
 
     model: str
-    settings: TeacherClient
+    settings: EndpointClient
     client: InferenceClient
     chat: ChatTemplate  # the policy's, whose tokens it scores
     images: ImageStore
@@ -65,7 +65,12 @@ class TeacherEndpoint:
 
 
 async def connect_endpoint(
-    model: str, settings: TeacherClient, chat: ChatTemplate, images: ImageStore, stack: AsyncExitStack, must_score: bool
+    model: str,
+    settings: EndpointClient,
+    chat: ChatTemplate,
+    images: ImageStore,
+    stack: AsyncExitStack,
+    must_score: bool,
 ) -> TeacherEndpoint:
     key = os.environ.get(settings.api_key_var, "") if settings.api_key_var else ""
     client = await stack.enter_async_context(InferenceClient(settings.base_url, foreign_key=key))

@@ -79,6 +79,9 @@ class FamilyDialect(TaggedDialect):
             calls = [_checked_call(call["function"]) for call in message.get("tool_calls") or []]
         except (ValueError, LookupError, TypeError, RecursionError):
             return text, []
+        tag = self._format.argument_tag
+        if tag and text.count(tag) != sum(len(call["arguments"]) for call in calls):
+            return text, []
         if not (calls or self._format.has_channels):
             return text, []
         return (message.get("content") or "").strip(), calls if may_call else []

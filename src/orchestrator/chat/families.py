@@ -34,6 +34,7 @@ class CallFormat:
     other_stops: tuple[str, ...] = ()
     past_turn_end: str = ""  # the token that the template writes in the place of a past turn's stop token
     example: str = ""  # of a call, for templates that do not describe the tools themselves
+    argument_tag: str = ""  # that opens each argument, where the parser would skip one that is malformed
     has_channels: bool = False  # whether even a plain reply has markup around it
     renamed: dict[str, str] = field(default_factory=dict)  # keys of a message that the template spells otherwise
 
@@ -58,6 +59,7 @@ GLM = CallFormat(
         {"open_pattern": rf"<tool_call>\s*{_NAME}\s*(?=<arg_key>|</tool_call>)", "close": "</tool_call>"}
         | _tagged_arguments(r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>")
     ),
+    argument_tag="<arg_key>",
     call_stop="<|observation|>",
     other_stops=("<|user|>",),
 )

@@ -23,8 +23,8 @@ from orchestrator.worker.protocol import Json, Reply, TurnRequest
 from rl_core.errors import InputError
 from rl_core.images.store import ImageStore, image_urls
 from rl_core.images.tokens import ServerPrompt, has_images, with_placeholders
-from rl_core.model.preprocessing import end_of_turn, load_processor, load_tokenizer
-from rl_core.model.setup import PLAIN_MARK, PLAIN_STOP, ModelSetup
+from rl_core.model.preprocessing import check_template, end_of_turn, load_processor, load_tokenizer, stop_string
+from rl_core.model.setup import ModelSetup
 
 PROMPT_TAIL_TOKENS = 12  # in which to look for a thinking block that the template has opened
 
@@ -74,9 +74,12 @@ class ChatTemplate:
         stop_ids = self._eos_ids + _generation_stop_ids(Path(model_dir)) + ending_ids
         self.dialect = choose_dialect(tokenizer, [self.decode([token]) for token in stop_ids])
         self.stop_ids = sorted({*stop_ids, *self._ids_of_tokens(self.dialect.stop_tokens)})
-        self._stop_strings = [PLAIN_STOP] if template.startswith(PLAIN_MARK) else []
-        if setup.chat_template and ending and not ending_ids:  # it is borrowed, and this tokenizer lacks its token
-            self._stop_strings.append(ending)
+        self._stop_strings: list[str] = []
+        if setup.chat_template and not self._wants_parts:  # it is not the model's own, which may have no token for it
+            check_template(tokenizer)
+            stop = stop_string(tokenizer)
+            if stop and not any(self.decode([token]) in stop for token in self.stop_ids):
+                self._stop_strings = [stop]
 
         reserved_ids = [self.images.placeholder_id] if self.images else []
         self._turn_tokens = TurnTokens(tokenizer, self._render_unescaped, self.stop_ids, reserved_ids)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from orchestrator.envs.process import WorkerProcess
 from orchestrator.envs.scores import Exchanges, GroupOutcome, RewardScale
+from orchestrator.envs.system_prompt import with_system_prompt
 from orchestrator.envs.transcript import Transcript
 from orchestrator.worker.deltas import TurnCodec
 from orchestrator.worker.protocol import (
@@ -66,6 +67,7 @@ class EnvClient:
         self.args = env.args
         self.loaded: asyncio.Future[Loaded] = asyncio.Future()
         self.with_info = False  # whether each group is to have its example's info
+        self.system_prompt = env.system_prompt  # `rl gepa` changes it, while no group runs
         self._env = env
         self._load = load
         self._log = log
@@ -136,6 +138,8 @@ class EnvClient:
             histories=[transcript.histories[rollout] for rollout in range(size)],
             info=done.info if done else {},
         )
+        for rollout in group.scored_rollouts:
+            rollout.prompt = with_system_prompt(rollout.prompt, self.system_prompt)
         for failure in group.failures:
             if failure.blame == "credentials":
                 advice = f'env "{self.label}": a service refused its credentials. Check its key.'
@@ -268,7 +272,8 @@ class EnvClient:
 
     async def _answer(self, request: TurnRequest, attempt: _GroupAttempt) -> None:
         # A secret that the model has seen would be in the stored token ids, and could be learned.
-        request = replace(request, messages=redact_variables(request.messages), tools=redact_variables(request.tools))
+        messages = with_system_prompt(request.messages, self.system_prompt)
+        request = replace(request, messages=redact_variables(messages), tools=redact_variables(request.tools))
         transcript = attempt.transcript
         reply = transcript.replay(request)
         if reply is None:

@@ -166,14 +166,14 @@ def _overlap(client: EnvClient, training: list[EnvClient]) -> _Overlap:
     # If its training examples stand in for an eval split, they are held out only from a run that trains on others.
     if client.loaded.result().lacks_eval and (client in training or not training):
         return _Overlap(frozenset(), 1.0)
-    eval_hashes = _example_hashes(client, "eval")
+    eval_hashes = example_hashes(client, "eval")
     is_trained_on = np.zeros(len(eval_hashes), bool)
     for other in training:
-        is_trained_on |= np.isin(eval_hashes, _example_hashes(other, "train"))
+        is_trained_on |= np.isin(eval_hashes, example_hashes(other, "train"))
     rows = np.flatnonzero(is_trained_on).tolist()
     return _Overlap(frozenset(rows), float(is_trained_on.mean()))
 
 
-def _example_hashes(client: EnvClient, split: Split) -> np.ndarray:
+def example_hashes(client: EnvClient, split: Split) -> np.ndarray:
     hexadecimal = client.loaded.result().hashes[split]
     return np.frombuffer(bytes.fromhex(hexadecimal), np.uint64)

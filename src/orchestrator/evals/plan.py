@@ -38,6 +38,8 @@ class EvalPlan:
         fingerprints = self.environment.loaded.result().fingerprints
         env_args = by_name(self.environment.args)
         settings = [env_args, self._example_count(), self.rollouts_per_example, sampling.model_dump(), seed]
+        if self.environment.system_prompt is not None:
+            settings.append(self.environment.system_prompt)
         digest = zlib.crc32(msgspec.json.encode(settings, order="sorted"))
         return f"{fingerprints['source']}-{fingerprints[self.split]}-{digest:08x}"
 

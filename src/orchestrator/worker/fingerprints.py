@@ -21,10 +21,10 @@ class ExampleText(NamedTuple):
     contents: str  # all that it holds
 
 
-def environment_sources(module: ModuleType, imported_before: Collection[str]) -> list[str]:
+def environment_sources(module: ModuleType, imported_before: Collection[str], with_own_file: bool = True) -> list[str]:
     """Returns the code, without comments, of the environment and of what it has imported, except libraries."""
     environment_package = module.__name__.partition(".")[0]
-    files = {module.__file__ or ""}
+    files = {module.__file__ or ""} if with_own_file else set()
     for name, imported in list(sys.modules.items()):
         if name in imported_before or not isinstance(imported, ModuleType):
             continue

@@ -63,10 +63,10 @@ def load_environment(load: Load, warn: Warn, report_stage: Callable[[str], None]
 
         environment = _build_classic(module, load.args, warn)
         sources = fingerprints.environment_sources(module, imported_before)
-        caller = _choose_caller(load.threads, _written_by_user(module, sources), warn)
+        caller = _choose_caller(load.threads, _written_by_user(module, imported_before), warn)
         runner = ClassicRunner(environment, load.model, caller, limits)
 
-    users_texts = [json.dumps(load.args), *_written_by_user(module, sources)]
+    users_texts = [json.dumps(load.args), *_written_by_user(module, imported_before)]
     looks_for_thinking = runner.parses_thinking or any("think>" in text for text in users_texts)
     return LoadedEnvironment(runner, fingerprints.of_texts(sources), looks_for_thinking)
 
@@ -80,10 +80,10 @@ def _exports_taskset(module: ModuleType) -> bool:
     return False
 
 
-def _written_by_user(module: ModuleType, sources: list[str]) -> list[str]:
+def _written_by_user(module: ModuleType, imported_before: set[str]) -> list[str]:
     """Returns the sources to search for clues. We know what a bundled environment needs."""
-    is_bundled = module.__name__.startswith("rl_envs.")
-    return [] if is_bundled else sources
+    ours = {name for name in sys.modules if name.startswith("rl_envs")}
+    return fingerprints.environment_sources(module, imported_before | ours, with_own_file=module.__name__ not in ours)
 
 
 def _choose_caller(use_threads: bool | None, sources: list[str], warn: Warn) -> Caller:

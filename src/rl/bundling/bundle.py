@@ -52,7 +52,7 @@ class Bundle:
         if env_class is not None:
             self._add_environment(env_class, dict(env_args or {}), datasets)
         elif env_args or datasets:
-            raise InputError("env_args and the datasets are for env_class. Name that too.")
+            raise InputError("env_args and the datasets are for env_class. Name that too, or reward_funcs.")
         if loss:
             self._add_loss(loss)
         self._add_modules(local_modules)

@@ -8,7 +8,7 @@ import symtable
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from rl_core.errors import InputError
@@ -16,6 +16,7 @@ from rl_core.errors import InputError
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
 DefinitionNode = ast.ClassDef | FunctionNode
 
+LAMBDA_NAME = "_lambda"
 FACTORY_NAME = "_make"  # of the function that a bundle wraps around a definition, to give it its closure
 
 
@@ -68,19 +69,50 @@ def find_definition(value: type | FunctionType) -> tuple[DefinitionNode, ast.Mod
 
     It is found by the lines of its code. A class that has no methods is taken to be the last one of its name.
     """
-    name = value.__name__ if isinstance(value, type) else value.__code__.co_name
+    name = value.__name__ if isinstance(value, type) else defined_name(value.__code__)
     for text, line in _places_to_search(value):
         try:
             module_tree = ast.parse(text)
         except SyntaxError:
             continue
+        if isinstance(value, FunctionType) and name == LAMBDA_NAME:
+            lambda_node = _find_lambda(module_tree, value.__code__)
+            if lambda_node:
+                return _as_def(lambda_node), module_tree
         nodes = [node for node in ast.walk(module_tree) if isinstance(node, DefinitionNode)]
         for node in reversed(nodes):
             if node.name == name and (line is None or spans(node, line)):
                 return node, module_tree
-    raise InputError(
-        f"the source of {value.__qualname__} cannot be found. Write it with `def` or `class`, in a file or a notebook."
-    )
+    raise InputError(f"the source of {value.__qualname__} cannot be found. Write it in a file or a notebook.")
+
+
+def defined_name(code: CodeType) -> str:
+    """Returns the name that the function's `def` has in a bundle."""
+    return LAMBDA_NAME if code.co_name == "<lambda>" else code.co_name
+
+
+def _find_lambda(module_tree: ast.Module, code: CodeType) -> ast.Lambda | None:
+    """A line may hold several lambdas. This one is the innermost whose body holds the most of the instructions."""
+    instructions: list[Any] = []  # the start and the end of each
+    for line, end_line, column, end_column in code.co_positions():
+        if None not in (line, end_line, column, end_column):
+            instructions.append(((line, column), (end_line, end_column)))
+
+    def rank(node: ast.Lambda) -> tuple[int, int]:
+        body_start = (node.body.lineno, node.body.col_offset)
+        body_end = (node.body.end_lineno, node.body.end_col_offset)
+        return sum(body_start <= start and end <= body_end for start, end in instructions), node.col_offset
+
+    lambdas = [node for node in ast.walk(module_tree) if isinstance(node, ast.Lambda)]
+    return max((node for node in lambdas if node.lineno == code.co_firstlineno), key=rank, default=None)
+
+
+def _as_def(node: ast.Lambda) -> ast.FunctionDef:
+    (definition,) = ast.parse(f"def {LAMBDA_NAME}(): pass").body
+    assert isinstance(definition, ast.FunctionDef)
+    definition.args = node.args
+    definition.body = [ast.Return(node.body)]
+    return ast.copy_location(definition, node)
 
 
 def _places_to_search(value: type | FunctionType) -> list[tuple[str, int | None]]:

@@ -184,7 +184,7 @@ class SourceWriter:
             for inner in ast.walk(node):
                 if not isinstance(inner, FunctionNode):
                     continue
-                if inner.name == code.co_name and definitions.spans(inner, code.co_firstlineno):
+                if inner.name == definitions.defined_name(code) and definitions.spans(inner, code.co_firstlineno):
                     self._freeze_defaults_of(inner, function)
 
     def _freeze_defaults_of(self, node: FunctionNode, function: FunctionType) -> None:

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 import click
 from click.shell_completion import CompletionItem
 
-from rl_core.config import Config, hosted
+from rl_core.config import Config
+from rl_core.config.foreign import hosted
 from rl_core.config.keys import all_fields, dotted
 from rl_core.config.sources import ConfigSource, read_sources
 

@@ -32,6 +32,9 @@ DEFAULT_COMMAND = LazyCommand("train:train_command", "Train by RL. This is `rl @
 COMMANDS = {
     "sft": LazyCommand("train:sft_command", "Fine-tune on the examples that [sft] names."),
     "eval": LazyCommand("eval:eval_command", "Measure a model, and say whether RL can learn the task."),
+    "chat": LazyCommand("trying:chat_command", "Talk to a trained model, with its system prompt and tools."),
+    "serve": LazyCommand("trying:serve_command", "Give a trained model an OpenAI-compatible endpoint."),
+    "gepa": LazyCommand("gepa:gepa_command", "Search for a better system prompt, and change no weights."),
     "export": LazyCommand("export:export_command", "Write a run's adapter, or a standalone model."),
     "compare": LazyCommand("compare:compare_command", "Train several settings on the same seeds, and compare them."),
     "loss": LazyCommand("loss:loss_group", "Check a loss, or replay it on a recorded step, with no model."),

@@ -73,9 +73,14 @@ def _find_candidates(config: Config, request: EvalRequest, console: RunConsole) 
     if not all(target.url for target in targets):  # before any download
         enforce(check_machine(config, find_machine(), "inference"), console.warn)
 
-    candidates = []
-    for name, target in zip(names, targets, strict=True):
-        weights = None if target.url else find_weights(target.model)
-        adapter = as_adapter(weights) if weights else None
-        candidates.append(Candidate(name, target, weights, adapter))
-    return candidates
+    return [_candidate(name, target) for name, target in zip(names, targets, strict=True)]
+
+
+def find_local_candidate(name: str, config: Config, console: RunConsole) -> Candidate:
+    enforce(check_machine(config, find_machine(), "inference"), console.warn)
+    return _candidate(name, EvalTarget(name))
+
+
+def _candidate(name: str, target: EvalTarget) -> Candidate:
+    weights = None if target.url else find_weights(target.model)
+    return Candidate(name, target, weights, as_adapter(weights) if weights else None)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors.numpy import load_file
 
@@ -22,7 +23,7 @@ from rl_core.config import Config
 from rl_core.config.load import apply_env_files
 from rl_core.errors import InputError, RunError
 from rl_core.model import weight_names
-from rl_core.model.preprocessing import save_preprocessing
+from rl_core.model.preprocessing import load_tokenizer, save_preprocessing, stop_string
 from rl_core.model.setup import ModelSetup
 from rl_core.run import checkpoints, history
 from rl_core.run.checkpoints import Checkpoint
@@ -40,7 +41,25 @@ class SavedWeights:
     step: int
 
 
-def export(run: Path, output: Path, merge: bool = False, step: str | None = None, dtype: str | None = None) -> None:
+def export_and_push(run: Path, output: Path | None, push: str, public: bool, **options: Any) -> None:
+    """Uploads the export to the Hub. Without `output`, no copy stays here."""
+    from rl.export.push import (  # late: the Hub's client is slow to import
+        HubRepository,
+        check_can_push,
+        check_names_no_path,
+    )
+
+    check_can_push(push)
+    with tempfile.TemporaryDirectory(prefix=".push-", dir=None if output else ".") as scratch:
+        folder = output.expanduser() if output else Path(scratch, "export")
+        export(run, folder, quiet=not output, **options)
+        check_names_no_path(folder)
+        HubRepository.prepare(push, public).upload(folder)
+
+
+def export(
+    run: Path, output: Path, merge: bool = False, step: str | None = None, dtype: str | None = None, quiet: bool = False
+) -> None:
     """Writes the weights and a model card to `output`, which appears only once it is complete.
 
     `run` is a run folder, or one of its checkpoints or adapters. `step` is a number, "best" or "final".
@@ -49,7 +68,7 @@ def export(run: Path, output: Path, merge: bool = False, step: str | None = None
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{output} is not empty. Name a new folder.")
     check_outside_runs(target, "--output")
-    weights = _find_saved_weights(run.expanduser().resolve(), step)
+    weights = find_saved_weights(run.expanduser().resolve(), step)
     if weights.adapter and dtype and not merge:
         raise InputError("--dtype is for --merge. An adapter is always float32.")
     if weights.adapter and _is_untrained(weights.folder):
@@ -65,10 +84,11 @@ def export(run: Path, output: Path, merge: bool = False, step: str | None = None
             staged.replace(target)
     except OSError as error:
         raise RunError(f"cannot write {output}: {error.strerror}.") from None
-    print(f"wrote the {kind} of step {weights.step} to {output}")
+    if not quiet:
+        print(f"wrote the {kind} of step {weights.step} to {output}")
 
 
-def _find_saved_weights(path: Path, step: str | None) -> SavedWeights:
+def find_saved_weights(path: Path, step: str | None) -> SavedWeights:
     run, folder = _locate(path, step)
     adapter = as_adapter(find_weights(str(folder)))
     if not (adapter or (folder / "config.json").exists()):
@@ -151,10 +171,11 @@ def _write_weights(weights: SavedWeights, target: Path, merge: bool, dtype: str)
 def _write_description(weights: SavedWeights, target: Path, standalone: bool) -> None:
     checkpoints.note_origin(target, recorded_base(weights.folder), inherited_split_rule([weights.folder]))
     readme = target / "README.md"
-    readme.write_text(
-        model_card(weights.run, weights.config, weights.step, standalone, ModelSetup.of(weights.folder)),
-        encoding="utf-8",
-    )
+    setup = ModelSetup.of(weights.folder)
+    stop = ""
+    if setup.chat_template and (target / "tokenizer_config.json").exists():
+        stop = stop_string(load_tokenizer(target, setup, weights.config.trust_remote_code))
+    readme.write_text(model_card(weights.run, weights.config, weights.step, standalone, setup, stop), encoding="utf-8")
     for file in target.glob("*.safetensors"):  # safetensors ignores the umask
         shutil.copymode(readme, file)
 
@@ -191,9 +212,12 @@ def _copy_adapter(adapter: StoredAdapter, target: Path) -> None:
 
 
 def _add_preprocessing(adapter: StoredAdapter, config: Config, target: Path) -> None:
-    """Saves the tokenizer and any processor, if training did not use them as the base model has them."""
+    """Saves the tokenizer, the template and any processor. The adapter is worth having even if its base is gone."""
     setup = ModelSetup.of(adapter.folder)
-    if setup.chat_template is None and not setup.sees_images:
-        return
     apply_env_files([path for path in config.env_file if Path(path).exists()])
-    save_preprocessing(base_folder(adapter, config.trust_remote_code), setup, target, config.trust_remote_code)
+    try:
+        base = base_folder(adapter, config.trust_remote_code)
+    except InputError as error:
+        print_warning(f"the export has no tokenizer: {error}")
+        return
+    save_preprocessing(base, setup, target, config.trust_remote_code)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rl_core.config import Config
 from rl_core.config.algorithms import AlgorithmChoice
-from rl_core.model.setup import PLAIN_STOP, PLAIN_TEMPLATE, ModelSetup
+from rl_core.model.setup import ModelSetup
 from rl_core.run import history
 from rl_core.run.folder import RunFolder
 from rl_core.run.history import EvalRecord
@@ -33,7 +33,7 @@ The base model's licence applies.
 MARKDOWN_SPECIALS = "\\`*[]<>|"
 
 
-def model_card(run: RunFolder, config: Config, step: int, standalone: bool, setup: ModelSetup) -> str:
+def model_card(run: RunFolder, config: Config, step: int, standalone: bool, setup: ModelSetup, stop: str = "") -> str:
     """Returns the card. It may be published, so it has no path of this machine and no argument of an environment."""
     base = _public_name(config.model)
     if config.sft and config.is_sft:
@@ -58,10 +58,10 @@ def model_card(run: RunFolder, config: Config, step: int, standalone: bool, setu
     }
     if setup.nf4:
         settings["Base model"] = "in 4 bits (NF4)" + (", and then dequantised" if standalone else "")
-    if setup.chat_template == PLAIN_TEMPLATE:
-        settings["Chat template"] = f"plain text. Give the sampler the stop string {json.dumps(PLAIN_STOP)}"
-    elif setup.chat_template:
+    if setup.chat_template:
         settings["Chat template"] = "the one in this folder"
+    if stop:
+        settings["Chat template"] += f". Give the sampler the stop string {json.dumps(stop)}"
     for record in _comparable_evals(run, step):
         settings[f"Eval reward on {_public_name(record.env)}, step {record.step}"] = _format_score(record)
 

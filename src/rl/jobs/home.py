@@ -17,12 +17,6 @@ DEFAULT_PORT = 8790
 MAX_SECRET_CHARACTERS = 2**16
 
 
-def write_private(path: Path, text: str) -> None:
-    """Writes a file that only its owner can read, even while it is being written."""
-    files.partial(path).touch(0o600)
-    files.replace_file(path, text.encode())
-
-
 def register(job_id: str, folder: RunFolder) -> None:
     entry = {"format": 1, "path": str(folder.path)}
     files.replace_file(make_folder("jobs") / f"{job_id}.json", json.dumps(entry).encode())
@@ -59,7 +53,7 @@ def set_secret(name: str, value: str | None) -> None:
             variables.pop(name, None)
         else:
             variables[name] = value
-        write_private(home() / "secrets.json", json.dumps({"format": 1, "variables": variables}))
+        files.write_private(home() / "secrets.json", json.dumps({"format": 1, "variables": variables}))
 
 
 def apply_secrets() -> None:

@@ -91,13 +91,13 @@ class Run:
 
 
 def all_runs() -> dict[str, RunFolder]:
-    """Returns by id the jobs, and the training runs under ./outputs."""
+    """Returns by id the jobs, and the training runs under ./outputs, with those of comparisons."""
     jobs = home.registered()
     job_paths = {folder.path for folder in jobs.values()}
     others = {}
-    for state_file in Path("outputs").glob("*/state.json"):
+    for state_file in [*Path("outputs").glob("*/state.json"), *Path("outputs").glob("*/*/seed-*/state.json")]:
         folder = RunFolder(state_file.parent.absolute())
-        if folder.path not in job_paths:
+        if folder.is_run and folder.path not in job_paths:
             others[id_of(folder)] = folder
     return others | jobs
 
@@ -111,5 +111,7 @@ def _find_folder(name: str) -> RunFolder:
         folder = RunFolder(path.expanduser().absolute())
         if folder.is_run:
             return folder
+    if folder_with_id := all_runs().get(name):
+        return folder_with_id
     message = f'"{name}" is no job\'s id, nor a run folder.'
     raise InputError(f"{message} {suggest(name, jobs)}" if jobs else message)

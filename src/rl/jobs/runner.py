@@ -29,7 +29,7 @@ def main(folder: RunFolder, dry_run: bool) -> None:
         _set_variables(submitted_variables, config)
         from rl.launch.launcher import launch  # late: the Hub's client must see the variables
 
-        if not dry_run:
+        if job_of(folder):  # a dry run that need not wait has no record
             wait_for_devices(folder, config)
         _set_variables(submitted_variables, config)  # a secret may have been changed or removed during the wait
         state.write(folder, "running", "the model's files")

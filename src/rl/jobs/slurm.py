@@ -1,7 +1,6 @@
 """Writes and submits a run's batch job. Each time that the job starts, it resumes what is there."""
 
 import json
-import os
 import re
 import shlex
 import shutil
@@ -70,13 +69,13 @@ def check(config: Config) -> None:
         raise InputError("[slurm] needs sbatch, which this machine lacks. Run this on a login node, or remove [slurm].")
 
 
-def queue(config: Config, folder: RunFolder) -> None:
+def queue(config: Config, folder: RunFolder, job_variables: dict[str, str]) -> None:
     """Submits the run's batch script, and records the job's id in the run folder."""
     script_file = folder.slurm / "job.sh"
     folder.slurm.mkdir(exist_ok=True)
     files.replace_file(script_file, script(config, folder).encode())
     # The submitted config already holds what the RL_* variables set.
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("RL_")}
+    variables = {name: value for name, value in job_variables.items() if not name.startswith("RL_")}
     sbatch = subprocess.run(["sbatch", "--parsable", str(script_file)], env=variables, capture_output=True, text=True)
     if sbatch.returncode:
         raise InputError(f"Slurm refused {script_file}:\n{sbatch.stderr.strip()}")
@@ -134,7 +133,7 @@ def _sbatch_flags(config: Config, folder: RunFolder) -> list[str]:
         "partition": settings.partition,
         "account": settings.account,
         "time": settings.time,
-        "chdir": Path.cwd(),
+        "chdir": files.read_object(folder.job).get("cwd") or Path.cwd(),
         "output": str(folder.log("slurm")).replace("%", "%%"),
         "open-mode": "append",
         "signal": f"B:USR1@{WARNING_SECONDS}",

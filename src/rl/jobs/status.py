@@ -1,6 +1,7 @@
 """Works out a run's state from its folder and from its locks, so that it is true even after a crash or a reboot."""
 
 import fcntl
+import re
 import time
 from pathlib import Path
 from statistics import fmean
@@ -56,7 +57,10 @@ def job_of(folder: RunFolder) -> dict[str, Any]:
 
 def id_of(folder: RunFolder) -> str:
     """Returns the job's id, or for a run that is no job, its folder's name."""
-    return job_of(folder).get("id", folder.path.name)
+    name = folder.path.name
+    if re.fullmatch(r"seed-\d+", name):  # as in each arm of a comparison
+        name = ".".join(folder.path.absolute().parts[-3:])
+    return job_of(folder).get("id", name)
 
 
 def id_or_path_of(folder: RunFolder) -> str:
@@ -132,7 +136,7 @@ def status_of(folder: RunFolder) -> Status:
     if state == "queued":
         waiting_for = [explanation]
     elif state == "running":
-        waiting_for = _what_services_wait_for(folder)
+        waiting_for = what_services_wait_for(folder)
         step_seconds = [row["time/step"] for row in recent_steps if row["step"] > 1]  # the first one also warms up
         if step_seconds:
             seconds_left = max(max_steps - last_step["step"], 0) * fmean(step_seconds)
@@ -153,7 +157,7 @@ def status_of(folder: RunFolder) -> Status:
     )
 
 
-def _what_services_wait_for(folder: RunFolder) -> list[str]:
+def what_services_wait_for(folder: RunFolder) -> list[str]:
     """Returns a line for each service, from its latest status event since the launcher started."""
     stored = run_state.read(folder)
     if not stored:

@@ -8,9 +8,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from filelock import FileLock
@@ -18,7 +17,8 @@ from filelock import FileLock
 from orchestrator.worker.loading import locate
 from rl.jobs import home, slurm
 from rl.jobs.run import Run
-from rl.jobs.status import id_or_path_of, is_live, job_of
+from rl.jobs.status import id_of, id_or_path_of, is_live, job_of
+from rl.launch import variables
 from rl.launch.resume import check_settings, find_run
 from rl.planning.devices import find_machine
 from rl_core import files
@@ -33,8 +33,10 @@ WriteBundle = Callable[[Config, Path], Config]
 RUNNER = [sys.executable, "-P", "-m", "rl.jobs.runner"]
 
 
-def submit(config: Config, resume: bool = False, write_bundle: WriteBundle | None = None) -> Run:
-    """Queues the run, and returns at once."""
+def submit(
+    config: Config, resume: bool = False, write_bundle: WriteBundle | None = None, shell_wins: bool = True
+) -> Run:
+    """Queues the run, and returns at once. A resumed run has its own variables, except any that `shell_wins` over."""
     if config.slurm:
         slurm.check(config)
     elif config.machines:
@@ -43,13 +45,20 @@ def submit(config: Config, resume: bool = False, write_bundle: WriteBundle | Non
         check_names(config)
 
     with FileLock(make_folder() / ".submit.lock"):
-        folder = _record_resumed_job(config) if resume else _record_new_job(config, write_bundle)
+        if resume:
+            folder = find_run(config)
+            job_variables = variables.for_resuming(folder, shell_wins)
+            _record_resumed_job(config, folder, job_variables)
+        else:
+            job_variables = dict(os.environ)
+            folder = _record_new_job(config, write_bundle)
+        variables.remember(folder, job_variables)
         if config.slurm:
             with state.recording_failure(folder):
-                slurm.queue(config, folder)
+                slurm.queue(config, folder, job_variables)
         else:
             (folder.slurm / "job.json").unlink(missing_ok=True)  # from an earlier start under Slurm
-            _start_runner(folder)
+            _start_runner(folder, job_variables)
     return Run(folder.path)
 
 
@@ -73,21 +82,30 @@ def _record_new_job(config: Config, write_bundle: WriteBundle | None) -> RunFold
         if write_bundle:
             config = write_bundle(config, folder.bundle)
             folder.lay_out(config)
-        _record_job(config, folder, earlier_record={})
+        _record_job(config, folder, _new_id(config), os.getcwd(), devices_of(config, os.environ))
     return folder
 
 
-def _record_resumed_job(config: Config) -> RunFolder:
-    folder = find_run(config)
+def _record_resumed_job(config: Config, folder: RunFolder, job_variables: dict[str, str]) -> None:
     _refuse_live_run(folder)
-    earlier_record = job_of(folder)
-    cwd = earlier_record.get("cwd", ".")
+    cwd = job_of(folder).get("cwd", os.getcwd())
     if not Path(cwd).is_dir():
         raise InputError(f"its working directory, {cwd}, is gone. Continue it from here with: rl --resume RUN")
     if checkpoint := checkpoints.newest(folder, lambda text: None):
         check_settings(checkpoint, config)
-    _record_job(config, folder, earlier_record)
-    return folder
+    job_id = id_of(folder)  # a run that was no job keeps its id too, unless a job has that one
+    if not job_of(folder) and (job_id.startswith(".") or job_id in home.registered()):
+        job_id = _new_id(config)
+    _record_job(config, folder, job_id, cwd, devices_of(config, job_variables))
+
+
+def _new_id(config: Config) -> str:
+    return f"{run_name(config).lower()}-{secrets.token_hex(3)}"
+
+
+def devices_of(config: Config, job_variables: Mapping[str, str]) -> list[str]:
+    gpus = [] if config.device == "cpu" else find_machine(job_variables).gpus
+    return [gpu.uuid for gpu in gpus] or ["cpu"]
 
 
 def _refuse_live_run(folder: RunFolder) -> None:
@@ -95,17 +113,9 @@ def _refuse_live_run(folder: RunFolder) -> None:
         raise InputError(f"{folder.path} is in use by a live run. Stop that with: rl stop {id_or_path_of(folder)}")
 
 
-def _record_job(config: Config, folder: RunFolder, earlier_record: dict[str, Any]) -> None:
-    """Writes the job's config, record and state, and adds it to the user's jobs. A resumed job keeps its id."""
-    job_id = earlier_record.get("id") or f"{run_name(config)[:24].lower()}-{secrets.token_hex(3)}"
-    gpus = [] if config.device == "cpu" else [gpu.uuid for gpu in find_machine().gpus]
-    record = {
-        "format": 1,
-        "id": job_id,
-        "cwd": earlier_record.get("cwd") or os.getcwd(),
-        "devices": gpus or ["cpu"],
-        "submitted": time.time(),
-    }
+def _record_job(config: Config, folder: RunFolder, job_id: str, cwd: str, devices: list[str]) -> None:
+    """Writes the job's config, record and state, and adds it to the user's jobs."""
+    record = {"format": 1, "id": job_id, "cwd": cwd, "devices": devices, "submitted": time.time()}
     write_config(folder.submitted, config.model_copy(update={"output_dir": str(folder.path)}).to_toml())
     files.replace_file(folder.job, json.dumps(record).encode())
     queued = state.RunState("queued", "its process to start", time=time.time())  # with no pid, which `stop` would kill
@@ -113,7 +123,7 @@ def _record_job(config: Config, folder: RunFolder, earlier_record: dict[str, Any
     home.register(job_id, folder)
 
 
-def _start_runner(folder: RunFolder) -> None:
+def _start_runner(folder: RunFolder, job_variables: dict[str, str]) -> None:
     """Starts the job's process. It inherits the lock, so that the job never looks dead before it has begun."""
     with folder.job_lock.open("ab") as lock, folder.log("console").open("ab") as log:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -125,6 +135,6 @@ def _start_runner(folder: RunFolder) -> None:
             pass_fds=[lock.fileno()],
             start_new_session=True,
             cwd=job_of(folder)["cwd"],
-            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            env=job_variables | {"PYTHONUNBUFFERED": "1"},
         )
     threading.Thread(target=process.wait, daemon=True).start()  # so that it leaves no zombie in a notebook or the page

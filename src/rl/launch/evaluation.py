@@ -1,8 +1,9 @@
-"""Runs one model's share of `rl eval`: it serves the model, and has the orchestrator evaluate it."""
+"""Serves one model without training it, for an orchestrator's program such as that of `rl eval`."""
 
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from rl.console import RunConsole
@@ -18,7 +19,8 @@ from rl.planning.placement import NO_SERVICES, place
 from rl_core.config import Config
 from rl_core.launch import EvalTask
 from rl_core.run import history
-from rl_core.run.folder import SplitRule, claim
+from rl_core.run.folder import RunFolder, SplitRule, claim
+from rl_core.run.tasks import write_task
 
 NO_MODEL = ModelInfo(Path(), 0, 0, 0, 1)  # an endpoint's model is not on this machine
 
@@ -28,11 +30,28 @@ def evaluate_model(
 ) -> list[dict[str, Any]]:
     """Returns a report for each environment of the config's [eval]."""
     console.say(f"evaluating {adapter.folder if adapter else config.model}")
+    folder = run_with_model("orchestrator.evals", config, adapter, task, split_rule, console)
+    console.repeat_warnings()
+    console.say(f"rollouts: {shown(folder.eval_rollouts)}")
+    console.conclude()
+    return [report | {"file": str(folder.path / report["file"])} for report in history.eval_reports(folder)]
+
+
+def run_with_model(
+    program: str,
+    config: Config,
+    adapter: StoredAdapter | None,
+    task: EvalTask,
+    split_rule: SplitRule,
+    console: RunConsole,
+    program_task: Struct | None = None,
+) -> RunFolder:
+    """Returns the folder in which the program has run."""
     if task.endpoint:
         model, placement = NO_MODEL, NO_SERVICES
     else:
         model = fetch_model(config.model, config.max_seq_len, to_train=False, with_code=config.trust_remote_code)
-        trained = trained_setup(adapter.folder if adapter else model.folder)
+        trained = trained_setup(adapter.folder if adapter else None, config.model)
         model = with_chat_template(with_setup(model, config, trained), config, trained)
         say_setup(model, config, console.say)
         placement = place(config, find_machine(), model, "inference")
@@ -45,10 +64,8 @@ def evaluate_model(
     with claim(config, split_rule) as folder:
         if adapter:
             task = replace(task, adapter=adapter.copy_for_serving(folder.weights, model.multimodal))
+        if program_task:
+            write_task(folder, program_task)
         server_url = None if task.endpoint else config.inference.url
-        assignment = Assignment("orchestrator.evals", server_url, eval_task=task)
-        run_services(config, folder, model, placement, assignment, console)
-        console.repeat_warnings()
-        console.say(f"rollouts: {shown(folder.eval_rollouts)}")
-        console.conclude()
-        return [report | {"file": str(folder.path / report["file"])} for report in history.eval_reports(folder)]
+        run_services(config, folder, model, placement, Assignment(program, server_url, eval_task=task), console)
+    return folder

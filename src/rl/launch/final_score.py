@@ -34,7 +34,7 @@ def conclude(folder: RunFolder) -> Conclusion:
     changes = {score.change for score in held_out}
 
     if not any(row.get("grad_norm") for row in rows):
-        return Conclusion(["no step had a gradient, so the result is untrained", *texts])
+        return Conclusion(["no step had a gradient, so the weights are as they began", *texts])
     if not held_out:
         finding = "with no held-out score, it is unknown whether the model improved"
     elif changes == {None}:

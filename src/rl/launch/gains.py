@@ -24,6 +24,11 @@ def eval_gain(folder: RunFolder, first: EvalRecord, second: EvalRecord) -> Paire
     """Returns by how much the second eval beats the first, or None if the two cannot be compared."""
     if first.flaw or second.flaw or not first.is_same_test(second):
         return None
+    return paired_gain(folder, first, second)
+
+
+def paired_gain(folder: RunFolder, first: EvalRecord, second: EvalRecord) -> PairedGain | None:
+    """Returns None unless the two evals have the same examples."""
     first_rewards = _read_rewards(folder, first)
     second_rewards = _read_rewards(folder, second)
     if not first_rewards or first_rewards.keys() != second_rewards.keys():

@@ -18,6 +18,7 @@ from rl.doctor.preflight import (
     freezes_experts,
     prepare_interpreters,
 )
+from rl.launch import variables
 from rl.launch.resume import check_settings, find_run, nothing_to_resume, with_stored_adapter_shape
 from rl.launch.start_services import Assignment, run_services
 from rl.launch.summary import shown, summarised
@@ -85,7 +86,7 @@ def _begin(config: Config, console: RunConsole, address: Address | None, dry_run
             console.warn(str(error))
     _check_before_download(config, console)
     config, start_from = _resolve_start(config, console)
-    prepared = _prepare(config, trained_setup(start_from), console)
+    prepared = _prepare(config, trained_setup(start_from, config.model), console)
     _check_start(start_from, config, prepared.model)
     split_rule = _split_rule(config, start_from, prepared.model)
     assignment = replace(_assignment(config, prepared), start_from=start_from, dry_run=dry_run)
@@ -96,6 +97,8 @@ def _begin(config: Config, console: RunConsole, address: Address | None, dry_run
         stored_config = config.model_copy(update={"output_dir": scratch_dir})
     with claim(stored_config, split_rule) as folder:
         console.say(f"run folder: {shown(folder.path)}")
+        if not dry_run:
+            variables.remember(folder, os.environ)
         with summarised(config, folder, console):
             run_services(config, folder, prepared.model, prepared.placement, assignment, console, address)
         if dry_run:
@@ -129,12 +132,14 @@ def _resume(config: Config, console: RunConsole, address: Address | None, by_sch
 
         _check_before_download(config, console)
         if checkpoint:
-            prepared = _prepare(config, trained_setup(checkpoint.path), console, resumed=checkpoint.config)
+            prepared = _prepare(
+                config, trained_setup(checkpoint.path, config.model), console, resumed=checkpoint.config
+            )
             assignment = _from_checkpoint(config, prepared, checkpoint)
             console.say(f"resuming {shown(folder.path)} from step {checkpoint.step}")
         else:
             config, start_from = _resolve_start(config, console)
-            prepared = _prepare(config, trained_setup(start_from), console)
+            prepared = _prepare(config, trained_setup(start_from, config.model), console)
             assignment = _from_the_start(config, prepared, start_from, folder)
             console.say(f"run folder: {shown(folder.path)}")
         for change in changes:

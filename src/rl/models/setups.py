@@ -16,7 +16,7 @@ from rl.models.model_info import ModelInfo
 from rl_core.config import Config
 from rl_core.errors import InputError
 from rl_core.model.families import OPTIONAL_VISION_FAMILIES, VISION_FAMILIES
-from rl_core.model.setup import PLAIN_TEMPLATE, TEMPLATE_FILE, ModelSetup
+from rl_core.model.setup import PLAIN_TEMPLATE, SETUP_FILE, TEMPLATE_FILE, ModelSetup
 from rl_envs._data.tables import open_text
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -24,8 +24,12 @@ JSON_TEMPLATE_FILES = ("chat_template.json", TOKENIZER_CONFIG)  # the first is a
 MAX_TEMPLATE_BYTES = 2**20
 
 
-def trained_setup(weights: Path | str | None) -> ModelSetup:
-    return ModelSetup.of(Path(weights)) if weights else ModelSetup()
+def trained_setup(weights: Path | str | None, model: str) -> ModelSetup:
+    """Returns how the weights were trained. Without any, it is how the model was, if Tercet has trained that."""
+    if weights:
+        return ModelSetup.of(Path(weights))
+    folder = fetch_files(model, [SETUP_FILE])
+    return ModelSetup.of(folder) if (folder / SETUP_FILE).exists() else ModelSetup()
 
 
 def with_setup(model: ModelInfo, config: Config, trained: ModelSetup) -> ModelInfo:
@@ -119,6 +123,8 @@ def _stated_template(name: str) -> str:
             template = _read_template(path)
         elif path.suffix in (".jinja", ".jinja2", ".j2", ".json", ".txt"):
             raise InputError("there is no such file.")
+        elif "/" not in name and not path.is_dir():
+            raise InputError('name a Jinja file, a model such as OWNER/NAME, "plain" or "none".')
         else:
             template = _template_in(fetch_files(name, [TEMPLATE_FILE, *JSON_TEMPLATE_FILES]))
     except (InputError, OSError, ValueError) as error:
@@ -145,7 +151,10 @@ def _read_template(path: Path) -> str:
             raise ValueError("it is larger than the limit of 1 MiB.")
         with open_text(path) as text:
             return text.read()
-    template = json.loads(path.read_bytes()).get("chat_template") or ""
+    settings = json.loads(path.read_bytes())
+    if not isinstance(settings, dict):
+        raise ValueError("it is no JSON object.")
+    template = settings.get("chat_template") or ""
     if isinstance(template, list):  # of several, each with a name
         return next((each["template"] for each in template if each["name"] == "default"), "")
     return template

@@ -58,7 +58,9 @@ def describe_start(config: Config) -> tuple[Config, ModelInfo]:
     start_from = ""
     if config.start_from and Path(config.start_from).expanduser().is_dir():
         config, start_from = resolve_start(config)
-    return config, with_setup(describe_model(config.model, config.max_seq_len), config, trained_setup(start_from))
+    return config, with_setup(
+        describe_model(config.model, config.max_seq_len), config, trained_setup(start_from, config.model)
+    )
 
 
 def _with_shape_of(adapter: StoredAdapter, lora: Lora, name: str) -> Lora:

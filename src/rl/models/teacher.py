@@ -31,7 +31,7 @@ def describe_teacher(config: Config) -> TeacherModel | None:
     try:
         name, adapter = _model_and_adapter(config.teacher.model)
         info = describe_model(name, max_seq_len=1, to_train=False)
-        info = with_setup(info, _settings(config, name, info), trained_setup(adapter.folder if adapter else None))
+        info = with_setup(info, _settings(config, name, info), trained_setup(adapter.folder if adapter else None, name))
     except InputError as error:
         raise InputError(f"teacher.model: {error}") from None
     # A judge reads all of a group's rollouts at once.
@@ -43,7 +43,7 @@ def fetch_teacher(teacher: TeacherModel, config: Config) -> TeacherModel:
     """Gets the teacher's files, and checks that an adapter belongs on them."""
     try:
         info = fetch_model(teacher.name, teacher.max_seq_len, to_train=False, with_code=config.trust_remote_code)
-        trained = trained_setup(teacher.adapter.folder if teacher.adapter else None)
+        trained = trained_setup(teacher.adapter.folder if teacher.adapter else None, teacher.name)
         info = with_chat_template(
             replace(info, setup=teacher.info.setup), _settings(config, teacher.name, info), trained
         )

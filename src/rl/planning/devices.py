@@ -3,6 +3,7 @@
 import os
 import platform
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import psutil
@@ -43,10 +44,11 @@ class Machine:
     nvidia_smi_error: str = ""
 
 
-def find_machine() -> Machine:
+def find_machine(variables: Mapping[str, str] | None = None) -> Machine:
+    """Returns the machine as a process with these variables sees it, or else as this one does."""
     gpus, nvidia_smi_error = _query_gpus()
     return Machine(
-        gpus=visible_gpus(gpus, os.environ.get("CUDA_VISIBLE_DEVICES")),
+        gpus=visible_gpus(gpus, (variables or os.environ).get("CUDA_VISIBLE_DEVICES")),
         cores=_usable_cores(),
         free_bytes=psutil.virtual_memory().available,
         apple_gpu=platform.system() == "Darwin" and platform.machine() == "arm64",

@@ -6,7 +6,7 @@ import secrets
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from rl.jobs import home
+from rl_core import files
 from rl_core.home import make_folder
 
 HEADERS = {
@@ -25,7 +25,7 @@ def token() -> str:
     """Returns the user's token. It lasts until its file is deleted, so that a browser needs to be given it once."""
     path = make_folder() / "ui-token"
     if not path.exists():
-        home.write_private(path, secrets.token_urlsafe(32))
+        files.write_private(path, secrets.token_urlsafe(32))
     return path.read_text().strip()
 
 

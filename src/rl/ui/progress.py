@@ -2,9 +2,11 @@
 
 import math
 import subprocess
+from bisect import bisect_right
 from collections import defaultdict
 from contextlib import suppress
 from functools import lru_cache
+from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,7 +21,8 @@ from rl_core.run.folder import RunFolder
 
 MAX_POINTS = 500  # of a curve
 MAX_WARNINGS = 20
-RL_KEYS = ("reward/mean", "entropy", "mismatch_kl", "length/mean", "groups/flat", "speed/sampled")
+SPEED_SECONDS = 10  # a step whose batch was ready takes no time, so a rate is taken over at least these
+RL_KEYS = ("reward/mean", "entropy", "mismatch_kl", "length/mean", "groups/flat", "rollouts/errors")
 SFT_KEYS = ("loss", "val/loss", "entropy", "grad_norm", "speed/trained")
 VERDICTS = {
     "learnable": "RL can learn this task: the rollouts of an example differ in reward.",
@@ -43,6 +46,8 @@ def curves(folder: RunFolder) -> Curves:
         if record.score is None:
             continue
         name = f"eval/{record.env}"
+        if record.held_out is False:
+            name += ", on training examples"
         if not record.is_same_test(latest_by_env[record.env]):
             name += ", before it changed"
         by_name.setdefault(name, []).append((record.step, record.score))
@@ -51,8 +56,11 @@ def curves(folder: RunFolder) -> Curves:
 
 def plain_verdict(report: dict[str, Any]) -> dict[str, Any]:
     """Puts an eval's report into sentences for someone who is new to RL."""
-    is_good = report["verdict"] == "learnable" and not report["errors"]
+    is_mostly_cut_off = report.get("truncated", 0) > 0.5
+    is_good = report["verdict"] == "learnable" and not report["errors"] and not is_mostly_cut_off
     sentences = [VERDICTS.get(report["verdict"]), report["placing"]]
+    if is_mostly_cut_off:
+        sentences.append(f"{report['truncated']:.0%} of the rollouts were cut off.")
     example = ""
     if not is_good:
         sentences.append(report.get("advice") or ADVICE.get(report["cause"]))  # older baselines hold no advice
@@ -78,7 +86,7 @@ def warnings(folder: RunFolder) -> list[str]:
 def usage(folder: RunFolder) -> dict[str, Any]:
     """Returns the memory that the run uses. The load of the processor and of the GPUs is the whole machine's."""
     return {
-        "cpu": psutil.cpu_percent(),
+        "cpu": psutil.cpu_percent(interval=0.2),
         "memory": _resident_bytes(folder),
         "machine_memory": psutil.virtual_memory().total,
         "gpus": _gpu_loads(),
@@ -115,13 +123,35 @@ def _stamp(path: Path) -> FileStamp:
 @lru_cache(maxsize=32)
 def _metric_curves(run: Path, stamp: FileStamp) -> Curves:
     by_key: Curves = defaultdict(list)
-    for row in history.steps(RunFolder(run)):
-        row["reward/mean"] = history.training_reward(row)
-        keys = SFT_KEYS if history.is_sft_step(row) else RL_KEYS
-        for key in keys:
+    by_env: Curves = defaultdict(list)
+    rows = list(history.steps(RunFolder(run)))
+    for row in rows:
+        step = row["step"]
+        for key in SFT_KEYS if history.is_sft_step(row) else RL_KEYS:
             if row.get(key) is not None:
-                by_key[key].append((row["step"], row[key]))
-    return {key: _downsample(points) for key, points in by_key.items()}
+                by_key[key].append((step, row[key]))
+        if row.get("reward/unfiltered") is not None:
+            by_key["reward/mean with the skipped examples"].append((step, row["reward/unfiltered"]))
+        for key, value in row.items():
+            if key.startswith("env/") and key.endswith("/reward") and "/parts/" not in key and value is not None:
+                by_env[f"reward/{key.removeprefix('env/').removesuffix('/reward')} alone"].append((step, value))
+    by_key["speed/sampled"] = _sampling_speeds(rows)
+    if len(by_env) > 1:
+        by_key |= by_env
+    if not any(errors for _, errors in by_key["rollouts/errors"]):
+        del by_key["rollouts/errors"]
+    return {key: _downsample(points) for key, points in by_key.items() if points}
+
+
+def _sampling_speeds(rows: list[history.StepRow]) -> list[Point]:
+    rows = [row for row in rows if row.get("tokens/sampled") is not None]
+    tokens = [0, *accumulate(row["tokens/sampled"] for row in rows)]
+    seconds = [0, *accumulate(row["time/step"] for row in rows)]
+    points = []
+    for end, row in enumerate(rows, 1):
+        start = max(bisect_right(seconds, seconds[end] - SPEED_SECONDS) - 1, 0)
+        points.append((row["step"], (tokens[end] - tokens[start]) / (seconds[end] - seconds[start])))
+    return points
 
 
 def _downsample(points: list[Point]) -> list[Point]:

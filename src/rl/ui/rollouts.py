@@ -28,16 +28,22 @@ def groups(folder: RunFolder, step: int) -> list[Row]:
     return [_summarise_group(step, rollouts) for rollouts in by_group.values()]
 
 
-def group(folder: RunFolder, step: int, number: int) -> list[Row]:
-    """Returns one group's rollouts, with the text of each sampled token in place of the ids."""
-    job_cwd = Path(job_of(folder).get("cwd", ""))
-    tokenizer = _local_tokenizer(job_cwd, folder.read_config().model)
+def group(folder: RunFolder, step: int, number: int) -> dict[str, Any]:
+    """Returns one group's rollouts, with the text of each sampled token in place of the ids, and how many it lacks."""
+    config = folder.read_config()
+    tokenizer = _local_tokenizer(Path(job_of(folder).get("cwd", "")), config.model)
     rollouts = _read_groups(_rollouts_file(folder, step)).get(number, [])
     for rollout in rollouts:
         for turn in rollout["turns"]:
-            turn["tokens"] = _token_texts(turn.pop("sampled_ids"), tokenizer)
+            sampled_ids = turn.pop("sampled_ids")
+            turn["tokens"] = _token_texts(sampled_ids, tokenizer) if tokenizer else None
             del turn["prompt_ids"]
-    return rollouts
+    first_round = sum(not rollout.get("extra") for rollout in rollouts)
+    return {"rows": rollouts, "missing": max(config.rollouts_per_example - first_round, 0)}
+
+
+def without_tokens(rollout: Row) -> Row:
+    return {key: value for key, value in rollout.items() if key != "turns"}
 
 
 def image(folder: RunFolder, reference: str) -> str:
@@ -95,11 +101,10 @@ def _preview_of_last(messages: list[Row]) -> str:
     return str(content or "")[:PREVIEW_CHARACTERS]
 
 
-def _token_texts(token_ids: list[int], tokenizer: Tokenizer | None) -> list[str]:
-    if not tokenizer:
-        return [f"[{token_id}]" for token_id in token_ids]
+def _token_texts(token_ids: list[int], tokenizer: Tokenizer) -> list[str]:
+    """A token that is only part of a character has the empty text, and the character's last token has all of it."""
     stream = DecodeStream(skip_special_tokens=False)
-    return [stream.step(tokenizer, token_id) or "" for token_id in token_ids]  # None for a part of a character
+    return [stream.step(tokenizer, token_id) or "" for token_id in token_ids]
 
 
 @lru_cache(maxsize=4)

@@ -15,10 +15,11 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from rl.export.export import export, find_saved_weights
 from rl.jobs import home
 from rl.jobs.run import Run
 from rl.ui import access, uploads
-from rl.ui.routes import ROUTES, folder_of
+from rl.ui.routes import ROUTES, SMOKE_TESTS, folder_of
 from rl.ui.setups import Setup
 from rl_core.errors import InputError, RunError
 
@@ -36,7 +37,10 @@ def serve(port: int) -> None:
     _, chosen_port = listener.getsockname()
     home.record_page_port(chosen_port)
     print(f"Open {home.page_url()}?token={access.token()}\nJobs go on when this ends.", flush=True)
-    web.run_app(application(), sock=listener, print=None, access_log=None, shutdown_timeout=1)
+    try:
+        web.run_app(application(), sock=listener, print=None, access_log=None, shutdown_timeout=1)
+    finally:
+        SMOKE_TESTS.cancel()
 
 
 def application() -> web.Application:
@@ -109,11 +113,13 @@ async def _export(request: web.Request) -> web.Response:
 
 async def _download(request: web.Request) -> web.StreamResponse:
     run = Run(folder_of(request.query.get("id", "")).path)
+    saved = await asyncio.to_thread(find_saved_weights, run.path, None)
     with TemporaryDirectory(prefix=".download-", dir=run.path) as scratch:
-        weights = await asyncio.to_thread(run.download, Path(scratch, "weights"))
+        weights = Path(scratch, "weights")
+        await asyncio.to_thread(export, saved.folder, weights)
         archive = await asyncio.to_thread(_zip, weights)
         with archive.open("rb") as file:
-            response = web.StreamResponse(headers=_attachment(f"{run.id}.zip"))
+            response = web.StreamResponse(headers=_attachment(f"{run.id}-step-{saved.step}.zip"))
             await response.prepare(request)
             while chunk := file.read(CHUNK_BYTES):
                 await response.write(chunk)

@@ -7,16 +7,21 @@ import pprint
 import shutil
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import tomli_w
 
+from orchestrator.worker.loading import locate
 from rl.config_loading import load_or_refuse
 from rl.jobs.submit import check_names
-from rl.ui.uploads import explaining_faults, path_of
+from rl.ui.problems import find_problems
+from rl.ui.uploads import explaining_faults, path_of, preview
 from rl_core.config import Config
+from rl_core.config.foreign.tables import peek, pop, put
 from rl_core.config.sources import ConfigSource
 from rl_core.errors import InputError
 from rl_core.run.folder import run_name
@@ -48,10 +53,31 @@ class Setup(msgspec.Struct, forbid_unknown_fields=True):
 
     def check(self) -> None:
         """Checks what needs no model: the settings, the environment's name, and every row against the rewards."""
+        for problem in find_problems(self.settings):
+            raise InputError(f"{problem.key}: {problem.text.replace('{limit}', str(problem.limit))}")
         config = self.config()
         check_names(config)
         if self.dataset:
-            _check_rows(path_of(self.dataset), config.env[0].args)
+            _check_rows(path_of(self.dataset), json.dumps(config.env[0].args))
+
+    def local_paths(self) -> dict[str, Path]:
+        """Returns the files and folders of this machine that the settings name, by their keys."""
+        paths = {}
+        for key in ("model", "teacher.model", "chat_template"):
+            name = peek(self.settings, key)
+            if isinstance(name, str) and name and Path(name).expanduser().exists():
+                paths[key] = Path(name).expanduser().absolute()
+        with suppress(InputError):
+            location = locate(self.settings["env"][0]["id"], None, warn=lambda text: None)
+            if isinstance(location, Path):
+                paths["env"] = location
+        return paths
+
+    def what_to_bring(self) -> str:
+        paths = ", ".join(map(str, self.local_paths().values()))
+        return (
+            paths and f"An export names these by their paths. On another machine, bring them and change those: {paths}"
+        )
 
     def write_bundle(self, config: Config, folder: Path) -> Config:
         """Copies the uploads into the folder, and returns the config that names them there."""
@@ -69,6 +95,8 @@ class Setup(msgspec.Struct, forbid_unknown_fields=True):
         if kind not in FORMATS:
             raise InputError(f"choose a format from: {', '.join(FORMATS)}.")
         text = FORMATS[kind](self._settings_with_paths())
+        if kind in ("toml", "py") and (note := self.what_to_bring()):
+            text = f"# {' '.join(note.split())}\n{text}"
         uploads = self._uploads_by_path()
         if not (with_data and uploads):
             return f"{stem}.{kind}", text.encode()
@@ -105,28 +133,45 @@ class Setup(msgspec.Struct, forbid_unknown_fields=True):
     def _settings_with_paths(self) -> dict[str, Any]:
         self._uploads_by_path()  # this refuses an upload that is gone
         settings = copy.deepcopy(self.settings)
+        env = settings["env"][0]
         if path_args := self._path_args():
-            settings["env"][0]["args"] |= path_args
+            env["args"] |= path_args
+        for key, path in self.local_paths().items():  # so that an export runs from any folder
+            if key == "env":
+                env |= {"id": str(path), "name": Path(env["id"]).stem}
+            else:
+                pop(settings, key)
+                put(settings, key, str(path), key)
+        if self.dataset and not self._has_held_out_rows(env["args"]):
+            settings.pop("eval", None)  # it would be of the training rows
         return settings
 
+    def _has_held_out_rows(self, args: dict[str, Any]) -> bool:
+        return bool(
+            preview(self.dataset, _columns(args), args.get("encoding", ""), args.get("eval_fraction", 0.1))["held_out"]
+        )
 
-def _check_rows(dataset: Path, env_args: dict[str, Any]) -> None:
-    """Reads every row as the `dataset` environment would, and raises InputError for one that it would refuse."""
-    from rl_envs.dataset import Task, read_rewards  # late: verifiers is slow to import
 
-    rewards = dict(env_args.get("rewards", {}))
-    rewards.pop("judge", None)  # it needs secrets
-    columns = Columns(
+def _columns(env_args: dict[str, Any]) -> Columns:
+    return Columns(
         env_args.get("prompt_column"),
         env_args.get("answer_column"),
         env_args.get("prompt_template"),
-        json_answers="json" in rewards,
+        json_answers="json" in env_args.get("rewards", {}),
     )
+
+
+@lru_cache(maxsize=8)  # a large file takes half a minute, and an upload never changes
+def _check_rows(dataset: Path, env_args_as_json: str) -> None:
+    """Reads every row as the `dataset` environment would, and raises InputError for one that it would refuse."""
+    from rl_envs.dataset import Task, read_rewards  # late: verifiers is slow to import
+
+    env_args = json.loads(env_args_as_json)
+    rewards = dict(env_args.get("rewards", {}))
+    rewards.pop("judge", None)  # it needs secrets
     few_shot = env_args.get("few_shot", 0)
-    if type(few_shot) is not int or few_shot < 0:
-        raise InputError("the number of few-shot examples must be a whole number, and at least 0.")
     with explaining_faults(dataset):
-        reader = Reader(Table(str(dataset), env_args.get("encoding")), columns)
+        reader = Reader(Table(str(dataset), env_args.get("encoding")), _columns(env_args))
         task = Task(read_rewards(rewards), few_shot=few_shot)
         task.load_examples(reader, None, env_args.get("eval_fraction", 0.1))
 

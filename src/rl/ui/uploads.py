@@ -4,8 +4,9 @@ import hashlib
 import re
 import shutil
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,11 +15,13 @@ from rl_core.errors import InputError
 from rl_core.home import make_folder
 from rl_envs._data import splits, tables
 from rl_envs._data.answers import accepted_answers, is_an_object
-from rl_envs._data.columns import Columns
+from rl_envs._data.columns import PROMPT_NAMES, Columns, column_key
 from rl_envs._data.layouts import Reader
 
 MAX_BYTES = 200 * 2**20
 SUFFIXES = {"dataset": tables.SUFFIXES, "document": (".txt", ".md")}
+MAX_NAME_BYTES = 200
+COUNTED_ROWS = 2000  # a preview reads no further, so that it is quick
 PREVIEW_ROWS = 8
 PREVIEW_CHARACTERS = 300
 
@@ -29,10 +32,11 @@ async def store(kind: str, name: str, chunks: AsyncIterator[bytes]) -> dict[str,
     allowed_suffixes = SUFFIXES.get(kind, ())
     if suffix not in allowed_suffixes:
         raise InputError(f"{name}: save it as one of {', '.join(allowed_suffixes)}.")
-    safe_stem = re.sub(r"[^\w .-]+", "_", Path(name).stem).strip(". ")[:60] or "file"
-    file_name = safe_stem + suffix
+    printable_stem = "".join(char if char.isprintable() and char != "\\" else "_" for char in Path(name).stem)
+    stem = printable_stem.encode()[:MAX_NAME_BYTES].decode(errors="ignore").lstrip(". ") or "file"
+    file_name = stem + suffix
 
-    digest = hashlib.sha256(safe_stem.encode())
+    digest = hashlib.sha256(stem.encode())
     with TemporaryDirectory(dir=make_folder("uploads")) as scratch:
         received = Path(scratch, file_name)
         with received.open("wb") as file:
@@ -40,8 +44,9 @@ async def store(kind: str, name: str, chunks: AsyncIterator[bytes]) -> dict[str,
                 digest.update(chunk)
                 file.write(chunk)
         if kind == "document":
-            with explaining_faults(received), tables.open_text(received):
-                pass  # opening it shows whether it is text
+            with explaining_faults(received), tables.open_text(received) as lines:
+                if not any(line.strip() for line in lines):
+                    raise InputError(f"{file_name} is empty.")
         folder_name = digest.hexdigest()[:24]
         shutil.move(received, make_folder(f"uploads/{folder_name}") / file_name)
     return {"id": f"{folder_name}/{file_name}", "name": file_name}
@@ -64,15 +69,27 @@ def explaining_faults(path: Path) -> Iterator[None]:
         raise InputError(str(error).replace(str(path), path.name)) from None
 
 
+def column_names(upload: str, encoding: str) -> list[str]:
+    """Returns the names in a dataset's first row. A file that cannot be read has none, and its preview says why."""
+    with suppress(OSError, ValueError):
+        for record in tables.Table(str(path_of(upload)), encoding or None).records(_names_a_prompt):
+            return [name for name in record.cells if name.strip()]
+    return []
+
+
+def _names_a_prompt(cells: list[str]) -> bool:
+    return any(column_key(cell) in PROMPT_NAMES for cell in cells)
+
+
 def preview(upload: str, columns: Columns, encoding: str, fraction: float) -> dict[str, Any]:
-    """Returns a dataset's first prompts and answers, and how many of its rows `fraction` would hold out."""
+    """Returns a dataset's first prompts and answers, and how many of the rows that it read `fraction` holds out."""
     path = path_of(upload)
     reader = Reader(tables.Table(str(path), encoding or None), columns)
     row_count = 0
     held_out_count = 0
     first_rows: list[list[str]] = []
     with explaining_faults(path):
-        for row in reader.rows():
+        for row in islice(reader.rows(), COUNTED_ROWS):
             row_count += 1
             if splits.is_held_out(splits.row_hash(row.inputs), fraction):
                 held_out_count += 1
@@ -83,4 +100,10 @@ def preview(upload: str, columns: Columns, encoding: str, fraction: float) -> di
                 first_rows.append([prompt[:PREVIEW_CHARACTERS], " | ".join(answers)[:PREVIEW_CHARACTERS]])
     if held_out_count == row_count:  # no row would be left to train on
         held_out_count = 0
-    return {"count": row_count, "held_out": held_out_count, "rows": first_rows, "left_out": list(reader.left_out)}
+    return {
+        "count": row_count,
+        "has_more": row_count == COUNTED_ROWS,
+        "held_out": held_out_count,
+        "rows": first_rows,
+        "left_out": list(reader.left_out),
+    }

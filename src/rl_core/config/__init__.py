@@ -2,7 +2,7 @@
 
 `schema.py` has the top-level `Config`. Its tables are in `rollouts.py`, `training.py`, `algorithms.py`, `evals.py`,
 `sft.py` and `hardware.py`. The docstring under each key is what `rl --help` and the config reference print.
-`load.py` reads the sources (`sources.py`), translates other tools' spellings (`hosted.py`), merges and validates.
+`load.py` reads the sources (`sources.py`), translates other tools' spellings (`foreign/`), merges and validates.
 """
 
 from rl_core.config.rollouts import Buffer, Env, Sampling

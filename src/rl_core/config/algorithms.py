@@ -39,9 +39,9 @@ class TrainingEnv(Env):
         return self.model_dump(exclude={"loss", "advantage"})
 
 
-class TeacherClient(Section):
+class EndpointClient(Section):
     base_url: Annotated[str, Field(pattern=r"^https?://")]
-    """The teacher's OpenAI-compatible URL. For its logprobs, the server must be vLLM."""
+    """The model's OpenAI-compatible URL. For a teacher's logprobs, the server must be vLLM."""
     api_key_var: Text | None = None
     """The variable that holds the endpoint's key. Unset: no key is sent."""
 
@@ -66,7 +66,7 @@ class Teacher(Section):
     model: Text
     """The teacher: a Hub name, or the folder of a model, an adapter or a run, which Tercet then serves.
     With [teacher.client], it is the model's name at that endpoint."""
-    client: TeacherClient | None = None
+    client: EndpointClient | None = None
     sampling: TeacherSampling | None = None
 
 

@@ -91,6 +91,8 @@ def _describe(detail: ErrorDetails) -> str:
         return "to turn W&B off, remove [wandb] from the config, or set WANDB_MODE=disabled."
     if key == "slurm.time":
         return 'write slurm.time in quotes, as "MINUTES", "HOURS:MM:SS" or "DAYS-HH:MM:SS".'
+    if error_type == "string_pattern_mismatch" and location[-1] in ("version", "verifiers"):
+        return f'{key} = {json.dumps(detail["input"])}: it must be the number of a release, such as "0.4.0".'
     if error_type == "model_type":
         return f'"{key}" must be a table, with keys from: {", ".join(fields_under(location))}.'
     if error_type == "list_type" and fields_under(location):

@@ -4,7 +4,7 @@ import copy
 import io
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from dotenv.parser import parse_stream
 from pydantic import ValidationError
 
 from rl_core import secrets
-from rl_core.config import hosted
 from rl_core.config.cautions import cautions, missing_plugins
 from rl_core.config.explain import explain, source_of
+from rl_core.config.foreign import hosted, prime_rl
+from rl_core.config.foreign.tables import peek
 from rl_core.config.schema import Config
 from rl_core.config.sources import ConfigSource, read_sources, read_text, unknown_variables
 from rl_core.errors import InputError
@@ -44,6 +45,8 @@ def load_config(arguments: Sequence[str], beneath: ConfigSource | None = None) -
 def merge_sources(sources: Sequence[ConfigSource]) -> LoadedConfig:
     """Merges the sources, of which a later one wins, and validates the result."""
     notices = [f"the variable {name} names no setting, and is ignored." for name in unknown_variables()]
+    sources, prime_rl_notices = _translate_prime_rl(sources)
+    notices += prime_rl_notices
     hosted_files = [source.name for source in sources if source.is_file and hosted.is_hosted(source.table)]
     merged: dict[str, Any] = dict(hosted.BATCH_SETTINGS) if hosted_files else {}
     for source in sources:
@@ -52,9 +55,12 @@ def merge_sources(sources: Sequence[ConfigSource]) -> LoadedConfig:
             for notice in hosted.translate(source.table, earlier_envs):
                 notices.append(f"{source.name}: {notice}")
             _resolve_env_files(source)
+            _read_system_prompts(source)
             merged = _merge(merged, copy.deepcopy(source.table), "")
         except InputError as error:
             raise InputError(f"{source.name}: {error}") from None
+    if prime_rl_notices:
+        merged = _merge(prime_rl.defaults(merged), merged, "")
 
     try:
         config = Config.model_validate(merged)
@@ -69,6 +75,23 @@ def merge_sources(sources: Sequence[ConfigSource]) -> LoadedConfig:
     notices += _name_sources(cautions(config), sources)
     blockers = _name_sources(missing_plugins(config), sources)
     return LoadedConfig(config, notices, blockers)
+
+
+def _translate_prime_rl(sources: Sequence[ConfigSource]) -> tuple[list[ConfigSource], list[str]]:
+    """Returns the sources with each of prime-rl's files in our spelling, and one notice for each such file."""
+    translated = []
+    notices = []
+    for source in sources:
+        if not (source.is_file and prime_rl.is_prime_rl(source.table)):
+            translated.append(source)
+            continue
+        try:
+            table, ignored = prime_rl.translate(source.table)
+        except InputError as error:
+            raise InputError(f"{source.name}: {error}") from None
+        translated.append(replace(source, table=table))
+        notices.append(f"{source.name} {prime_rl.notice(table, ignored)}")
+    return translated, notices
 
 
 def _name_sources(message_by_key: dict[str, str], sources: Sequence[ConfigSource]) -> list[str]:
@@ -145,6 +168,21 @@ def _check_env_file(path: str, text: str) -> None:
             raise InputError(f"{path}, line {line_number}: write it as NAME=value.")
 
 
+def _read_system_prompts(source: ConfigSource) -> None:
+    """Replaces each system_prompt_file by its text, so that the run keeps that, whatever becomes of the file."""
+    for key in LISTS_OF_TABLES:
+        entries = peek(source.table, key)
+        if isinstance(entries, dict):  # a flag numbers them
+            entries = list(entries.values())
+        for env in entries if isinstance(entries, list) else []:
+            if not (isinstance(env, dict) and isinstance(env.get("system_prompt_file"), str)):
+                continue
+            if "system_prompt" in env:
+                raise InputError("set system_prompt or system_prompt_file, but not both.")
+            path = _find_file("system_prompt_file", env.pop("system_prompt_file"), source.folder)
+            env["system_prompt"] = read_text(Path(path)).strip()
+
+
 def _resolve_env_files(source: ConfigSource) -> None:
     """Replaces the source's env_file entries by absolute paths."""
     names = source.table.get("env_file")
@@ -152,14 +190,14 @@ def _resolve_env_files(source: ConfigSource) -> None:
         return
     if not isinstance(names, list):
         names = [names]
-    source.table["env_file"] = [_resolve_env_file(name, source.folder) for name in names]
+    source.table["env_file"] = [_find_file("env_file", name, source.folder) for name in names]
 
 
-def _resolve_env_file(name: Any, config_folder: Path) -> Any:
+def _find_file(key: str, name: Any, config_folder: Path) -> Any:
     if not isinstance(name, str):  # validation will refuse it
         return name
     for folder in (config_folder, Path()):
         path = folder / Path(name).expanduser()
         if path.is_file():
             return str(path.resolve())
-    raise InputError(f'env_file "{name}" is neither beside the config file nor in the working directory.')
+    raise InputError(f'{key} "{name}" is neither beside the config file nor in the working directory.')

@@ -64,6 +64,10 @@ class Env(Section):
     """The environment: a .py file, a folder, a name under ./environments, an installed module, or a bundled one."""
     args: dict[str, Any] = {}
     """Keyword arguments for the environment's load_environment()."""
+    system_prompt: Text | None = None
+    """Replaces the system message of the environment's prompts, or adds one."""
+    system_prompt_file: Text | None = None
+    """A file with that text, such as `rl gepa` writes. The run stores the text as system_prompt."""
     weight: float = Field(1.0, gt=0)
     """This environment's share of the groups, relative to the other environments."""
     name: Text | None = None
@@ -101,7 +105,8 @@ class Env(Section):
     @property
     def source(self) -> dict[str, Any]:
         """Two entries are the same environment if they agree in these keys."""
-        return self.model_dump(include={"id", "args", "version", "python", "verifiers", "requirements", "threads"})
+        keys = {"id", "args", "system_prompt", "version", "python", "verifiers", "requirements", "threads"}
+        return self.model_dump(include=keys)
 
 
 def _refuse_pasted_keys(args: dict[str, Any]) -> None:

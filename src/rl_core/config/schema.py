@@ -17,6 +17,7 @@ from rl_core.config.algorithms import (
     choose_algorithms,
 )
 from rl_core.config.evals import Eval, EvalEnv
+from rl_core.config.gepa import Gepa
 from rl_core.config.hardware import Inference, K8s, Slurm, TrainerSettings
 from rl_core.config.rollouts import Buffer, Env, Images, Sampling
 from rl_core.config.section import Count, Text, Texts, conflict
@@ -87,7 +88,7 @@ class Config(BaseSettings):
     """The peak learning rate: a number, or "auto".
     For RL with LoRA, "auto" sets itself by how far each update moves the policy.
     Otherwise it is 1e-6 for RL on all weights, 1e-4 for `rl sft` with LoRA, and 1e-5 for `rl sft` on all weights."""
-    max_seq_len: int = Field(4096, ge=64)
+    max_seq_len: int = Field(4096, ge=64, le=2**24)
     """The most tokens in a rollout, counting the prompt and all turns (the context length)."""
     max_staleness: int = Field(AUTO_RATE_STALENESS, ge=0, le=64)
     """How far off-policy a rollout may be: by how many versions its sampler may lag the weights that it trains.
@@ -131,6 +132,7 @@ class Config(BaseSettings):
     checkpoints: Checkpoints = Checkpoints()
     adapters: Adapters | None = None
     sft: Sft | None = None
+    gepa: Gepa | None = None
     slurm: Slurm | None = None
     k8s: K8s | None = None
 

@@ -9,19 +9,16 @@ from PIL import Image, ImageOps
 from rl_core.images.store import BadImage, check_size
 
 MAX_PIXELS = 50_000_000
+MAX_ASPECT_RATIO = 200  # Qwen's processors refuse more
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 
 def decode(data: bytes) -> Image.Image:
     """Returns the picture in RGB, turned as its EXIF tag says, and on white where it is transparent."""
-    picture = _open(data)
-    try:
-        picture = ImageOps.exif_transpose(picture)
-        if not picture.has_transparency_data:
-            return picture.convert("RGB")
-        with_alpha = picture.convert("RGBA")
-    except (OSError, ValueError, SyntaxError) as error:
-        raise BadImage(f"an image is damaged: {error}.") from None
+    picture = _upright(_open(data))
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    with_alpha = picture.convert("RGBA")
     on_white = Image.new("RGB", picture.size, "white")
     on_white.paste(with_alpha, mask=with_alpha)
     return on_white
@@ -33,17 +30,26 @@ def check(data: bytes) -> None:
         check_size(len(data))
         picture = _open(data)
         picture.draft(None, (1, 1))
-        picture.load()
+        _upright(picture)
     except BadImage as error:
         raise ValueError(error.message.removesuffix(".")) from None
-    except (OSError, SyntaxError) as error:
-        raise ValueError(f"an image is damaged: {error}") from None
 
 
 def data_url(data: bytes) -> str:
     kind = _open(data).format or ""
     media_type = "image/jpeg" if kind == "MPO" else Image.MIME[kind]  # a phone's JPEG may hold several frames
     return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+
+
+def _upright(picture: Image.Image) -> Image.Image:
+    try:
+        picture.load()
+    except (OSError, ValueError, SyntaxError) as error:
+        raise BadImage(f"an image is damaged: {error}.") from None
+    try:
+        return ImageOps.exif_transpose(picture)
+    except Exception:  # Pillow raises errors of many kinds. A server might then show the picture unturned
+        raise BadImage("an image's EXIF data is damaged. Save it without that.") from None
 
 
 def _open(data: bytes) -> Image.Image:
@@ -58,6 +64,8 @@ def _open(data: bytes) -> Image.Image:
         raise BadImage(f"an image is damaged, or is none of these: {', '.join(FORMATS)}.") from None
     if picture.width * picture.height > MAX_PIXELS:
         raise too_large
+    if max(picture.size) > MAX_ASPECT_RATIO * min(picture.size):
+        raise BadImage(f"an image is over {MAX_ASPECT_RATIO} times as long as it is wide. Crop it, or pad it.")
     if picture.mode.startswith(("I", "F")):  # converting it would clip nearly every pixel to white
         raise BadImage("an image has more than 8 bits for its shades of grey. Save it with 8.")
     return picture

@@ -4,18 +4,23 @@ transformers is imported late, since the orchestrator first decides whether it m
 """
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from cachetools import LRUCache
+from jinja2 import TemplateSyntaxError
 
 from rl_core.errors import InputError, suggest
 from rl_core.images.decoding import decode
 from rl_core.images.store import BadImage
-from rl_core.model.setup import ModelSetup
+from rl_core.model.setup import PLAIN_MARK, PLAIN_STOP, ModelSetup
 
 _REPLY = "the reply, which no template spells"
+_QUESTION = {"role": "user", "content": "the question, which no template spells"}
+_ANSWER = {"role": "assistant", "content": _REPLY}
+MIN_STOP_CHARACTERS = 3  # a full stop, say, would also end "4.5"
 
 
 def load_tokenizer(model_dir: str | Path, setup: ModelSetup, trust_remote_code: bool = False) -> Any:
@@ -70,13 +75,43 @@ class ImageLengths:
 
 def end_of_turn(tokenizer: Any) -> str:
     """Returns what the chat template writes after the last reply, without the space around it."""
-    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _REPLY}]
+    _, _, after_reply = _render(tokenizer, [_QUESTION, _ANSWER]).partition(_REPLY)
+    return after_reply.strip()
+
+
+def stop_string(tokenizer: Any) -> str:
+    """Returns the text at which a reply must be ended, or "" if the template ends it with a token.
+
+    It is what the template writes after a reply. If that is too short, it goes on to the user's next turn.
+    """
+    if str(tokenizer.chat_template).startswith(PLAIN_MARK):
+        return PLAIN_STOP
+    ending = end_of_turn(tokenizer)
+    if any(ending.startswith(str(tag)) for tag in tokenizer.added_tokens_decoder.values() if len(str(tag).strip()) > 1):
+        return ""
+    if len(ending) >= MIN_STOP_CHARACTERS:
+        return ending
+    before_question, _, _ = _render(tokenizer, [_QUESTION, _ANSWER, _QUESTION]).rpartition(_QUESTION["content"])
+    between = before_question.partition(_REPLY)[2].rstrip()
+    return re.sub(r"^\s*\n", "\n", between) if len(between.strip()) >= MIN_STOP_CHARACTERS else ""
+
+
+def check_template(tokenizer: Any) -> None:
+    """Raises InputError unless the template renders a question, and shows it."""
     try:
-        text = tokenizer.apply_chat_template(chat, tokenize=False)
+        text = tokenizer.apply_chat_template([_QUESTION], tokenize=False, add_generation_prompt=True)
+    except Exception as error:  # a template can raise anything
+        line = f", in line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
+        raise InputError(f"chat_template fails{line}: {error}") from None
+    if _QUESTION["content"] not in text:
+        raise InputError("chat_template leaves out what the user says. It must write each message's `content`.")
+
+
+def _render(tokenizer: Any, chat: list[dict[str, str]]) -> str:
+    try:
+        return tokenizer.apply_chat_template(chat, tokenize=False)
     except Exception:  # there may be no template, or it may refuse such a chat
         return ""
-    _, _, after_reply = text.partition(_REPLY)
-    return after_reply.strip()
 
 
 def save_preprocessing(model_dir: Path, setup: ModelSetup, target: Path, trust_remote_code: bool) -> None:

@@ -53,6 +53,8 @@ class RunFolder:
         self.state = self.path / "state.json"
         self.job = self.path / "job.json"
         self.submitted = self.path / "submitted.toml"
+        self.task = self.path / "task.json"
+        self.best_prompt = self.path / "system_prompt.txt"  # which `rl gepa` writes
         self.bundle = self.path / "bundle"
         self.cluster = self.path / "cluster"
         self.slurm = self.path / "slurm"

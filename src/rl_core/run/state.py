@@ -51,7 +51,10 @@ def write(folder: RunFolder, state: State, text: str = "", follow_up: str = "") 
 
 def read(folder: RunFolder) -> RunState | None:
     stored = files.read_object(folder.state)
-    return msgspec.convert(stored, RunState) if stored else None
+    try:
+        return msgspec.convert(stored, RunState)
+    except msgspec.ValidationError:  # it is missing or damaged
+        return None
 
 
 @contextmanager

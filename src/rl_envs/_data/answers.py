@@ -21,6 +21,8 @@ def accepted_answers(row: Row, columns: Columns) -> tuple[list[Message], list[st
     if not prompt:
         raise ValueError("no prompt comes before the assistant's message")
 
+    if not columns.checks_answers:  # the answer is only shown, so it may be anything
+        return prompt, [str(cell)] if cell not in (None, "") else []
     if columns.json_answers:
         return prompt, _json_answers(cell, row)
 
@@ -84,7 +86,7 @@ def _is_a_sequence_of_numbers(cell: object) -> bool:
 
 def _refuse_indices(values: list[Any], row: Row) -> None:
     """Raises for an integer that may be an index into a list of options, unless it is a label of the table's."""
-    if not any(column_key(column) in OPTIONS_NAMES for column in row.columns):
+    if not any(column_key(column) in OPTIONS_NAMES for column in row.cells):
         return
     for value in values:
         may_be_index = type(value) is int and 0 <= value <= len(row.options)

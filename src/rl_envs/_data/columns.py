@@ -51,6 +51,8 @@ class Columns:
     for_sft: bool = False
     json_answers: bool = False  # whether each answer is a whole JSON object
     image: str | None = None
+    for_functions: bool = False  # whether reward functions of the user's get all of them
+    checks_answers: bool = True  # whether any ready-made reward reads the answers
 
     def setting(self, name: str) -> str:
         """Returns what the user's config calls a setting such as "answer_column", for a message."""

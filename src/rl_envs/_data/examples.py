@@ -15,7 +15,7 @@ from datasets import Dataset
 
 from rl_envs._data import images, splits
 from rl_envs._data.answers import accepted_answers
-from rl_envs._data.cells import Message
+from rl_envs._data.cells import Message, is_chat
 from rl_envs._data.columns import Columns
 from rl_envs._data.layouts import Reader, Row
 from rl_envs._notes import LISTENER
@@ -23,6 +23,7 @@ from rl_envs._notes import LISTENER
 MESSAGE = pyarrow.struct([("role", pyarrow.string()), ("content", pyarrow.string())])
 INFO = pyarrow.struct([("other_answers", pyarrow.list_(pyarrow.string()))])
 SCHEMA = pyarrow.schema([("prompt", pyarrow.list_(MESSAGE)), ("answer", pyarrow.string()), ("info", INFO)])
+ROW = "row"  # the column that holds, as JSON, an example's prompt and other cells as the user gave them
 CHUNK_ROWS = 2000
 # A stored message is one text, in which an image is its hash between two of Unicode's marks for an object.
 IMAGE_IN_TEXT = re.compile("\ufffc([0-9a-f]{64})\ufffc")
@@ -77,7 +78,9 @@ class Preamble(NamedTuple):
 class Split:
     """A split collects the training examples or the held-out ones, and makes a Hugging Face dataset of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_rows: bool = False) -> None:
+        """With `keeps_rows`, each example also has all of its row's cells, for the user's own reward functions."""
+        self._schema = SCHEMA.append(pyarrow.field(ROW, pyarrow.string())) if keeps_rows else SCHEMA
         self._chunks: list[Any] = []  # Arrow tables
         self._pending: list[dict[str, Any]] = []
         self._hashes = array("Q")
@@ -96,6 +99,8 @@ class Split:
     def add(self, example: Example) -> None:
         answer, *other_answers = example.answers or [""]
         self._pending.append({"prompt": example.prompt, "answer": answer, "info": {"other_answers": other_answers}})
+        if ROW in self._schema.names:
+            self._pending[-1][ROW] = _row_as_json(example)
         self._hashes.append(example.split_hash)
         self.image_urls |= {images.hash_of(url): url for url in images.urls_in(example.row.messages)}
         if len(self._pending) == CHUNK_ROWS:
@@ -117,7 +122,7 @@ class Split:
         return pyarrow.concat_tables(self._chunks)
 
     def _pack_pending(self) -> None:
-        self._chunks.append(pyarrow.Table.from_pylist(self._pending, SCHEMA))
+        self._chunks.append(pyarrow.Table.from_pylist(self._pending, self._schema))
         self._pending = []
 
 
@@ -139,8 +144,8 @@ def load_splits(
     The held-out examples are those of `eval_reader`, or without one a `fraction` of the table's rows.
     Only the split rule DRAWN reads `system_prompt`.
     """
-    train = Split()
-    held_out = Split()
+    train = Split(reader.columns.for_functions)
+    held_out = Split(reader.columns.for_functions)
     if eval_reader:
         _split_by_file(reader, eval_reader, check, train, held_out)
     else:
@@ -164,6 +169,12 @@ def _read_example(row: Row, columns: Columns, check: AnswerCheck) -> Example:
             raise ValueError(f"{error}. {row.listing}") from None
         raise
     return Example(row, [_text_message(message) for message in prompt], answers, splits.row_hash(row.inputs))
+
+
+def _row_as_json(example: Example) -> str:
+    """Returns the row in TRL's layout, where a prompt is a list of messages or a plain text, as the table has it."""
+    prompt = example.prompt if is_chat(example.row.main_cell) else example.prompt[-1]["content"]
+    return json.dumps({**example.row.cells, "prompt": prompt}, default=str)
 
 
 def _text_message(message: Message) -> Message:

@@ -9,41 +9,55 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import quote, unquote, urlsplit
 
 from rl_envs._data.cells import Message, as_list, text_of
 from rl_envs._data.columns import Cells, Columns
 
-IMAGE_NAMES = ("image", "images", "image_path", "img", "picture", "photo")
+IMAGE_NAMES = ("image", "images", "image_path", "image_url", "img", "picture", "photo")
+FILE_NAMES = ("file_name", "filename", "file", "path")  # such a column holds images if its cell names one
+SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp")
 PLACE_IN_TEXT = "<image>"  # as in LLaVA's data
+NO_IMAGE = "a message keeps a place for an image, and the row has none"
 MAX_READ_BYTES = 2**28
 
 # Whoever loads the environment sets this if the model sees images. It raises ValueError for a file that will not do.
 CHECK: ContextVar[Callable[[bytes], None] | None] = ContextVar("check_image", default=None)
 
 
-def take_images(cells: Cells, columns: Columns) -> list[Any]:
-    """Returns what the row's column of images holds. A model that sees none leaves out a column that nobody named."""
+def take_images(cells: Cells, columns: Columns) -> list[Any] | None:
+    """Returns what the row's column of images holds, or None if there is no such column.
+
+    A model that sees none leaves out a column that nobody named.
+    """
     setting = columns.setting("image_column")
     if columns.image:
         value = cells.take_named(columns.image, setting)
     elif CHECK.get():
-        value = cells.take([IMAGE_NAMES], f"Set {setting}").value
+        of_files = [
+            cell.name for cell in cells.matches(FILE_NAMES) if str(cell.value).strip().lower().endswith(SUFFIXES)
+        ]
+        name, _, value = cells.take([IMAGE_NAMES, of_files], f"Set {setting}")
+        if not name:
+            return None
     else:
-        return []
+        return None
     value = as_list(value)
     sources = value if isinstance(value, list) else [value]
     return [source for source in sources if isinstance(source, dict | bytes) or text_of(source).strip()]
 
 
-def with_images(messages: list[Message], sources: list[Any], folder: Path) -> list[Message]:
+def with_images(messages: list[Message], sources: list[Any] | None, folder: Path) -> list[Message]:
     """Returns the messages with every image as a URL.
 
     The column's images go where the messages keep a place for them, and otherwise before the user's last words.
     """
     if sources:
         messages = _with_places(messages, len(sources))
-    upcoming = iter(sources)
+    elif sources is not None and any(PLACE_IN_TEXT in text_in(message["content"]) for message in messages):
+        raise ValueError(NO_IMAGE)
+    upcoming = iter(sources or [])
     placed = []
     for message in messages:
         if isinstance(message["content"], list):
@@ -120,9 +134,12 @@ def _url(source: Any, folder: Path) -> str:
     if isinstance(source, dict):
         source = source.get("bytes") or source.get("path")
     if not source:
-        raise ValueError("a message keeps a place for an image, and the row has none")
+        raise ValueError(NO_IMAGE)
     if isinstance(source, str) and source.lstrip().startswith("data:"):
-        source = base64.b64decode(source.partition(",")[2])
+        try:
+            source = base64.b64decode(source.partition(",")[2])
+        except ValueError:
+            raise ValueError("an image's data URL is not whole base64") from None
     if isinstance(source, bytes):
         _check(source)
         return f"data:image/*;base64,{base64.b64encode(source).decode()}"
@@ -143,8 +160,10 @@ def _url(source: Any, folder: Path) -> str:
 def _find_file(name: str, folder: Path) -> Path:
     path = Path(name.replace("\\", "/")).expanduser()  # a table may have been written on Windows
     try:
-        if (folder / path).is_file():
-            return folder / path
+        # macOS writes an accent apart from its letter.
+        for spelling in (path, normalize("NFC", str(path)), normalize("NFD", str(path))):
+            if (folder / spelling).is_file():
+                return folder / spelling
     except OSError:  # as for a text that is too long to be a name
         pass
     raise ValueError(f'there is no image file "{str(folder / path)[:200]}". A path is relative to the table\'s folder')

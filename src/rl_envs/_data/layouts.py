@@ -1,6 +1,6 @@
 """This module reads a table's records as rows, each with a prompt and an answer, whichever layout the table has."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,12 +46,12 @@ class Row:
     main_cell: Any  # the question or the chat, without any context or options
     tools: Any
     all_text: bool  # whether every cell is text, as in a CSV file
-    columns: Iterable[str]
+    cells: Mapping[str, Any]  # all of them, by column
 
     @property
     def listing(self) -> str:
         """Returns the sentence of an error message that lists the table's columns."""
-        return list_columns(self.columns)
+        return list_columns(self.cells)
 
 
 @dataclass
@@ -93,7 +93,7 @@ class Reader:
         if chose_both or not self.left_out:
             return
         only_bookkeeping = all(column_key(column) in BOOKKEEPING for column in self.left_out)
-        if self._user_chose_the_prompt or self.columns.answer or only_bookkeeping:
+        if self._user_chose_the_prompt or self.columns.answer or self.columns.for_functions or only_bookkeeping:
             listener.say(self._left_out_message())
         else:
             listener.warn(self._left_out_message())
@@ -108,6 +108,8 @@ class Reader:
         text = f"{self.table.name}: the model does not see these columns: {names}. {setting} can add any to the prompt."
         if any(column_key(column) in images.IMAGE_NAMES for column in self.left_out):
             text += " Images need a vision model. For Qwen3.5 or an endpoint, also add an [images] table."
+        elif images.CHECK.get():
+            text += f" If one holds images, set {self.columns.setting('image_column')}."
         return text
 
     def _check_prompts_differ(self, rows: list[Row]) -> None:
@@ -138,6 +140,8 @@ def _check_same_layout(cells: Cells, first: Cells) -> None:
 def _read_row(record: Record, cells: Cells, columns: Columns, folder: Path) -> Row:
     image_sources = images.take_images(cells, columns)
     image_cells = len(cells.used)
+    if image_sources == [] and columns.template and not template_names(columns.template):
+        raise ValueError("it has no image, which is all that tells this table's prompts apart")
     messages, main_cell, options = build_prompt(cells, columns, has_images=bool(image_sources))
     names_in_prompt = [cell.name for cell in cells.used[image_cells:]]
     messages = images.with_images(messages, image_sources, folder)
@@ -162,7 +166,7 @@ def _read_row(record: Record, cells: Cells, columns: Columns, folder: Path) -> R
         main_cell=main_cell,
         tools=cells.take([["tools"]]).value if columns.for_sft else None,
         all_text=record.all_text,
-        columns=record.cells,
+        cells=record.cells,
     )
 
 

@@ -3,6 +3,7 @@
 import gc
 import shutil
 import sys
+from logging import ERROR, getLogger
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ MAX_FP32_ERROR = 1e-3
 @torch.no_grad()
 def main(base: Path, adapter: Path, target: Path, dtype: torch.dtype, trust_remote_code: bool) -> None:
     logging.disable_progress_bar()
+    getLogger("bitsandbytes").setLevel(ERROR)  # PEFT imports it, and it then advertises a kernel that we do not use
     setup = ModelSetup.of(adapter)
     ids = load_tokenizer(base, setup, trust_remote_code)(SAMPLE, return_tensors="pt").input_ids
 

@@ -181,3 +181,9 @@ def test_mistrals_older_list_of_calls_is_read(tmp_path):
     calls = json.dumps([{"name": "add", "arguments": ARGUMENTS}] * 2)
     message = play(chat, tokenizer, [], [USER], f"[TOOL_CALLS] {calls}</s>").message
     assert [call["id"] for call in message["tool_calls"]] == ["c00001000", "c00001001"]
+
+
+def test_a_call_of_glms_with_half_an_argument_stays_text(tmp_path):
+    tokenizer, chat = family(next(name for name in FAMILIES if "glm" in name), tmp_path)
+    text = "<think></think><tool_call>add<arg_key>a</arg_key><arg_value>3</tool_call>"
+    assert "tool_calls" not in play(chat, tokenizer, [], [USER], text).message

@@ -32,6 +32,10 @@ CASES = {
     "def probe():\n A.append(1)\n return K.w, f.weight, B, __file__",
     "common objects": "import functools, logging, numpy\nL, N = logging.getLogger('a'), numpy.float64(2)\n"
     "P = functools.partial(max, 3)\ndef probe(): return L.name, N, P(1)",
+    "lambdas on one line": "K = 5\nfs = [lambda x=1: x + K, lambda x=2: x * K, lambda: 7, lambda: 8]\n"
+    "def probe(): return [f() for f in fs]",
+    "lambdas within lambdas": "add = lambda a: lambda b: a + b\none = add(1)\n"
+    "gs = [lambda n=n: [m for m in range(n)] for n in (1, 2)]\nprobe = lambda: (one(2), add(3)(4), [g() for g in gs])",
     "an enum": "import enum\nclass C(enum.Enum):\n R = 1\ndef probe(): return C.R.value",
 }
 WRITE = """

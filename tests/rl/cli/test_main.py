@@ -71,7 +71,7 @@ def test_the_version_is_printed_alone(capsys):
         ("@ CONFIG --sampling.max-token 3", 'Did you mean "max_tokens"?'),
         ("plan @ CONFIG --gpu-memroy 80", "Did you mean '--gpu-memory'?\nSee rl plan --help."),
         ("export RUN --output a --merg", "Did you mean '--merge'?"),
-        ("export RUN", "Missing option '--output'"),
+        ("export RUN", "--output DIR, or --push NAME"),
         ("submit @ CONFIG --dry-run", "a job takes neither"),
         ("compare @ CONFIG", "say what to vary"),
         ("compare RUN --reach nan", "give a finite reward"),

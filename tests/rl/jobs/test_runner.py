@@ -26,5 +26,6 @@ def test_a_queued_job_gets_the_secrets_as_they_are_when_it_starts(tmp_path, monk
         config := Config(model="m", env=[{"id": "e"}], device="cpu", output_dir=str(tmp_path / "run"))
     ) as folder:
         write_config(folder.submitted, config.to_toml())
+    folder.job.write_text('{"id": "a"}')
     runner.main(folder, dry_run=False)
     assert [seen.get(name) for name in ("REMOVED_KEY", "CHANGED_KEY", "MY_URL")] == [None, "second-456", "abc"]

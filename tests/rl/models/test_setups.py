@@ -1,13 +1,14 @@
 """Which template, how many bits and which images a model gets, and what an adapter brings with it."""
 
 import json
+import shutil
 
 import pytest
 
 from orchestrator.chat.template import ChatTemplate
 from orchestrator.worker.protocol import Reply, TurnRequest
 from rl.models.model_info import describe_model
-from rl.models.setups import with_chat_template, with_setup
+from rl.models.setups import trained_setup, with_chat_template, with_setup
 from rl.models.start import resolve_start
 from rl_checks import models
 from rl_core.config import Config
@@ -115,3 +116,35 @@ def test_a_vision_model_sees_images_and_qwen35_only_if_asked(seeing, tiny):
     assert [settings_of(tiny("qwen3.5-vl")), settings_of(tiny("qwen3.5-vl"), images={})] == [None, {}]
     with pytest.raises(InputError, match="is of type llama"):
         settings_of(tiny(), images={})
+
+
+def test_a_model_that_tercet_trained_in_full_brings_its_set_up(base, tmp_path):
+    ModelSetup(chat_template="").save(trained := shutil.copytree(base, tmp_path / "final"))
+    assert trained_setup(None, str(trained)).chat_template == ""
+    assert trained_setup(None, str(base)) == ModelSetup()
+
+
+@pytest.mark.parametrize(
+    ("turn", "stop"),
+    [
+        ("### {{ m.role }}:\n{{ m.content }}\n\n", ["\n### user:"]),
+        ("{{ m.role }}: {{ m.content }}.\n", [".\nuser:"]),
+        ("{{ m.content }} [END]\n", ["[END]"]),
+        ("{{ m.content }}{{ eos_token }}", []),
+    ],
+)
+def test_a_template_of_ones_own_ends_a_reply_at_a_text_that_is_sure(base, turn, stop):
+    setup = ModelSetup(chat_template="{% for m in messages %}" + turn + "{% endfor %}")
+    assert ChatTemplate(str(base), setup=setup).stop_strings([USER]) == stop
+
+
+@pytest.mark.parametrize(
+    ("template", "error"),
+    [
+        ("{% for m in messages %}{{ m.text }}{% endfor %}", "leaves out"),
+        ("\n{% for m in messages %}{{ m. }}", "line 2"),
+    ],
+)
+def test_a_template_that_fails_or_drops_the_question_is_refused(base, template, error):
+    with pytest.raises(InputError, match=error):
+        ChatTemplate(str(base), setup=ModelSetup(chat_template=template))

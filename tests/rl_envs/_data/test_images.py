@@ -117,3 +117,26 @@ def test_a_bad_image_is_refused_with_its_row_before_training(cell, file, error, 
     rows = [{"image": each, "question": "<image>What?", "answer": "A"} for each in (PATH, cell)]
     with pytest.raises(ValueError, match=f"line 2: .*{error}"):
         load(folder / "a.jsonl", rows)
+
+
+@pytest.mark.parametrize(
+    ("file", "error"),
+    [(picture(1, (900, 4)), "200 times as long"), (picture(1, exif=b"Exif\0\0not TIFF"), "EXIF")],
+    ids=["thin", "EXIF"],
+)
+def test_an_image_that_would_end_the_run_later_is_refused_with_its_row(file, error, folder):
+    (folder / "odd.png").write_bytes(file)
+    with pytest.raises(ValueError, match=rf"line 1: .*odd\.png: .*{error}"):
+        load(folder / "a.jsonl", [{"image": "odd.png", "question": "?", "answer": "a"}])
+
+
+def test_a_column_of_file_names_holds_images_however_its_accents_are_spelt(folder):
+    (folder / "e\u0301.png").write_bytes(FILES[0])
+    environment = load(folder / "metadata.jsonl", [{"file_name": "\xe9.png", "question": "?", "answer": "a"}])
+    assert [read_url(url) for url in image_urls(environment.get_dataset()[0]["prompt"])] == [FILES[0]]
+
+
+@pytest.mark.parametrize("args", [{}, {"prompt_template": "Which digit?"}])
+def test_an_empty_cell_is_refused_where_the_prompt_needs_an_image(args, folder):
+    with pytest.raises(ValueError, match=r"has no"):
+        load(folder / "a.jsonl", [{"image": "", "question": "<image> What?", "answer": "a"}], **args)

@@ -7,10 +7,13 @@ import click
 
 from rl.cli.options import NAME_OR_PATH, PATH, combined
 from rl.jobs.run import Run
+from rl_core.errors import InputError
 
 export_options = combined(
-    click.option("--output", type=PATH, metavar="DIR", required=True, help="A new or empty folder."),
-    click.option("--merge", is_flag=True, help="Merge the adapter into the base model, and add its tokenizer."),
+    click.option("--output", type=PATH, metavar="DIR", help="A new or empty folder."),
+    click.option("--push", metavar="NAME", help="Upload to this new or empty repository on the Hugging Face Hub."),
+    click.option("--public", is_flag=True, help="Let everyone see that repository. Default: it is private."),
+    click.option("--merge", is_flag=True, help="Merge the adapter into the base model."),
     click.option(
         "--step", metavar="N", help='A saved step, or "best" by eval. Default: final/, or else the newest checkpoint.'
     ),
@@ -27,9 +30,7 @@ export_options = combined(
 @export_options
 def export_command(run: Path, **options: Any) -> None:
     """Writes a run's adapter, or a standalone model. RUN is a run folder, or one of its checkpoints or adapters."""
-    from rl.export.export import export  # late: completion need not wait for it
-
-    export(run, **options)
+    _export(run, **options)
 
 
 @click.command()
@@ -37,6 +38,17 @@ def export_command(run: Path, **options: Any) -> None:
 @export_options
 def download_command(job: str, **options: Any) -> None:
     """Writes a run's adapter, or a standalone model. ID is a job's id, or a run folder."""
-    from rl.export.export import export  # late: completion need not wait for it
+    _export(Run(job).path, **options)
 
-    export(Run(job).path, **options)
+
+def _export(run: Path, output: Path | None, push: str | None, public: bool, **options: Any) -> None:
+    from rl.export.export import export, export_and_push  # late: completion need not wait for it
+
+    if push:
+        export_and_push(run, output, push, public, **options)
+    elif public:
+        raise InputError("--public is for --push.")
+    elif output:
+        export(run, output, **options)
+    else:
+        raise InputError("say where the weights go: --output DIR, or --push NAME.")

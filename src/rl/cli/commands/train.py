@@ -25,10 +25,7 @@ class DefaultCommand(ConfigCommand):
 @click.command(cls=DefaultCommand)
 @start_options()
 def train_command(arguments: ConfigArguments, dry_run: bool, resume: str | None, resume_if_any: bool) -> None:
-    request = read_request(arguments, dry_run, resume, resume_if_any)
-    if request.config.is_sft and not (request.resume or request.resume_if_any):
-        raise InputError("this config has [sft] and no [[env]]. Write: rl sft @ FILE")
-    _start(request)
+    _start(read_request(arguments, dry_run, resume, resume_if_any))
 
 
 @click.command(cls=ConfigCommand)

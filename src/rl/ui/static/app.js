@@ -1,5 +1,6 @@
 // Chooses the view from the address, such as #/run/ID/rollouts/3.
 
+import { removeCharts } from "./charts.js";
 import { fill, h, notify } from "./dom.js";
 import { newRun } from "./new.js";
 import { compare, run, runs } from "./runs.js";
@@ -12,6 +13,7 @@ async function show() {
   const section = ["new", "secrets"].includes(name) ? name : "runs";
   for (const a of document.querySelectorAll("nav a")) a.ariaCurrent = a.hash === `#/${section}` ? "page" : null;
   const page = h("div");
+  removeCharts();
   fill(document.querySelector("main"), page);
   notify(null);
   await (Object.hasOwn(views, name) ? views[name] : runs)(page, ...rest);

@@ -15,9 +15,14 @@ export function fill(element, ...children) {
 // Leaves the element alone while its data is the same, so that a selection or a click survives a refresh.
 export function update(element, data, render) {
   const key = JSON.stringify(data);
-  if (element.shown !== key) fill(element, render(data));
+  if (element.shown === key) return;
+  const focused = element.contains(document.activeElement) && identity(document.activeElement);
+  fill(element, render(data));
   element.shown = key;
+  [...element.querySelectorAll("a, button, input, summary")].find((each) => identity(each) === focused)?.focus();
 }
+
+const identity = (control) => `${control.tagName} ${control.ariaLabel ?? control.textContent}`;
 
 export async function request(path, options) {
   const response = await fetch(path, options).catch(() => {
@@ -28,7 +33,8 @@ export async function request(path, options) {
 }
 
 export const get = async (name, query = {}) => (await request(`/api/${name}?${new URLSearchParams(query)}`)).json();
-export const post = async (name, body) => (await request(`/api/${name}`, { method: "POST", body: JSON.stringify(body) })).json();
+export const post = async (name, body, signal) =>
+  (await request(`/api/${name}`, { method: "POST", body: JSON.stringify(body), signal })).json();
 
 export function notify(error) {
   Object.assign(document.getElementById("notice"), { hidden: !error, textContent: error?.message ?? "" });
@@ -53,9 +59,15 @@ export function button(label, action, style = "") {
   return element;
 }
 
+export const working = (text, cancel) => h("div.row", {}, h("progress"), h("span.soft", {}, text), cancel && button("Cancel", cancel));
 export const link = (...parts) => `#/${parts.map(encodeURIComponent).join("/")}`;
-export const number = (value, digits = 3) => (value == null ? "–" : value.toFixed(digits));
 export const badge = (state) => h(`span.state.${state}`, {}, state);
+
+// A value that would round to 0 gets two digits of its own.
+export function number(value, digits = 3) {
+  if (value == null) return "–";
+  return value && Math.abs(value) < 10 ** -digits ? value.toPrecision(2) : value.toFixed(digits);
+}
 
 export function duration(seconds) {
   if (seconds == null) return "–";

@@ -1,13 +1,16 @@
 // A step's groups, one group's completions side by side, and one example through training.
 
 import { colour, draw } from "./charts.js";
-import { fill, get, h, link, number, table } from "./dom.js";
+import { fill, get, h, link, number, poll, table, update } from "./dom.js";
+import { calls, message } from "./messages.js";
 import { shadingsOf } from "./shading.js";
 
 const mean = (values) => values.reduce((sum, each) => sum + each, 0) / values.length;
 const spread = (rewards) => {
   const [low, high] = [Math.min(...rewards), Math.max(...rewards)];
-  return low === high ? `all ${number(low, 2)}` : `${number(low, 2)} to ${number(high, 2)}`;
+  if (low === high) return `all ${number(low, 2)}`;
+  const digits = Math.min(Math.max(2, Math.ceil(-Math.log10(high - low))), 12); // enough to tell the two apart
+  return `${number(low, digits)} to ${number(high, digits)}`;
 };
 
 export async function rollouts(body, id, lastStep, step = Math.max(lastStep, 1), group = null) {
@@ -17,7 +20,6 @@ export async function rollouts(body, id, lastStep, step = Math.max(lastStep, 1),
   const later = step < lastStep && h("a", { href: go(Number(step) + 1) }, "later →");
   fill(body, h("div.row", {}, h("label", {}, "Step ", input), earlier, later, group && h("a", { href: go(step) }, "all groups")));
   if (group) return body.append(...completions(id, await get("group", { id, step, number: group })));
-  const groups = await get("groups", { id, step });
   const cells = (each) => [
     h("a", { href: link("run", id, "rollouts", step, each.group) }, `Group ${each.group}`),
     each.env,
@@ -26,11 +28,15 @@ export async function rollouts(body, id, lastStep, step = Math.max(lastStep, 1),
     each.prompt,
     each.best,
   ];
-  const list = table(["", "Environment", "Mean", "Rewards", "Prompt", "Best completion"], groups.map(cells));
-  body.append(h("div.card", {}, groups.length ? list : "This step has no rollouts."));
+  const list = h("div.card");
+  const titles = ["", "Environment", "Mean", "Rewards", "Prompt", "Best completion"];
+  const show = (groups) => (groups.length ? table(titles, groups.map(cells)) : "This step has no rollouts yet.");
+  body.append(list);
+  if (step < lastStep) update(list, await get("groups", { id, step }), show);
+  else poll(list, async () => update(list, await get("groups", { id, step }), show));
 }
 
-function completions(id, rows) {
+function completions(id, { rows, missing }) {
   if (!rows.length) return [h("p", {}, "This step has no such group.")];
   const [{ env, example_id, prompt, answer }] = rows;
   const expected = answer && message(id, { role: "expected answer", content: answer });
@@ -47,10 +53,21 @@ function completions(id, rows) {
   const options = Object.keys(shadings).map((name) => h("option", { value: name }, name));
   const choice = h("label", {}, "Shade tokens by ", h("select", { onchange: (event) => show(event.target.value) }, options));
   show("probability");
-  return [h("div.card", {}, heading, prompt.map((each) => message(id, each)), expected), h("div.row", {}, choice, key), grid];
+  const lacking = `${missing} of this group's rollouts are not here: a service failed, or they had no turn.`;
+  return [
+    h("div.card", {}, heading, prompt.map((each) => message(id, each)), expected),
+    h("div", {}, missing > 0 && h("div.box.warn", {}, lacking)),
+    h("div.row", { hidden: !hasTokens(rows[0]) }, choice, key),
+    grid,
+  ];
 }
 
-function completion(id, { reward, advantage, reward_parts, truncated, extra, turns, completion }, shading) {
+// Without the model's tokenizer, there is only the stored text.
+const hasTokens = ({ turns }) => turns.every((turn) => turn.tokens);
+
+function completion(id, row, shading) {
+  const { reward, advantage, reward_parts, truncated, extra, error, completion } = row;
+  const turns = hasTokens(row) ? row.turns : [];
   const parts = Object.entries(reward_parts).map(([name, value]) => `${name} ${number(value, 2)}`);
   const aligned = completion.filter(({ role }) => role === "assistant").length === turns.length;
   let turn = 0;
@@ -62,6 +79,7 @@ function completion(id, { reward, advantage, reward_parts, truncated, extra, tur
     {},
     h("h2", {}, `Reward ${number(reward)} `, h("span.soft", {}, `advantage ${number(advantage, 2)}${truncated ? ", cut off" : ""}${extra ? ", extra rollout" : ""}`)),
     h("p.soft", {}, parts.join(" · ")),
+    error && h("div.box.bad", {}, error),
     messages,
     !aligned && turns.map((each, at) => tokens(each, at + 1, shading, advantage)),
   );
@@ -69,34 +87,16 @@ function completion(id, { reward, advantage, reward_parts, truncated, extra, tur
 
 function tokens(turn, count, shading, advantage) {
   const values = shading.values(turn, advantage);
-  const shaded = turn.tokens.map((text, at) =>
-    h("span", { style: `background: ${shading.colour(values[at])}`, title: shading.title(values[at]) }, text),
-  );
+  const shaded = [];
+  let start = 0; // of the tokens that make up one character
+  turn.tokens.forEach((text, at) => {
+    if (!text && at < values.length - 1) return;
+    const value = shading.combine(values.slice(start, at + 1));
+    shaded.push(h("span", { style: `background: ${shading.colour(value)}`, title: shading.title(value) }, text || "\ufffd"));
+    start = at + 1;
+  });
   const reward = turn.reward === undefined ? "" : `, reward ${number(turn.reward, 2)}`;
   return [h("div.soft", {}, `assistant, turn ${count}, version ${turn.version}${reward}`), h("div.text", {}, shaded)];
-}
-
-function message(id, each) {
-  const { role, content } = each;
-  const body = Array.isArray(content) ? content.map((one) => part(id, one)) : content;
-  return [h("div.soft", {}, role), h("div.text", {}, body), calls(each)];
-}
-
-function part(id, { type, text, image_url }) {
-  if (type !== "image_url") return text ?? `[${type}]`;
-  const picture = h("img.picture", { alt: "an image of the prompt" });
-  get("image", { id, reference: image_url.url }).then(
-    (src) => (picture.src = src),
-    (error) => (picture.alt = error.message),
-  );
-  return picture;
-}
-
-function calls({ tool_calls }) {
-  return (tool_calls ?? []).map((call) => [
-    h("div.soft", {}, "tool call"),
-    h("div.text", {}, `${call.function.name}(${call.function.arguments})`),
-  ]);
 }
 
 export async function example(body, id, env, example) {

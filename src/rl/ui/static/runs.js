@@ -1,13 +1,15 @@
 // The list of runs, several overlaid, and one run's page.
 
+import { actions } from "./actions.js";
 import { charts, colour } from "./charts.js";
 import { badge, button, duration, fill, get, h, link, number, poll, post, table, tabs, update, verdict } from "./dom.js";
+import { replies } from "./replies.js";
 import { example, rollouts } from "./rollouts.js";
 
 const GIB = 2 ** 30;
+const chosen = new Set(); // the ticked runs, which stay so when the user comes back
 
 export function runs(page) {
-  const chosen = new Set();
   const overlay = button("Overlay the ticked runs", () => {
     if (!chosen.size) throw new Error("Tick some runs first.");
     location.hash = link("compare", ...chosen);
@@ -35,48 +37,37 @@ export function runs(page) {
   );
 }
 
-export function compare(page, ...ids) {
-  const key = ids.map((id, at) => h("a", { href: link("run", id), style: `color: ${colour(at)}` }, `━ ${id}`));
-  fill(page, h("h1", {}, "Overlay"), h("div.row", {}, key));
-  charts(page, ids);
+export async function compare(page, ...ids) {
+  const labels = await post("overlay", { ids });
+  const shown = ids.filter((id) => id in labels).map((id) => ({ id, label: labels[id] }));
+  const key = shown.map(({ id, label }, at) => h("a", { href: link("run", id), title: id, style: `color: ${colour(at)}` }, `━ ${label}`));
+  const gone = ids.filter((id) => !(id in labels)).map((id) => h("p.soft", {}, `${id} is gone.`));
+  fill(page, h("h1", {}, "Overlay"), h("div.row", {}, key), gone);
+  charts(page, shown);
 }
 
 export async function run(page, id, tab = "curves", ...rest) {
   const [title, buttons, facts, notes, body] = ["div.row.grow", "div.row", "div", "div", "div"].map((tag) => h(tag));
-  const entries = ["Curves", "Rollouts", "Logs"].map((name) => [name.toLowerCase(), name, link("run", id, name.toLowerCase())]);
+  const entries = ["Curves", "Rollouts", "Try", "Settings", "Logs"].map((name) => [name.toLowerCase(), name, link("run", id, name.toLowerCase())]);
   fill(page, h("div.row", {}, title, buttons), facts, tabs(entries, tab === "example" ? "rollouts" : tab), notes, body);
   const refresh = async () => {
     const found = await get("run", { id });
     const { status } = found;
     update(title, [status.name, status.state], ([name, state]) => [h("h1", {}, name), badge(state), h("span.soft", {}, id)]);
-    update(buttons, [status.state, found.has_weights], () => actions(found));
+    update(buttons, [status.state, status.max_steps, found.has_weights, found.since], () => actions(found));
     update(facts, [status, found.usage], () => progress(found));
     body.dispatchEvent(new CustomEvent("logs", { detail: found.logs }));
     if (tab === "curves") update(notes, [found.verdicts, found.warnings], () => remarks(found));
     return found;
   };
-  if (tab === "curves") charts(body, [id]);
+  if (tab === "curves") charts(body, [{ id, label: "" }]);
   const first = await refresh();
   setTimeout(() => poll(page, refresh), 2000);
   if (tab === "logs") logs(body, id, first.logs);
+  if (tab === "settings") fill(body, h("pre.card", {}, await get("settings", { id })));
+  if (tab === "try") await replies(body, id);
   if (tab === "rollouts") await rollouts(body, id, first.status.step, ...rest);
   if (tab === "example") await example(body, id, ...rest);
-}
-
-function actions({ status: { id, state, max_steps }, has_weights }) {
-  const stop = button("Stop", async () => {
-    await post("stop", { id });
-    stop.replaceWith(h("span.soft", {}, "Finishing its step, and saving…"));
-  });
-  const goal = h("input", { type: "number", min: max_steps + 1, value: 2 * max_steps, ariaLabel: "Train up to step" });
-  const further = [h("span.soft", {}, "up to step"), goal];
-  const download = () => h("a", { href: `/api/download?${new URLSearchParams({ id })}`, download: "" }).click();
-  return [
-    ["queued", "running"].includes(state) && stop,
-    ["stopped", "failed"].includes(state) && button("Resume", () => post("resume", { id })),
-    state === "completed" && [button("Train further", () => post("resume", { id, max_steps: goal.valueAsNumber })), further],
-    has_weights && button("Download", download, ".main"),
-  ];
 }
 
 function progress({ status, usage }) {

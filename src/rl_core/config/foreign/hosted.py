@@ -2,10 +2,9 @@
 
 from typing import Any
 
+from rl_core.config.foreign.tables import TomlTable, lacking, pop, put
 from rl_core.config.keys import flatten
 from rl_core.errors import InputError
-
-TomlTable = dict[str, Any]
 
 RENAMED = {
     "max_async_level": "max_staleness",
@@ -53,10 +52,10 @@ def is_hosted(table: TomlTable) -> bool:
 def translate(table: TomlTable, earlier_envs: list[TomlTable]) -> list[str]:
     """Rewrites one source in place, and returns notices. `earlier_envs` is the [[env]] list of the sources before."""
     for key in REFUSED:
-        if _pop(table, key) is not None:
-            raise InputError(f'"{key}" would change training, and Tercet does not have it. Remove it.')
+        if pop(table, key) is not None:
+            raise lacking(key)
     for hosted_key, our_key in RENAMED.items():
-        _put(table, our_key, _pop(table, hosted_key), hosted_key)
+        put(table, our_key, pop(table, hosted_key), hosted_key)
     _translate_skip_first_step(table)
     _translate_loss(table)
 
@@ -68,15 +67,15 @@ def translate(table: TomlTable, earlier_envs: list[TomlTable]) -> list[str]:
 
     notices = []
     for key in IGNORED:
-        if _pop(table, key) is not None:
+        if pop(table, key) is not None:
             notices.append(f'"{key}" is a Hosted Training setting that has no meaning here, and is ignored.')
     return notices
 
 
 def _translate_skip_first_step(table: TomlTable) -> None:
-    skip = _pop(table, "eval.skip_first_step")
+    skip = pop(table, "eval.skip_first_step")
     evaluate = not skip if isinstance(skip, bool) else skip  # a value of another type is left for validation to refuse
-    _put(table, "eval.eval_base_model", evaluate, "eval.skip_first_step")
+    put(table, "eval.eval_base_model", evaluate, "eval.skip_first_step")
 
 
 def _translate_loss(table: TomlTable) -> None:
@@ -88,7 +87,7 @@ def _translate_loss(table: TomlTable) -> None:
 
 def _translate_ratios(table: TomlTable, env_count: int) -> None:
     """Turns `buffer.env_ratios`, and an environment's `ratio`, into each environment's `weight`."""
-    ratios = _pop(table, "buffer.env_ratios")
+    ratios = pop(table, "buffer.env_ratios")
     if ratios is not None and (not isinstance(ratios, list) or len(ratios) != env_count):
         raise InputError(
             f"buffer.env_ratios must be a list with one number for each of the {env_count} [[env]] entries."
@@ -98,9 +97,9 @@ def _translate_ratios(table: TomlTable, env_count: int) -> None:
     for index, env in _env_entries(table).items():
         if not isinstance(env, dict):
             continue
-        _put(env, "weight", env.pop("ratio", None), "ratio")
+        put(env, "weight", env.pop("ratio", None), "ratio")
         if ratios and index.isdecimal() and int(index) < env_count:
-            _put(env, "weight", ratios[int(index)], "buffer.env_ratios")
+            put(env, "weight", ratios[int(index)], "buffer.env_ratios")
 
 
 def _env_entries(table: TomlTable) -> dict[str, Any]:
@@ -132,28 +131,3 @@ def _translate_val(table: TomlTable, envs: list[TomlTable]) -> None:
 
 def _without_weight(env: TomlTable) -> TomlTable:
     return {key: value for key, value in env.items() if key != "weight"}
-
-
-def _pop(table: TomlTable, key: str) -> Any:
-    """Removes a dotted key and returns its value, or None. A section that this leaves empty is removed too."""
-    section, _, rest = key.partition(".")
-    if not rest:
-        return table.pop(key, None)
-    inner = table.get(section)
-    value = _pop(inner, rest) if isinstance(inner, dict) else None
-    if value is not None and not inner:
-        del table[section]
-    return value
-
-
-def _put(table: TomlTable, key: str, value: Any, hosted_key: str) -> None:
-    """Sets a dotted key to the value of `hosted_key`, if that has one. It is an error if the two keys disagree."""
-    if value is None:
-        return
-    section, _, name = key.rpartition(".")
-    inner = table.setdefault(section, {}) if section else table
-    if not isinstance(inner, dict):
-        return
-    existing = inner.setdefault(name, value)
-    if existing != value:
-        raise InputError(f'"{hosted_key}" means "{key}", but one is {value} and the other {existing}. Keep one.')

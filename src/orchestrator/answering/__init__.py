@@ -1,0 +1,1 @@
+"""This package answers people instead of environments, for `rl serve`, `rl chat` and the page."""

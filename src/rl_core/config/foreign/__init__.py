@@ -1,0 +1,1 @@
+"""This package translates other tools' spellings into ours, before validation. No other module knows them."""
