@@ -129,7 +129,8 @@ def random_adapter(model_dir: Path, folder: Path, seed: int, r: int = 4, alpha: 
     """Has PEFT itself save an adapter whose effect is not zero, and returns the folder."""
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_pretrained(model_dir, dtype=torch.float32)
-    targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if "moe" in model.config.model_type else "all-linear"
+    has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
+    targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if has_experts else "all-linear"
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=r, lora_alpha=alpha, target_modules=targets))
     for name, parameter in model.named_parameters():
         if "lora_B" in name:

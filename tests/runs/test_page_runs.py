@@ -22,7 +22,8 @@ def load_environment():
     rows = lambda numbers: Dataset.from_list([{"question": f"Example {n}"} for n in numbers])
     def letters(completion):
         return sum(each.isascii() and each.isalpha() for each in completion[-1]["content"]) / 12
-    return vf.SingleTurnEnv(dataset=rows(range(50)), eval_dataset=rows(range(50, 56)), rubric=vf.Rubric(funcs=[letters]))
+    rubric = vf.Rubric(funcs=[letters])
+    return vf.SingleTurnEnv(dataset=rows(range(50)), eval_dataset=rows(range(50, 56)), rubric=rubric)
 """
 
 

@@ -8,9 +8,11 @@ import subprocess
 import time
 
 import pytest
+from playwright.sync_api import expect
 
 from rl import Run
 from support.live import Live
+from support.page import opened
 from support.runs import rl, rows, write_config
 
 pytestmark = pytest.mark.usefixtures("fresh_processes")  # Slurm must see the real processes
@@ -100,3 +102,18 @@ def test_a_job_saves_and_resumes_when_it_is_requeued_or_runs_out_of_time(spread,
     assert log.read_text().count("] resuming ") == 2
     assert [row["step"] for row in rows(live.run / "metrics.jsonl")] == list(range(1, 61))
     assert Run(live.run).status()["state"] == "completed"
+
+
+def test_the_page_stops_and_resumes_a_job(slurm, tiny, tmp_path):
+    config = write_config(tmp_path, tiny(), {"seconds": 0.3}, max_steps=10**4, slurm={"gpus": 0}, learning_rate=1e-4)
+    with opened(tmp_path) as page:
+        run, live = Run(json.loads(rl("submit", *config, "--json").stdout)["id"]), Live(tmp_path, [])
+        page.goto(f"{page.url.partition('#')[0]}#/run/{run.id}")
+        for is_last in (False, True):
+            goal = live.step + 2
+            until(lambda goal=goal: live.step >= goal, live.run / "logs/slurm.log")
+            page.get_by_role("button", name="Stop").click()
+            expect(page.get_by_role("button", name="Resume")).to_be_visible(timeout=90_000)
+            assert (run.status()["state"], live.saved[-1]) == ("stopped", live.step)
+            if not is_last:
+                page.get_by_role("button", name="Resume").click()

@@ -61,6 +61,7 @@ def test_the_plan_counts_what_the_worst_micro_batch_keeps(one_rank, tmp_path, ki
     assert planned == pytest.approx(sum(kept.values()), rel=0.15)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older FSDP cannot start a pass again")
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_full_fine_tune_starts_again_too(backward, one_rank, tiny):
     policy, batch, passes = start_policy(tiny(), lora=Lora(enabled=False)), random_trees(1), []

@@ -95,7 +95,8 @@ DEEPSEEK_V4 = CallFormat(  # and V3.2
             "close_pattern": r"</｜DSML｜ ?invoke>(?:\s*</｜DSML｜ ?\w*calls>)?",
         }
         | _tagged_arguments(r'<｜DSML｜ ?parameter name="(?P<key>[^"]*)"[^>]*>(?P<value>.*?)</｜DSML｜ ?parameter>')
-    )
+    ),
+    argument_tag='parameter name="',
 )
 
 GEMMA_4 = CallFormat(

@@ -1,6 +1,6 @@
 """Spreads the policy over the ranks with FSDP2. What trains, its gradient and its moments are always fp32 shards."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -52,8 +52,12 @@ class ReplicatedBase:
         """Does nothing, since FSDP has no part in a single pass."""
 
 
-class _AdapterModules(nn.ModuleList):
+class _AdapterModules(nn.Module):
     """Gives FSDP the adapter's matrices as one module, although they lie all over the model."""
+
+    def __init__(self, matrices: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.matrices = nn.ModuleList(matrices)  # torch 2.10 refuses to shard a ModuleList itself
 
     def forward(self) -> Tensor:
         """Returns zero, with a gradient for every weight, so that a rank with no work has something to reduce."""

@@ -50,7 +50,7 @@ def check_mixed_requests(engine, model_dir, adapters):
 @pytest.mark.parametrize(("rows", "cache_bytes"), [(5, 2**24), (64, 2**24), (64, 1)])
 def test_requests_that_come_and_go_keep_exact_logprobs(tiny, adapter, kind, rows, cache_bytes):
     engine, _ = start(tiny(kind), rows, cache_bytes, max_seq_len=400)
-    assert isinstance(engine.runner, PaddedRunner) == (kind in ("qwen3.5", "gemma2"))
+    assert isinstance(engine.runner, PaddedRunner) == (kind in ("qwen3.5", "gemma2", "gpt_oss"))
     check_mixed_requests(engine, tiny(kind), [adapter(kind, 0), adapter(kind, 1)])
 
 

@@ -56,7 +56,7 @@ def findings(*arguments, **options):
 
 
 @pytest.mark.parametrize(
-    ("fault", "cure"), [({"driver": "550.54"}, "Update the driver"), ({"compiler": False}, "build-essential")]
+    ("fault", "cure"), [({"driver": "470.82"}, "Update the driver"), ({"compiler": False}, "build-essential")]
 )
 @pytest.mark.parametrize("command", [FLAGSHIP, ("eval", *FLAGSHIP)], ids=["train", "eval"])
 def test_a_run_that_cannot_work_is_refused_before_any_download(command, fault, cure, machine, hub, tmp_path):
