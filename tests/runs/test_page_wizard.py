@@ -159,7 +159,7 @@ def test_an_export_keeps_the_files_name_and_runs_from_another_folder(page, folde
     fill_in(page, "my model", "Capitals Q3 (final).csv")
     field(page, "Teacher").fill("my model")
     step(page, "Launch")
-    expect(page.get_by_text(f"bring them and change those: {folder / 'my model'}")).to_be_visible(timeout=30_000)
+    expect(page.get_by_text(f"change those: {folder / 'my model'}")).to_have_count(2)  # also in the file
     expect(page.get_by_text("A step has 2 examples with one rollout each.")).to_be_visible()
     with page.expect_download() as download:
         page.get_by_role("button", name=".toml").click()

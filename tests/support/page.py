@@ -52,5 +52,5 @@ def opened(folder):
             yield page
 
 
-def api(page, name, **fields):
-    page.evaluate("([name, body]) => fetch(`/api/${name}`, { method: 'POST', body })", [name, json.dumps(fields)])
+def api(page, route, **fields):
+    page.evaluate("([name, body]) => fetch(`/api/${name}`, { method: 'POST', body })", [route, json.dumps(fields)])

@@ -3,7 +3,6 @@
 import csv
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ import pytest
 from rl.cli import main
 from rl_core.config.load import merge_sources
 from rl_envs.dataset import load_environment
-from support.runs import COMMAND, ROOT, WITHOUT_GPU
+from support.runs import ROOT, WITHOUT_GPU
 
 TUTORIAL = ROOT / "docs/tutorial.md"
 FILES = ROOT / "configs/tutorial"
@@ -50,9 +49,9 @@ def read_commands():
 
 def run(command, folder):
     if command.language == "python":
-        words = [sys.executable, "-c", command.code]
+        words = ["uv", "run", "python", "-c", command.code]
     else:
-        words = shlex.split(command.code.replace(RL, shlex.join(COMMAND)))
+        words = shlex.split(command.code)
     done = subprocess.run(words, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     print(f"{command.code}--- output\n{done.stdout}--- end")  # `pytest -rP` shows this, to paste into the tutorial
     assert done.returncode == 0
@@ -125,13 +124,26 @@ CHECKS = [  # one for each of the tutorial's commands, in its order
 ]
 
 
-def test_the_tutorials_commands_do_what_it_says(fresh_processes, monkeypatch, tmp_path):
-    monkeypatch.delenv("OMP_NUM_THREADS")  # the other tests set it for their tiny models
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_tutorials_commands_do_what_it_says(source, monkeypatch, tmp_path):
+    """In a new project, which has only what `uv add` installs. The git URL gives the last commit."""
+    for name in ("OMP_NUM_THREADS", "PYTHONPATH", "FORKSERVER", "VIRTUAL_ENV"):  # which serve the other tests
+        monkeypatch.delenv(name, raising=False)
     for name, value in WITHOUT_GPU.items():
         monkeypatch.setenv(name, value)
-    shutil.copytree(FILES, tmp_path / "configs/tutorial")
+    requirement = f"tercet-rl @ git+{ROOT.as_uri()}"
+    if source == "wheel":
+        subprocess.run(["uv", "build", "--quiet", "--wheel", "--out-dir", tmp_path, ROOT], check=True)
+        (requirement,) = tmp_path.glob("*.whl")
+    (project := tmp_path / "project").mkdir()
+    for words in (
+        ["init", "--bare", "--python", sys.executable],
+        ["add", "--quiet", requirement],
+        ["run", "rl", "setup"],
+    ):
+        subprocess.run(["uv", *words], cwd=project, check=True)
     for command, check in zip(read_commands(), CHECKS, strict=True):
-        check(run(command, tmp_path))
+        check(run(command, project))
 
 
 @pytest.mark.tier(1)

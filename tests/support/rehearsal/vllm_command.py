@@ -2,7 +2,10 @@
 
 import os
 import tempfile
+from importlib.metadata import version
 from unittest.mock import patch
+
+from packaging.version import Version
 
 from rl.services.commands import replica_names, services
 from rl.services.fallback import fallbacks
@@ -42,6 +45,8 @@ def judge(words):
 
     assert current_platform.is_cuda()
     current_platform.get_device_capability.cache_clear()
+    if Version(version("vllm")) < Version("0.29"):  # it would only warn that it does not know this one
+        del os.environ["VLLM_WSL2_ENABLE_PIN_MEMORY"]
     envs.validate_environ(hard_fail=True)
     options = make_arg_parser(FlexibleArgumentParser(allow_abbrev=False)).parse_args(words)
     validate_parsed_serve_args(options)

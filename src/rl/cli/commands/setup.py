@@ -14,7 +14,9 @@ from rl_core.errors import InputError
 @click.argument("folder", type=PATH, default=".")
 def setup_command(folder: Path) -> None:
     """Writes a workspace into FOLDER, or into this folder. Files that exist are kept."""
-    sources = {path.relative_to(EXAMPLES): path for path in sorted(EXAMPLES.rglob("*.toml"))}
+    sources = {
+        path.relative_to(EXAMPLES): path for path in sorted(EXAMPLES.rglob("*")) if path.suffix in (".toml", ".csv")
+    }
     sources[Path("environments/sums/sums.py")] = ENV_TEMPLATE
     for name, source in sources.items():
         target = folder.expanduser() / name
