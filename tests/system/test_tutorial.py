@@ -48,10 +48,8 @@ def read_commands():
 
 
 def run(command, folder):
-    if command.language == "python":
-        words = ["uv", "run", "python", "-c", command.code]
-    else:
-        words = shlex.split(command.code)
+    is_script = command.language == "python"
+    words = ["uv", "run", "python", "-c", command.code] if is_script else shlex.split(command.code)
     done = subprocess.run(words, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     print(f"{command.code}--- output\n{done.stdout}--- end")  # `pytest -rP` shows this, to paste into the tutorial
     assert done.returncode == 0
