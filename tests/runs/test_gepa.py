@@ -48,8 +48,16 @@ def test_it_finds_a_better_prompt_and_scores_it_on_examples_that_the_search_neve
     assert "The expected answer is: word" in during_search
     assert {each["prompt"][-1]["content"] for each in after}.isdisjoint(re.findall(r"word\d+", during_search))
 
+    assert "holds no training run" in rl("submit", "--resume", "found", cwd=tmp_path, status=2).stderr
+
 
 def test_a_reflection_model_that_refuses_ends_the_search(tmp_path):
     said, asked = search(tmp_path, 401, status=1)
     assert "the reflection model gave no answer" in said
     assert sum(messages[0]["role"] != "system" for messages in asked) == 1
+
+
+def test_an_unfinished_reflection_is_no_prompt(tmp_path):
+    said, _ = search(tmp_path, "<think>Shout? Let me", status=1)
+    assert "empty or cut off" in said
+    assert not (tmp_path / "found/system_prompt.txt").exists()

@@ -72,6 +72,7 @@ def test_each_wrong_value_gets_a_message_at_its_field(page, tiny, folder):
     refused("Tokens a rollout", 10**6, re.compile("This model takes at most"))
     refused("Model", folder, "This folder holds no model in safetensors.")
     refused("Examples a step", 2.5, "It must be a whole number.")
+    refused("Learning rate", "0,001", re.compile("finite number"))
     refused("Teacher", "./nowhere", "There is no such folder.")
     expect(page.locator(".problem")).to_have_count(0)
     step(page, "Dataset")

@@ -39,6 +39,8 @@ def guard(api_key_var: str) -> Middleware:
             return await handler(request)
         except ApiError as error:
             return web.json_response(error_body(str(error)), status=error.status)
+        except web.HTTPNotFound:
+            return web.json_response(error_body("There are only /v1/models and /v1/chat/completions."), status=404)
         except (InputError, msgspec.DecodeError) as error:
             return web.json_response(error_body(str(error)), status=400)
         except ExplainedError as error:

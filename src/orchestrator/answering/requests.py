@@ -20,6 +20,10 @@ NEUTRAL_VALUES: dict[str, Any] = {
     "min_p": 0,
     "logit_bias": {},
     "logprobs": False,
+    "functions": [],
+    "min_tokens": 0,
+    "ignore_eos": False,
+    **dict.fromkeys(("structured_outputs", "guided_choice", "guided_json", "guided_regex", "guided_grammar")),
     "response_format": {"type": "text"},
 }
 

@@ -30,4 +30,6 @@ async def _try_plan(plan: EvalPlan, sampler: Sampler, evaluator: Evaluator) -> N
     text = f'dry run ({plan.split}) of "{report.env}": {report.figures()}\n{report.diagnosis()}'
     if report.verdict == "broken":
         raise RunError(text)
-    evaluator.reporter.write("warning" if report.predicts_trouble else "stage", text)
+    evaluator.reporter.write(
+        "warning" if report.predicts_trouble else "stage", text, "baseline" if plan.split == "train" else ""
+    )

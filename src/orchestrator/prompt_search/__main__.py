@@ -17,7 +17,7 @@ from orchestrator.prompt_search.examples import Division, divide
 from orchestrator.startup import Startup, without_trainer
 from rl_core.config import Sampling
 from rl_core.config.gepa import Gepa
-from rl_core.errors import RunError
+from rl_core.errors import InputError, RunError
 from rl_core.run.tasks import PromptSearchTask, read_task
 from rl_core.service import run_service
 
@@ -28,6 +28,11 @@ async def improve_prompt(startup: Startup) -> None:
     pool = await startup.start_environments(training=config.env)
     held_out = {evaluated.environment: evaluated for evaluated in pool.evaluated}
     divisions = [divide(env, held_out.get(env), settings, config.seed) for env in pool.training]
+    first_round = sum(len(division.validation) for division in divisions)
+    if settings.max_calls <= first_round:
+        raise InputError(
+            f"gepa.max_calls = {settings.max_calls}, but scoring the first prompt takes {first_round}. Raise it."
+        )
     sampling, generate_turn, reflect_turn = await _connect_models(startup, settings)
 
     async def test(step: int, title: str) -> None:
@@ -40,10 +45,12 @@ async def improve_prompt(startup: Startup) -> None:
     await test(0, "its own prompt")
     opening = (await first_request(pool.training[0])).messages[0]
     first_prompt = content_text(opening["content"]) if opening["role"] == "system" else ""
-    adapter = GepaAdapter(asyncio.get_running_loop(), generate_turn, reflect_turn, first_prompt, reporter)
+    adapter = GepaAdapter(
+        asyncio.get_running_loop(), generate_turn, reflect_turn, first_prompt, reporter, folder.best_prompt
+    )
     best_prompt = await _search(adapter, divisions, settings, config.seed)
+    adapter.save(best_prompt)
     if best_prompt != first_prompt:
-        folder.best_prompt.write_text(best_prompt + "\n", encoding="utf-8")
         adapter.use(best_prompt, [division.train[0] for division in divisions])
         await test(1, "the best prompt")
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from gepa.core.adapter import EvaluationBatch
@@ -18,6 +19,8 @@ from rl_core.events import Reporter
 from rl_core.messages import Group
 
 COMPONENT = "system_prompt"
+MAX_UNUSABLE_REPLIES = 4
+UNUSABLE = "the reflection model's reply was empty or cut off. Raise gepa.reflection_max_tokens."
 MAX_SHOWN_CHARACTERS = 4000  # of a rollout's prompt, and of its completion
 
 Result = TypeVar("Result")
@@ -31,10 +34,12 @@ class GepaAdapter:
     reflect_turn: GenerateTurn
     first_prompt: str
     reporter: Reporter
+    best_prompt_file: Path
     rollouts: int = 0
     reflections: int = 0
     failure: BaseException | None = None  # gepa would log it, and spend its budget on further attempts
     propose_new_texts: None = None  # gepa then asks the reflection model itself
+    _unusable_replies: int = 0  # of the reflection model, in a row
     _own_prompts: dict[str, str | None] = field(default_factory=dict)
 
     def evaluate(self, batch: list[SearchExample], candidate: dict[str, str], capture_traces: bool = False) -> Any:
@@ -49,10 +54,22 @@ class GepaAdapter:
         if self.failure:  # gepa tries once more before it asks whether to stop
             raise self.failure
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return self._on_loop(self._reflect(messages))
+        rewrite = self._on_loop(self._reflect(messages))
+        if not rewrite:
+            raise ValueError(UNUSABLE)  # gepa goes on without this reflection
+        return rewrite
 
     def should_stop(self, gepa_state: Any) -> bool:
+        """gepa asks this before each round, so the best prompt so far is saved here. An error then loses nothing."""
+        scores = gepa_state.program_full_scores_val_set
+        self.save(gepa_state.program_candidates[scores.index(max(scores))][COMPONENT])
         return self.failure is not None
+
+    def save(self, prompt: str) -> None:
+        if prompt == self.first_prompt:
+            self.best_prompt_file.unlink(missing_ok=True)
+        else:
+            self.best_prompt_file.write_text(prompt + "\n", encoding="utf-8")
 
     def log(self, message: str) -> None:
         logger.info(message)
@@ -83,6 +100,8 @@ class GepaAdapter:
         (group,) = environment.scale.score([outcome])
         if not group.rollouts:  # as a score of 0, an outage would count against a prompt
             raise RunError(f'env "{environment.label}": {outcome.failures[0].error}')
+        if error := group.rollouts[0].error:
+            self.reporter.warn(f"a rollout of the search failed, and counts with its worst score: {error}", "search")
         return group
 
     async def _reflect(self, messages: list[Json]) -> str:
@@ -90,7 +109,15 @@ class GepaAdapter:
         reply = await self.reflect_turn(f"reflection/{self.reflections}", TurnRequest(0, 0, 0, messages), [])
         if reply.error:
             raise RunError(f"the reflection model gave no answer: {reply.error}")
-        return reply.message["content"]
+        _, _, rewrite = reply.message["content"].rpartition("</think>")
+        if rewrite.strip() and "<think>" not in rewrite and reply.finish_reason != "length":
+            self._unusable_replies = 0
+            return rewrite
+        self._unusable_replies += 1
+        if self._unusable_replies >= MAX_UNUSABLE_REPLIES:
+            raise RunError(UNUSABLE)
+        self.reporter.warn(UNUSABLE)
+        return ""
 
 
 def _as_record(group: Group) -> Json:

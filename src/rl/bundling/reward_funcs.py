@@ -31,7 +31,10 @@ def with_reward_funcs(
     listed = list(functions) if isinstance(functions, list | tuple) else [functions]
     if not listed or not all(callable(function) and not hasattr(function, "forward") for function in listed):
         raise InputError("reward_funcs must be functions. To use a reward model, call it from one.")
-    weights = [1.0] * len(listed) if weights is None else [float(weight) for weight in weights]
+    try:
+        weights = [1.0] * len(listed) if weights is None else [float(weight) for weight in weights]
+    except (TypeError, ValueError):
+        weights = []
     if len(weights) != len(listed) or not all(map(math.isfinite, weights)):
         raise InputError(f"reward_weights must be one finite number for each of the {len(listed)} reward_funcs.")
 

@@ -14,7 +14,7 @@ from rl_core.config import Config, Lora
 from rl_core.config.algorithms import EndpointClient
 from rl_core.config.gepa import Gepa
 from rl_core.config.load import apply_env_files, with_secrets
-from rl_core.errors import InputError
+from rl_core.errors import InputError, RunError
 from rl_core.launch import EvalTask
 from rl_core.run import history
 from rl_core.run.folder import RunFolder, new_folder
@@ -41,7 +41,13 @@ def search_prompt(config: Config, output_dir: str | None) -> None:
     config = config.model_copy(update=changes | {"eval": None, "wandb": None})
     eval_task = EvalTask(endpoint=target.url, api_key_var=target.api_key_var)
     split_rule = inherited_split_rule([candidate.weights])
-    run_with_model("orchestrator.prompt_search", config, candidate.adapter, eval_task, split_rule, console, task)
+    try:
+        run_with_model("orchestrator.prompt_search", config, candidate.adapter, eval_task, split_rule, console, task)
+    except RunError as error:
+        if folder.best_prompt.exists():
+            untested = f"The best prompt so far, which is untested, is in {shown(folder.best_prompt)}"
+            error.follow_up = f"{error.follow_up}\n{untested}".strip()
+        raise
     _report(folder, console)
 
 

@@ -1,5 +1,6 @@
 """Writes a run's weights as a PEFT adapter, or as a standalone model."""
 
+import shlex
 import shutil
 import signal
 import subprocess
@@ -50,11 +51,17 @@ def export_and_push(run: Path, output: Path | None, push: str, public: bool, **o
     )
 
     check_can_push(push)
+    adapter = find_saved_weights(run.expanduser().resolve(), options["step"]).adapter
+    if adapter and not options["merge"]:
+        check_names_no_path(adapter.base)
+    repository = HubRepository.prepare(push, public)  # before a long merge
     with tempfile.TemporaryDirectory(prefix=".push-", dir=None if output else ".") as scratch:
         folder = output.expanduser() if output else Path(scratch, "export")
         export(run, folder, quiet=not output, **options)
-        check_names_no_path(folder)
-        HubRepository.prepare(push, public).upload(folder)
+        readme = folder / "README.md"
+        readme.write_text(readme.read_text("utf-8").replace("THIS_FOLDER", repository.name), encoding="utf-8")
+        retry = f"Try again with: {shlex.join(['hf', 'upload', repository.name, str(output), '.'])}" if output else ""
+        repository.upload(folder, retry)
 
 
 def export(

@@ -9,7 +9,6 @@ from huggingface_hub import HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
-from rl.models.find_weights import as_adapter
 from rl_core.errors import InputError, RunError
 
 HUB_ERRORS = (HfHubHTTPError, httpx.HTTPError, OfflineModeIsEnabled)
@@ -24,11 +23,9 @@ def check_can_push(name: str) -> None:
         raise InputError("--push needs a token with write access. Run `hf auth login`, or set HF_TOKEN.")
 
 
-def check_names_no_path(export: Path) -> None:
+def check_names_no_path(base: str) -> None:
     """Refuses an adapter whose base is a folder here. Nobody else could load it, and all would see the path."""
-    adapter = as_adapter(export)
-    base = adapter.base if adapter else ""
-    if base and (base.startswith(("/", "~", ".")) or base.count("/") != 1 or Path(base).exists()):
+    if base.startswith(("/", "~", ".")) or base.count("/") != 1 or Path(base).exists():
         raise InputError(
             f'the adapter\'s base, "{base}", is a folder on this machine. Push a whole model, with --merge.'
         )
@@ -53,12 +50,12 @@ class HubRepository:
             raise InputError(f'"{name}" is not empty. Choose another name, or upload an export with `hf upload`.')
         return cls(name, is_public=not found.private)
 
-    def upload(self, folder: Path) -> None:
+    def upload(self, folder: Path, how_to_retry: str) -> None:
         api = HfApi()
         try:
             api.upload_folder(repo_id=self.name, folder_path=folder, commit_message="Add the trained weights")
         except HUB_ERRORS as error:
-            raise RunError(f'the upload to "{self.name}" failed: {_reason(error)}') from None
+            raise RunError(f'the upload to "{self.name}" failed: {_reason(error)}', how_to_retry) from None
         print(f"pushed to {api.endpoint}/{self.name}, which is {'public' if self.is_public else 'private'}")
 
 

@@ -97,7 +97,7 @@ def all_runs() -> dict[str, RunFolder]:
     others = {}
     for state_file in [*Path("outputs").glob("*/state.json"), *Path("outputs").glob("*/*/seed-*/state.json")]:
         folder = RunFolder(state_file.parent.absolute())
-        if folder.is_run and folder.path not in job_paths:
+        if folder.is_run and not folder.task.exists() and folder.path not in job_paths:
             others[id_of(folder)] = folder
     return others | jobs
 

@@ -99,7 +99,7 @@ def state_of(folder: RunFolder) -> tuple[State, str]:
         restarted_since = stored is not None and stored.time > folder.final.stat().st_mtime
         if not restarted_since:
             return "completed", ""
-    cure = f"Continue with: rl submit --resume {id_or_path_of(folder)}"
+    cure = "" if folder.task.exists() else f"Continue with: rl submit --resume {id_or_path_of(folder)}"
     return "failed", f"it ended without a word, as after a kill or a reboot. {cure}"
 
 

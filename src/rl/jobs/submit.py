@@ -52,7 +52,7 @@ def submit(
         else:
             job_variables = dict(os.environ)
             folder = _record_new_job(config, write_bundle)
-        variables.remember(folder, job_variables)
+        variables.remember(folder, job_variables, job_of(folder)["cwd"])
         if config.slurm:
             with state.recording_failure(folder):
                 slurm.queue(config, folder, job_variables)
@@ -88,7 +88,7 @@ def _record_new_job(config: Config, write_bundle: WriteBundle | None) -> RunFold
 
 def _record_resumed_job(config: Config, folder: RunFolder, job_variables: dict[str, str]) -> None:
     _refuse_live_run(folder)
-    cwd = job_of(folder).get("cwd", os.getcwd())
+    cwd = variables.working_directory(folder)
     if not Path(cwd).is_dir():
         raise InputError(f"its working directory, {cwd}, is gone. Continue it from here with: rl --resume RUN")
     if checkpoint := checkpoints.newest(folder, lambda text: None):

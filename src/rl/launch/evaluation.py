@@ -18,7 +18,7 @@ from rl.planning.devices import find_machine
 from rl.planning.placement import NO_SERVICES, place
 from rl_core.config import Config
 from rl_core.launch import EvalTask
-from rl_core.run import history
+from rl_core.run import history, state
 from rl_core.run.folder import RunFolder, SplitRule, claim
 from rl_core.run.tasks import write_task
 
@@ -64,8 +64,8 @@ def run_with_model(
     with claim(config, split_rule) as folder:
         if adapter:
             task = replace(task, adapter=adapter.copy_for_serving(folder.weights, model.multimodal))
-        if program_task:
-            write_task(folder, program_task)
+        write_task(folder, program_task or task)
         server_url = None if task.endpoint else config.inference.url
-        run_services(config, folder, model, placement, Assignment(program, server_url, eval_task=task), console)
+        with state.recording_outcome(folder):
+            run_services(config, folder, model, placement, Assignment(program, server_url, eval_task=task), console)
     return folder

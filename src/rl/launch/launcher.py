@@ -98,7 +98,7 @@ def _begin(config: Config, console: RunConsole, address: Address | None, dry_run
     with claim(stored_config, split_rule) as folder:
         console.say(f"run folder: {shown(folder.path)}")
         if not dry_run:
-            variables.remember(folder, os.environ)
+            variables.remember(folder, os.environ, os.getcwd())
         with summarised(config, folder, console):
             run_services(config, folder, prepared.model, prepared.placement, assignment, console, address)
         if dry_run:

@@ -42,6 +42,7 @@ def find_run(config: Config) -> RunFolder:
 def stored_settings(folder: RunFolder, config: Config) -> ConfigSource:
     """Returns the run's settings, to lie beneath those of `config`, so that one which nobody names stays as it was."""
     stored = read_file(folder.config)
+    stored.is_file = False  # which says that the user named it. Their own file may be another tool's
     for key in WHERE_IT_RUNS:
         stored.table.pop(key, None)
     for key in ("loss", "advantage"):  # another function has other arguments
@@ -120,6 +121,8 @@ def run_to_resume(path: Path) -> RunFolder:
         raise InputError(f"{path} is a part of a run. Name its folder: --resume {path.parent}")
     if not folder.is_run:
         raise InputError(f"nothing to resume: {path} holds no run.")
+    if folder.task.exists():
+        raise InputError(f"nothing to resume: {path} holds no training run, but an eval or a search for a prompt.")
     folder.check_format()
     return folder
 

@@ -1,4 +1,4 @@
-"""Remembers the environment variables with which a run began, so that it has them again when it goes on as a job.
+"""Remembers the environment variables and the working directory with which a run began, for when it goes on.
 
 They are kept in the user's own folder and not in the run's, since that may be passed on. Secrets are never kept.
 """
@@ -10,6 +10,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from rl_core import files, secrets
 from rl_core.errors import InputError
@@ -20,7 +21,7 @@ from rl_core.run.folder import RunFolder
 PASSING = re.compile(r"(SSH|XDG|DBUS|SLURM|SLURMD|TERCET|RL)_\w+|TMUX\w*|TERM\w*|DISPLAY|TMPDIR|(OLD)?PWD|SHLVL|_")
 
 
-def remember(folder: RunFolder, variables: Mapping[str, str]) -> None:
+def remember(folder: RunFolder, variables: Mapping[str, str], cwd: str) -> None:
     from_secret_files = variables.get(secrets.NAMES, "").split()
     kept = {
         name: value
@@ -28,13 +29,25 @@ def remember(folder: RunFolder, variables: Mapping[str, str]) -> None:
         if not (PASSING.fullmatch(name) or name in from_secret_files or _holds_secret(name, value))
     }
     with suppress(OSError, InputError):  # a run does not need a home that it can write to
-        files.write_private(make_folder("variables") / _file_name(folder), json.dumps({"format": 1, "variables": kept}))
+        files.write_private(
+            make_folder("variables") / _file_name(folder), json.dumps({"format": 1, "cwd": cwd, "variables": kept})
+        )
 
 
 def for_resuming(folder: RunFolder, shell_wins: bool) -> dict[str, str]:
     """Returns this process's variables together with the run's."""
-    remembered = files.read_object(home() / "variables" / _file_name(folder)).get("variables", {})
+    remembered = _record(folder).get("variables", {})
     return remembered | dict(os.environ) if shell_wins else dict(os.environ) | remembered
+
+
+def working_directory(folder: RunFolder) -> str:
+    """Returns the folder to which the run's relative paths are relative, or ours if that is unknown."""
+    began_in = _record(folder).get("cwd", "")
+    return files.read_object(folder.job).get("cwd") or (began_in if os.path.isdir(began_in) else os.getcwd())
+
+
+def _record(folder: RunFolder) -> dict[str, Any]:
+    return files.read_object(home() / "variables" / _file_name(folder))
 
 
 def _holds_secret(name: str, value: str) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from rl.models.hub import fetch_files
+from rl.models.hub import MODEL_CONFIG, fetch_files
 from rl.models.model_info import ModelInfo
 from rl_core.config import Config
 from rl_core.errors import InputError
@@ -21,6 +21,7 @@ from rl_envs._data.tables import open_text
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 JSON_TEMPLATE_FILES = ("chat_template.json", TOKENIZER_CONFIG)  # the first is a processor's
+TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".json", ".txt")
 MAX_TEMPLATE_BYTES = 2**20
 
 
@@ -28,7 +29,7 @@ def trained_setup(weights: Path | str | None, model: str) -> ModelSetup:
     """Returns how the weights were trained. Without any, it is how the model was, if Tercet has trained that."""
     if weights:
         return ModelSetup.of(Path(weights))
-    folder = fetch_files(model, [SETUP_FILE])
+    folder = fetch_files(model, [MODEL_CONFIG, SETUP_FILE])  # the Hub's client warns if no file matches
     return ModelSetup.of(folder) if (folder / SETUP_FILE).exists() else ModelSetup()
 
 
@@ -121,7 +122,7 @@ def _stated_template(name: str) -> str:
     try:
         if path.is_file():
             template = _read_template(path)
-        elif path.suffix in (".jinja", ".jinja2", ".j2", ".json", ".txt"):
+        elif path.suffix in TEMPLATE_SUFFIXES:
             raise InputError("there is no such file.")
         elif "/" not in name and not path.is_dir():
             raise InputError('name a Jinja file, a model such as OWNER/NAME, "plain" or "none".')

@@ -35,6 +35,7 @@ def chat(session: Session) -> None:
 
 
 def _typed_lines() -> Iterator[str]:
+    sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
     if sys.stdin.isatty():
         import readline  # noqa: F401 (importing it gives `input` its editing keys and history)
     with suppress(EOFError):

@@ -39,7 +39,8 @@ class Subject:
         with suppress(InputError):
             path = Run(name).path
             return cls(str(path), RunFolder(path))
-        return cls(name, run_of(Path(name).expanduser()))
+        path = Path(name).expanduser()
+        return cls(str(path.absolute()) if path.exists() else name, run_of(path))
 
     def settings(self, env_name: str | None) -> dict[str, Any]:
         """Returns the part of the run's config that says how to sample. `env_name` is "" for the first, or None."""

@@ -15,7 +15,7 @@ import msgspec
 
 from rl.exit_status import exit_on_error
 from rl.jobs import home
-from rl.jobs.status import job_of
+from rl.launch.variables import working_directory
 from rl.trying.serve import Subject, serve
 from rl_core.config import Config
 from rl_core.config.load import merge_sources
@@ -47,14 +47,14 @@ class Session:
         task = ServeTask(TRAINED, socket=str(self._socket), is_greedy=is_greedy)
         (folder / "order.json").write_bytes(msgspec.json.encode(_Order(subject.name, task, widens_context)))
         (folder / "config.toml").write_text(config.to_toml(), encoding="utf-8")
-        cwd = job_of(subject.run).get("cwd", "") if subject.run else ""  # against which the run's paths are relative
+        cwd = working_directory(subject.run) if subject.run else "."
         with self._log.open("wb") as log:
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, folder],
                 stdin=subprocess.PIPE,  # it ends when this closes, also if we are killed
                 stdout=log,
                 stderr=log,
-                cwd=cwd if Path(cwd).is_dir() and cwd else None,
+                cwd=cwd if Path(cwd).is_dir() else None,
                 env=home.variables_with_secrets(),
                 start_new_session=True,  # Ctrl-C only cancels a reply
             )

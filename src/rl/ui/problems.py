@@ -2,11 +2,13 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import webencodings
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
@@ -14,12 +16,14 @@ from orchestrator.worker.loading import locate
 from rl.jobs import home
 from rl.models.hub import local_folder
 from rl.models.model_info import describe_model
+from rl.models.setups import TEMPLATE_SUFFIXES
 from rl_core.config import Config
 from rl_core.config.keys import dotted
 from rl_core.errors import InputError
 from rl_core.run.folder import RunFolder
 
 ARGS = "env.0.args"
+HUB_NAME = re.compile(r"([\w.-]+/)?[\w.-]+")
 SENTENCES = {
     "greater_than": "It must be more than {limit}.",
     "greater_than_equal": "It must be at least {limit}.",
@@ -54,6 +58,9 @@ def find_problems(settings: dict[str, Any]) -> list[Problem]:
         if settings["sampling"]["max_tokens"] >= settings["max_seq_len"]:
             problems.append(Problem("sampling.max_tokens", "It must leave room for the prompt in a rollout's tokens."))
         problems += _problems_in_model("model", settings.get("model", ""), settings["max_seq_len"])
+    template = settings.get("chat_template", "")
+    if template.endswith(TEMPLATE_SUFFIXES) and not Path(template).expanduser().is_file():
+        problems.append(Problem("chat_template", "There is no such file."))
     if "teacher" in settings:
         problems += _problems_in_model("teacher.model", settings["teacher"]["model"], max_seq_len=0)
     return problems
@@ -70,9 +77,8 @@ def _as_problem(detail: ErrorDetails, prefix: str) -> Problem:
     context = detail.get("ctx", {})
     key = dotted([*filter(None, [prefix]), *detail["loc"], *context.get("keys", ())[:1]])
     limit = next((context[name] for name in ("gt", "ge", "lt", "le") if name in context), None)
-    return Problem(
-        key, SENTENCES.get(detail["type"]) or _as_sentence(detail["msg"].removeprefix("Value error, ")), limit
-    )
+    reason = re.sub(r"^(Value error,|\w+ = \S+:) |, without quotes$", "", detail["msg"])  # which are a config's words
+    return Problem(key, SENTENCES.get(detail["type"]) or _as_sentence(reason), limit)
 
 
 def _as_sentence(text: str) -> str:
@@ -87,6 +93,8 @@ def _problems_in_dataset_args(args: dict[str, Any]) -> Iterator[Problem]:
         if name in args:
             adapter = TypeAdapter(parameter.annotation, config=ConfigDict(strict=True))
             yield from _problems_in(partial(adapter.validate_python, args[name]), f"{ARGS}.{name}")
+    if not webencodings.lookup(args.get("encoding", "utf-8")):
+        yield Problem(f"{ARGS}.encoding", "There is no such encoding. Usual ones are cp1252, shift_jis and gbk.")
     for name, stated in args["rewards"].items():
         prefix = f"{ARGS}.rewards.{name}"
         settings = dict(stated)
@@ -107,6 +115,8 @@ def _problems_in_model(key: str, name: str, max_seq_len: int) -> Iterator[Proble
             yield Problem(key, "This folder holds no model in safetensors.")
         elif name.startswith((".", "/", "~")):
             yield Problem(key, "There is no such folder.")
+        elif not HUB_NAME.fullmatch(name):
+            yield Problem(key, "This is no folder, and a name on the Hub looks like OWNER/NAME.")
         return
     try:
         limit = describe_model(str(folder), 0, to_train=False).context_length

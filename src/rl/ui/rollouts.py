@@ -11,7 +11,7 @@ from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from rl.jobs.status import job_of
+from rl.launch.variables import working_directory
 from rl_core import files
 from rl_core.errors import InputError
 from rl_core.images.decoding import data_url
@@ -31,7 +31,7 @@ def groups(folder: RunFolder, step: int) -> list[Row]:
 def group(folder: RunFolder, step: int, number: int) -> dict[str, Any]:
     """Returns one group's rollouts, with the text of each sampled token in place of the ids, and how many it lacks."""
     config = folder.read_config()
-    tokenizer = _local_tokenizer(Path(job_of(folder).get("cwd", "")), config.model)
+    tokenizer = _local_tokenizer(Path(working_directory(folder)), config.model)
     rollouts = _read_groups(_rollouts_file(folder, step)).get(number, [])
     for rollout in rollouts:
         for turn in rollout["turns"]:

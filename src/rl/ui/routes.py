@@ -20,6 +20,7 @@ from rl.ui.problems import find_problems
 from rl.ui.setups import Setup
 from rl.ui.smoke import SmokeTests
 from rl_core import files
+from rl_core.config.cautions import cautions
 from rl_core.errors import InputError
 from rl_core.run import state
 from rl_core.run.folder import RunFolder
@@ -163,7 +164,12 @@ def check(setup: Setup) -> Any:
     config = setup.config()
     _, contents = setup.export("toml", with_data=False)
     summary = f"{config.model} trains for {config.max_steps} steps. A step has {config.describe_batch()}."
-    return {"toml": contents.decode(), "summary": summary, "to_bring": setup.what_to_bring()}
+    return {
+        "toml": contents.decode(),
+        "summary": summary,
+        "notices": list(cautions(config).values()),
+        "to_bring": setup.what_to_bring(),
+    }
 
 
 def smoke(setup: Setup) -> Any:

@@ -9,7 +9,7 @@ import msgspec
 
 from rl.jobs import home
 from rl.jobs.dry_run import DryRun
-from rl.ui.progress import plain_verdict
+from rl.ui.progress import plain_verdict, warnings
 from rl.ui.rollouts import Row, without_tokens
 from rl.ui.setups import Setup
 from rl_core.run import history
@@ -73,7 +73,7 @@ def _summarise(trial: DryRun) -> dict[str, Any]:
     return {
         "error": result["error"],
         "verdicts": [plain_verdict(report) for report in result["reports"] if report["split"] == "train"],
-        "warnings": result["warnings"],
+        "warnings": warnings(trial.folder),
         "tool_use": _describe_tool_use(rollouts),
         "rollouts": shown,
     }

@@ -6,6 +6,8 @@ from rl_core.config.training import Lora
 from rl_core.errors import InputError
 from rl_core.plugins import PluginKind, PluginSource
 
+WRECKING_RATE = 0.1
+
 
 def missing_plugins(config: Config) -> dict[str, str]:
     """Returns a message for a loss, an advantage or an optimizer that cannot be found. Training is then refused."""
@@ -38,6 +40,8 @@ def cautions(config: Config) -> dict[str, str]:
         messages["buffer"] = "[buffer] has no effect without online_difficulty_filtering = true or a threshold."
     if config.optimizer.replayed_rates and config.learning_rate != "auto":
         messages["optimizer.replayed_rates"] = 'optimizer.replayed_rates has no effect unless learning_rate is "auto".'
+    if config.learning_rate != "auto" and config.learning_rate > WRECKING_RATE and config.optimizer.name == "adamw":
+        messages["learning_rate"] = f"learning_rate = {config.learning_rate:g} would wreck a model. 1e-4 is usual."
     if config.teacher and not config.uses_teacher:
         messages["teacher"] = "[teacher] has no effect, since this loss asks no teacher."
     if any("\\n" in stop for stop in config.sampling.stop):

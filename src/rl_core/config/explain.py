@@ -23,6 +23,12 @@ REASON_BY_ERROR_TYPE = {
     "string_too_short": "it must not be empty",
     "string_pattern_mismatch": "it must start with http:// or https://",
 }
+OTHER_TOOLS_KEYS = {
+    "lr": "learning_rate",
+    "trainer.optim": "learning_rate",
+    "num_generations": "rollouts_per_example",
+    "max_completion_length": "sampling.max_tokens",
+}
 EXAMPLE_BY_REQUIRED_KEY = {
     "model": 'model = "HuggingFaceTB/SmolLM2-135M-Instruct"',
     "env": 'an [[env]] table with id = "gsm8k"',
@@ -106,8 +112,8 @@ def _describe(detail: ErrorDetails) -> str:
 
 
 def _suggest_key(unknown: Key) -> str:
-    if unknown == ("lr",):
-        return 'Did you mean "learning_rate"?'
+    if dotted(unknown) in OTHER_TOOLS_KEYS:
+        return f'Did you mean "{OTHER_TOOLS_KEYS[dotted(unknown)]}"?'
     *table, name = unknown
     # A key under the wrong table is as common as a misspelt one.
     for known, _ in sorted(all_fields(), key=lambda field: len(field[0])):

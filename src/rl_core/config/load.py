@@ -81,8 +81,10 @@ def _translate_prime_rl(sources: Sequence[ConfigSource]) -> tuple[list[ConfigSou
     """Returns the sources with each of prime-rl's files in our spelling, and one notice for each such file."""
     translated = []
     notices = []
+    follows_our_file = False  # then a key such as seq_len is a slip, and must not bring prime-rl's defaults
     for source in sources:
-        if not (source.is_file and prime_rl.is_prime_rl(source.table)):
+        if not (source.is_file and prime_rl.is_prime_rl(source.table)) or follows_our_file:
+            follows_our_file |= source.is_file and prime_rl.is_ours(source.table)
             translated.append(source)
             continue
         try:

@@ -53,7 +53,7 @@ class RunFolder:
         self.state = self.path / "state.json"
         self.job = self.path / "job.json"
         self.submitted = self.path / "submitted.toml"
-        self.task = self.path / "task.json"
+        self.task = self.path / "task.json"  # only in the folder of a command that trains nothing, such as `rl eval`
         self.best_prompt = self.path / "system_prompt.txt"  # which `rl gepa` writes
         self.bundle = self.path / "bundle"
         self.cluster = self.path / "cluster"
@@ -240,7 +240,7 @@ def claim(config: Config, split_rule: SplitRule = "by-row") -> Iterator[RunFolde
         folder.mark(split_rule)
         for path in folder.published():  # a start that failed may have left these
             shutil.rmtree(path, ignore_errors=True)
-        for path in (folder.evals, folder.metrics, folder.tracking, folder.fingerprints):
+        for path in (folder.evals, folder.metrics, folder.tracking, folder.fingerprints, folder.task):
             path.unlink(missing_ok=True)
         folder.lay_out(config)
         yield folder

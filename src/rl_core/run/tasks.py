@@ -1,4 +1,4 @@
-"""`rl serve`, `rl chat` and `rl gepa` tell their orchestrators what to do through `task.json`, in their folders."""
+"""A command that trains nothing, such as `rl serve`, tells its orchestrator what to do in `task.json`."""
 
 from typing import TypeVar
 

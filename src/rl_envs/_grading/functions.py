@@ -38,6 +38,8 @@ def load_for_rubric(names: list[str], taken_names: list[str], example: dict[str,
 
 def _load_function(name: str) -> RewardFunc:
     location, _, function_name = name.rpartition(":")
+    if Path(f"{location}.py").is_file():
+        location += ".py"
     if not location.endswith(".py"):
         return pkgutil.resolve_name(name)
     path = Path(location).expanduser().resolve()

@@ -126,5 +126,8 @@ def test_a_group_of_one_is_refused_in_its_own_words():
 
 def test_one_of_our_files_with_one_of_their_keys_is_still_ours():
     Path("a.toml").write_text("model = 'm'\nseq_len = 512\n[[env]]\nid = 'e'")
-    with pytest.raises(InputError, match='Did you mean "max_seq_len"'):
-        load_config(["@", "a.toml"])
+    Path("ours.toml").write_text("model = 'm'\n[[env]]\nid = 'e'")
+    Path("slip.toml").write_text("seq_len = 512")
+    for files in (["@", "a.toml"], ["@", "ours.toml", "@", "slip.toml"]):
+        with pytest.raises(InputError, match='Did you mean "max_seq_len"'):
+            load_config(files)

@@ -44,7 +44,7 @@ def download_command(job: str, **options: Any) -> None:
 def _export(run: Path, output: Path | None, push: str | None, public: bool, **options: Any) -> None:
     from rl.export.export import export, export_and_push  # late: completion need not wait for it
 
-    if push:
+    if push is not None:
         export_and_push(run, output, push, public, **options)
     elif public:
         raise InputError("--public is for --push.")

@@ -103,7 +103,7 @@ export function setup() {
     lora: { enabled: draft.method !== "full" },
     env: [own ? ownTask() : { id: draft.environment.trim(), args: environmentArgs() ?? {} }],
     ...(teacher && { loss: { name: "opd" }, teacher: { model: teacher } }),
-    eval: { interval: Math.max(5, Math.ceil(draft.maxSteps / 5)), num_examples: 100 },
+    eval: { interval: Math.max(5, Math.ceil(draft.maxSteps / 5) || 0), num_examples: 100 },
   };
   return { settings, dataset: (own && draft.dataset?.id) || "", documents: searches() ? draft.documents.map(({ id }) => id) : [] };
 }

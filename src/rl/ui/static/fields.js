@@ -22,12 +22,15 @@ export async function showProblems() {
   }
 }
 
+// What is no number stays text, and is refused. A browser's own number field would read 0,001 as 1.
+const asNumber = (text) => (text && Number.isFinite(Number(text)) ? Number(text) : text);
+
 export function control(key, tag = "input", properties = {}, ...children) {
   const element = h(tag, properties, ...children);
   element.dataset.field = key;
   element.value = draft[key];
   element.oninput = () => {
-    draft[key] = element.type === "number" && element.value ? element.valueAsNumber : element.value;
+    draft[key] = element.inputMode === "decimal" ? asNumber(element.value.trim()) : element.value;
     clearTimeout(timer);
     timer = setTimeout(() => showProblems().catch(notify), TYPING_PAUSE_MS);
   };
@@ -35,7 +38,7 @@ export function control(key, tag = "input", properties = {}, ...children) {
 }
 
 export const field = (label, element, hint) => h("label.field", {}, label, element, hint && h("span.soft", {}, hint));
-export const count = (key, properties) => control(key, "input", { type: "number", min: 0, step: "any", ...properties });
+export const count = (key, properties) => control(key, "input", { inputMode: "decimal", ...properties });
 export const choice = (key, entries, onchange = redraw) =>
   control(key, "select", { onchange }, entries.map(([value, text]) => h("option", { value }, text)));
 

@@ -23,11 +23,12 @@ async function checked(chosen, signal) {
   if (problems.length) {
     return problems.map(({ step, label, text }) => h("div.box.bad", {}, h("a", { href: link("new", step) }, label), `: ${text}`));
   }
-  const { toml, summary, to_bring } = await post("check", { setup: chosen }, signal);
+  const { toml, summary, notices, to_bring } = await post("check", { setup: chosen }, signal);
   const start = async () => (location.hash = link("run", (await post("launch", { setup: chosen })).id));
   const [smokeButton, smokeResult] = smokeTest(chosen);
   return [
     h("p", {}, summary),
+    notices.map((text) => h("div.box.warn", {}, text)),
     h("div.row", {}, button("Launch", start, ".main"), smokeButton),
     smokeResult,
     exporters(chosen),

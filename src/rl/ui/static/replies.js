@@ -27,6 +27,6 @@ export async function replies(body, id) {
       h("div.card", {}, message(id, before.prompt.findLast(({ role }) => role !== "assistant") ?? { role: "prompt" }), before.answer && message(id, { role: "expected answer", content: before.answer })),
       h("div.pair", {}, side(id, "Before training", before.completion, `reward ${number(before.reward)}`), side(id, `After step ${step}`, after.completion, `reward ${number(after.reward)}`)),
     );
-  const none = h("p.soft", {}, "No reward has changed between an eval before training and a later one.");
+  const none = h("p.soft", {}, "There are none: no reward has changed, or the run lacks an eval before training and a later one.");
   body.append(h("h2.section", {}, "The eval examples that changed most"), ...(changes.length ? changes.map(changed) : [none]));
 }

@@ -14,8 +14,12 @@ ONLY_GROUPS_WITH_SIGNAL = {"gates": {"zero_advantage": {"type": "advantage_range
 PLAIN_AGENT = {"agent.harness.id": "null", "agent.runtime.type": "subprocess"}  # an environment's defaults here
 
 
+def is_ours(table: TomlTable) -> bool:
+    return isinstance(table.get("model"), str) or "env" in table
+
+
 def is_prime_rl(table: TomlTable) -> bool:
-    if isinstance(table.get("model"), str) or "env" in table:  # it is ours, perhaps with a wrong key
+    if is_ours(table):  # perhaps with a wrong key
         return False
     return isinstance(table.get("model"), dict) or any(peek(table, key) is not None for key in keys.TELLTALE)
 
@@ -142,7 +146,7 @@ def _translate_rl_loss(theirs: TomlTable, ours: TomlTable) -> None:
     _drop_if_empty(theirs, "trainer.loss")
     pop(theirs, "trainer.loss.type")
     if name == "dppo":
-        low, high = (peek(theirs, f"trainer.loss.dppo_mask_{side}") or 0.2 for side in ("low", "high"))
+        low, high = ((peek(theirs, "trainer.loss") or {}).get(f"dppo_mask_{side}", 0.2) for side in ("low", "high"))
         if low != high:
             raise lacking("trainer.loss.dppo_mask_low", "Give it the value of dppo_mask_high.")
         ours["advantage"] = {"name": "mean"}

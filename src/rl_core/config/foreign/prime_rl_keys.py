@@ -7,6 +7,7 @@ prime-rl spells some keys differently in different versions, so several may have
 TELLTALE = (
     *("orchestrator", "seq_len", "ckpt", "deployment", "monitors", "weight_broadcast", "data", "optim", "scheduler"),
     *("trainer.model", "trainer.optim", "trainer.scheduler", "trainer.loss", "inference.vllm", "inference.model"),
+    "inference.gpu_memory_utilization",
 )
 
 RENAMED = {
