@@ -18,6 +18,7 @@ from support.page import opened
 from support.runs import TASK, rl, write_config
 from support.stand_ins import json_server
 
+pytestmark = pytest.mark.tier(3)
 # Another program holds all but 1 GiB of the GPU.
 NVIDIA_SMI = """#!/bin/sh
 case "$*" in
@@ -100,7 +101,6 @@ def searcher(tmp_path_factory):
     return folder
 
 
-@pytest.mark.tier(3)  # it downloads the embedding model
 @pytest.mark.parametrize("mode", ["embedding", "hybrid"])
 def test_a_smoke_test_shows_what_a_model_finds_with_the_search_tools(mode, searcher, tmp_path):
     with opened(tmp_path) as page:

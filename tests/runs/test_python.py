@@ -115,7 +115,7 @@ async def test_evaluate_rewards_a_model_that_finds_the_answer_by_search(tmp_path
     [
         ({"env_args": {"rubric": vf.Rubric()}}, r"env_args\['rubric'\] is of type Rubric"),
         ({"train_dataset": {"question": ["a"]}}, "list of dicts"),
-        ({"env_class": lambda: None}, "source of .* cannot be found"),
+        ({"env_class": eval("lambda: None", {"__name__": "__main__"})}, "source of .* cannot be found"),
         ({"local_modules": ["no_such_module"]}, "is no module"),
         ({"max_step": 3}, 'Did you mean "max_steps"'),
     ],

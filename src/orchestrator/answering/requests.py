@@ -38,7 +38,7 @@ class _ImageUrl(Struct):
     url: str
 
 
-class _ImagePart(Struct, tag_field="type", tag="image_url"):
+class _ImageUrlPart(Struct, tag_field="type", tag="image_url"):
     image_url: _ImageUrl
 
 
@@ -55,7 +55,7 @@ class _ToolCall(Struct):
 
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_TextPart | _ImagePart] | None = None
+    content: str | list[_TextPart | _ImageUrlPart] | None = None
     reasoning_content: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None

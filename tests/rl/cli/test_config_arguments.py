@@ -10,7 +10,7 @@ import pytest
 from click.shell_completion import BashComplete
 
 from rl.cli import main
-from rl_core.config import hosted
+from rl_core.config.foreign import hosted
 from rl_core.errors import InputError
 from support.runs import ROOT
 

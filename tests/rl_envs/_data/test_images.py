@@ -8,7 +8,7 @@ import pytest
 
 from rl_core.images import decoding
 from rl_core.images.store import image_urls, read_url
-from rl_envs import dataset
+from rl_envs import _notes, dataset
 from rl_envs._data import images
 from support.vision import picture
 
@@ -89,6 +89,7 @@ def test_a_picture_is_held_out_by_its_contents_and_never_shown_as_an_example(fol
 
 def test_a_model_that_sees_none_leaves_the_column_out_and_says_so(folder):
     images.CHECK.set(None)
+    _notes.LISTENER.set(_notes.Listener())  # a test that loads an environment as a worker does may have left its own
     with pytest.warns(UserWarning, match="Images need a vision model"):
         environment = load(folder / "a.jsonl", [{"image": "https://a.example/1.png", "question": "Q", "answer": "A"}])
     assert not image_urls(environment.get_dataset()[0]["prompt"])

@@ -1,4 +1,4 @@
-"""`rl submit` starts a job in the background, and `rl list`, `status`, `logs` and `stop` look after it."""
+"""These commands submit jobs, and follow and stop them: in the terminal, or on the web page."""
 
 import codecs
 import os
@@ -13,6 +13,7 @@ import click
 from rl.cli.config_arguments import ConfigArguments, ConfigCommand
 from rl.cli.options import NAME_OR_PATH, json_option, start_options
 from rl.cli.train_request import read_request
+from rl.jobs.home import DEFAULT_PORT
 from rl.jobs.run import Run, all_runs
 from rl.jobs.status import Status, is_live, job_of, status_of
 from rl.printing import format_table, print_json
@@ -142,3 +143,12 @@ def _print_status(status: Status, as_json: bool) -> None:
     fields += [("waiting", line) for line in status["waiting_for"]]
     fields.append(("error", status["error"] or ""))
     print(format_table([(name, value) for name, value in fields if value]))
+
+
+@click.command()
+@click.option("--port", type=int, default=DEFAULT_PORT, metavar="N", help=f"0 takes any. Default: {DEFAULT_PORT}.")
+def ui_command(port: int) -> None:
+    """Serves the web page, on this machine alone."""
+    from rl.ui.server import serve  # late: completion need not wait for it
+
+    serve(port)
