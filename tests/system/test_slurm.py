@@ -95,6 +95,7 @@ def test_a_job_saves_and_resumes_when_it_is_requeued_or_runs_out_of_time(spread,
             str(live.run)
         ] == "queued"
         assert goal <= live.step == live.saved[-1] < 60, log.read_text()
+        time.sleep(2)  # Slurm takes a credential from the second of the requeue for the revoked one
         ask("scontrol", "update", f"JobId={job}", "StartTime=now")
     until(lambda: not ask("squeue", "-hj", job), log)
 
