@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from rl import Run
 from rl_checks import models
-from support.page import api, opened
+from support.page import api, opened, show
 from support.runs import WITHOUT_GPU, rl, rows, write_config
 
 ENVIRONMENT = """
@@ -57,10 +57,6 @@ def copy(folder):
     yield copy
     for path in made:
         shutil.rmtree(path, ignore_errors=True)
-
-
-def show(page, *parts):
-    page.evaluate("hash => (location.hash = hash)", "#/" + "/".join(map(str, parts)))
 
 
 def edit_rows(path, edit):

@@ -14,7 +14,7 @@ from orchestrator.worker.protocol import TurnRequest
 from rl import Run
 from rl_checks import models, shapes
 from rl_envs import dataset
-from support.page import opened
+from support.page import opened, show
 from support.runs import TASK, rl, write_config
 from support.stand_ins import json_server
 
@@ -28,10 +28,6 @@ esac
 """
 CALL = '<tool_call>{"name":"search","arguments":{"query":"rome"}}</tool_call><|im_end|>'
 TABLE = "question,answer\nOld?,Rome\n"
-
-
-def show(page, *parts):
-    page.evaluate("hash => (location.hash = hash)", "#/" + "/".join(parts))
 
 
 def with_draft(page, **draft):

@@ -54,3 +54,7 @@ def opened(folder):
 
 def api(page, route, **fields):
     page.evaluate("([name, body]) => fetch(`/api/${name}`, { method: 'POST', body })", [route, json.dumps(fields)])
+
+
+def show(page, *parts):
+    page.evaluate("hash => (location.hash = hash)", "#/" + "/".join(map(str, parts)))

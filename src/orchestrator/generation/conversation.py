@@ -12,15 +12,15 @@ from orchestrator.worker.protocol import Json, Reply, TurnRequest
 from rl_core.errors import RunError
 
 
-async def first_request(environment: EnvClient, row: int = 0) -> TurnRequest:
-    """Returns the messages and the tools with which a training example begins."""
+async def first_request(environment: EnvClient) -> TurnRequest:
+    """Returns the messages and the tools with which the first training example begins."""
     requests = []
 
     async def note(request: TurnRequest, history: Exchanges) -> Reply | None:
         requests.append(request)
         return None
 
-    await _roll_out_while_answered(environment, row, note)
+    await _roll_out_while_answered(environment, note)
     return requests[0]
 
 
@@ -34,20 +34,19 @@ async def chat_in(environment: EnvClient, conversation: list[Json], answer_turn:
     prompt = _in_place_of_question(opening.messages, conversation)
     added: list[Reply | Json] = []
     exchanges: Exchanges = []
-    seen = 0  # of the rollout's messages
 
     async def answer(request: TurnRequest, history: Exchanges) -> Reply | None:
-        nonlocal seen
-        if exchanges:
-            added.extend(request.messages[seen + 1 :])  # what follows the model's last reply
-        seen = len(request.messages)
+        if history:
+            last_request, _ = history[-1]
+            added.extend(request.messages[len(last_request.messages) + 1 :])  # what follows the model's last reply
         messages = [*prompt, *(each.message if isinstance(each, Reply) else each for each in added)]
-        reply = await answer_turn(replace(request, messages=messages), exchanges)
-        exchanges.append((replace(request, messages=messages), reply))
+        chat_request = replace(request, messages=messages)
+        reply = await answer_turn(chat_request, exchanges)
+        exchanges.append((chat_request, reply))
         added.append(reply)
         return reply if reply.message.get("tool_calls") else None
 
-    await _roll_out_while_answered(environment, 0, answer)
+    await _roll_out_while_answered(environment, answer)
     first = added[0]
     if ends_with_prefill(prompt) and isinstance(first, Reply) and not first.error:
         whole = content_text(prompt[-1]["content"]) + first.message["content"]
@@ -66,9 +65,9 @@ def _in_place_of_question(messages: list[Json], conversation: list[Json]) -> lis
 
 
 async def _roll_out_while_answered(
-    environment: EnvClient, row: int, answer: Callable[[TurnRequest, Exchanges], Awaitable[Reply | None]]
+    environment: EnvClient, answer: Callable[[TurnRequest, Exchanges], Awaitable[Reply | None]]
 ) -> None:
-    """Runs one rollout, and cancels it at the first turn to which `answer` returns None."""
+    """Runs one rollout of the first example, and cancels it at the first turn to which `answer` returns None."""
     was_asked = False
     is_over = asyncio.Event()
 
@@ -81,7 +80,7 @@ async def _roll_out_while_answered(
         is_over.set()
         return await asyncio.Future[Reply]()  # until it is cancelled
 
-    rollout = asyncio.create_task(environment.run_group("train", row, 1, answer_turn))
+    rollout = asyncio.create_task(environment.run_group("train", 0, 1, answer_turn))
     tasks: list[asyncio.Task[Any]] = [rollout, asyncio.create_task(is_over.wait())]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

@@ -14,6 +14,7 @@ from typing import Any
 from safetensors.numpy import load_file
 
 from rl.export.model_card import model_card
+from rl.export.push import HubRepository, check_can_push, check_names_no_path
 from rl.models.bases import base_folder, recorded_base
 from rl.models.find_weights import StoredAdapter, as_adapter, find_weights, inherited_split_rule, weights_of_run
 from rl.models.model_info import describe_model
@@ -44,12 +45,6 @@ class SavedWeights:
 
 def export_and_push(run: Path, output: Path | None, push: str, public: bool, **options: Any) -> None:
     """Uploads the export to the Hub. Without `output`, no copy stays here."""
-    from rl.export.push import (  # late: the Hub's client is slow to import
-        HubRepository,
-        check_can_push,
-        check_names_no_path,
-    )
-
     check_can_push(push)
     adapter = find_saved_weights(run.expanduser().resolve(), options["step"]).adapter
     if adapter and not options["merge"]:

@@ -1,6 +1,5 @@
 """Measures by how much one step of a run beats another, paired on the examples that both were scored on."""
 
-from collections import defaultdict
 from statistics import fmean
 from typing import NamedTuple
 
@@ -55,7 +54,5 @@ def validation_gain(folder: RunFolder, first_step: int, second_step: int) -> Pai
 
 
 def _read_rewards(folder: RunFolder, record: EvalRecord) -> Rewards:
-    rewards: Rewards = defaultdict(list)
-    for rollout in history.eval_rollouts(folder, record):
-        rewards[rollout["group"], rollout["example_id"]].append(rollout["reward"])
-    return rewards
+    by_example = history.eval_rollouts_by_example(folder, record)
+    return {example: [rollout["reward"] for rollout in rollouts] for example, rollouts in by_example.items()}

@@ -21,6 +21,7 @@ from rl_core.run.folder import RunFolder
 
 MAX_POINTS = 500  # of a curve
 MAX_WARNINGS = 20
+MOSTLY_CUT_OFF = 0.5  # as a share of the rollouts
 SPEED_SECONDS = 10  # a step whose batch was ready takes no time, so a rate is taken over at least these
 RL_KEYS = ("reward/mean", "entropy", "mismatch_kl", "length/mean", "groups/flat", "rollouts/errors")
 SFT_KEYS = ("loss", "val/loss", "entropy", "grad_norm", "speed/trained")
@@ -56,7 +57,7 @@ def curves(folder: RunFolder) -> Curves:
 
 def plain_verdict(report: dict[str, Any]) -> dict[str, Any]:
     """Puts an eval's report into sentences for someone who is new to RL."""
-    is_mostly_cut_off = report.get("truncated", 0) > 0.5
+    is_mostly_cut_off = report.get("truncated", 0) > MOSTLY_CUT_OFF
     is_good = report["verdict"] == "learnable" and not report["errors"] and not is_mostly_cut_off
     sentences = [VERDICTS.get(report["verdict"]), report["placing"]]
     if is_mostly_cut_off:

@@ -1,25 +1,22 @@
 """Sets the base model's replies beside the trained model's: for a typed prompt, and for the eval examples."""
 
 import threading
-from collections import defaultdict
 from statistics import fmean
 from typing import Any
 
 from rl.models.find_weights import weights_of_run
 from rl.trying.serve import Subject, config_for
 from rl.trying.session import TRAINED, Answer, Session
-from rl.ui.rollouts import Row, without_tokens
 from rl_core.errors import RunError
 from rl_core.run import history
 from rl_core.run.folder import RunFolder
-from rl_core.run.history import EvalRecord
 
 SHOWN_EXAMPLES = 10
 IDLE_SECONDS = 120  # after which a loaded model leaves the devices to the jobs
 
 
 class LoadedModel:
-    """Keeps the model that was last asked loaded for a while. Only one is loaded at a time."""
+    """Keeps one model loaded for a while after its last question."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -31,9 +28,10 @@ class LoadedModel:
         weights = weights_of_run(folder)
         config = folder.read_config()
         key = (weights, weights.stat().st_mtime_ns)
-        trained = self._ask(Subject(str(weights), folder), key, prompt)
+        subject = Subject(str(weights), folder)
+        trained = self._ask(subject, key, prompt)
         if config.lora.enabled:
-            base = self._ask(Subject(str(weights), folder), key, prompt, "base")
+            base = self._ask(subject, key, prompt, "base")
         else:
             base = self._ask(Subject(config.model, folder), (folder.path, config.model), prompt)
         return {"base": base, "trained": trained}
@@ -74,7 +72,8 @@ def most_changed(folder: RunFolder) -> list[dict[str, Any]]:
         )
         if not first:
             continue
-        before, after = _rollouts_by_example(folder, first), _rollouts_by_example(folder, last)
+        before = history.eval_rollouts_by_example(folder, first)
+        after = history.eval_rollouts_by_example(folder, last)
         for example in sorted(before.keys() & after.keys()):
             change = fmean(row["reward"] for row in after[example]) - fmean(row["reward"] for row in before[example])
             if change:
@@ -82,10 +81,3 @@ def most_changed(folder: RunFolder) -> list[dict[str, Any]]:
                     {"change": change, "step": last.step, "before": before[example][0], "after": after[example][0]}
                 )
     return sorted(changes, key=lambda each: -abs(each["change"]))[:SHOWN_EXAMPLES]
-
-
-def _rollouts_by_example(folder: RunFolder, record: EvalRecord) -> dict[tuple[int, int], list[Row]]:
-    by_example = defaultdict(list)
-    for row in history.eval_rollouts(folder, record):
-        by_example[row["group"], row["example_id"]].append(without_tokens(row))
-    return by_example

@@ -9,13 +9,12 @@ import msgspec
 
 from rl.jobs import home
 from rl.jobs.dry_run import DryRun
-from rl.ui.progress import plain_verdict, warnings
+from rl.ui.progress import MOSTLY_CUT_OFF, plain_verdict, warnings
 from rl.ui.rollouts import Row, without_tokens
 from rl.ui.setups import Setup
 from rl_core.run import history
 
 SHOWN_ROLLOUTS = 6
-MOSTLY = 0.5
 
 
 class SmokeTests:
@@ -68,7 +67,7 @@ def _summarise(trial: DryRun) -> dict[str, Any]:
     result = trial.result()
     records = [record for record in history.all_evals(trial.folder) if record.split == "train"]
     rollouts = [without_tokens(row) for record in records for row in history.eval_rollouts(trial.folder, record)]
-    # Those that call a tool come first, and then one from each group.
+    # Those that call a tool come first, and taking every second rollout spreads the rest over the groups.
     shown = sorted(rollouts[::2] + rollouts[1::2], key=lambda rollout: not _calls_a_tool(rollout))[:SHOWN_ROLLOUTS]
     return {
         "error": result["error"],
@@ -90,7 +89,7 @@ def _describe_tool_use(rollouts: list[Row]) -> dict[str, Any] | None:
     if calling := sum(map(_calls_a_tool, offered)):
         return {"good": True, "text": f"{calling} of {len(offered)} rollouts called a tool."}
     cut_off = fmean(rollout["truncated"] for rollout in offered)
-    if cut_off > MOSTLY:
+    if cut_off > MOSTLY_CUT_OFF:
         cause = f"{cut_off:.0%} were cut off, perhaps before a call was complete. Allow more tokens a reply, or try"
     else:
         cause = "Small models seldom do. Try"

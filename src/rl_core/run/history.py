@@ -118,6 +118,15 @@ def eval_rollouts(folder: RunFolder, record: EvalRecord) -> Iterator[dict[str, A
     return files.read_rows(folder.path / record.file)
 
 
+def eval_rollouts_by_example(folder: RunFolder, record: EvalRecord) -> dict[tuple[int, int], list[dict[str, Any]]]:
+    """Returns an eval's rollouts, without their turns, by the group's number and its example's id."""
+    by_example: dict[tuple[int, int], list[dict[str, Any]]] = {}
+    for rollout in eval_rollouts(folder, record):
+        rollout.pop("turns", None)
+        by_example.setdefault((rollout["group"], rollout["example_id"]), []).append(rollout)
+    return by_example
+
+
 def validation_losses(folder: RunFolder, step: int) -> list[ExampleLoss]:
     """Returns the losses after a step, or before training for step 0. It is empty if any is unknown or not finite."""
     try:

@@ -3,9 +3,8 @@
 import { colour, draw } from "./charts.js";
 import { fill, get, h, link, number, poll, table, update } from "./dom.js";
 import { calls, message } from "./messages.js";
-import { shadingsOf } from "./shading.js";
+import { mean, shadingsOf } from "./shading.js";
 
-const mean = (values) => values.reduce((sum, each) => sum + each, 0) / values.length;
 const spread = (rewards) => {
   const [low, high] = [Math.min(...rewards), Math.max(...rewards)];
   if (low === high) return `all ${number(low, 2)}`;

@@ -5,7 +5,7 @@ import { number } from "./dom.js";
 
 const MAX_OPACITY = 0.7;
 const sum = (values) => values.reduce((total, each) => total + each, 0);
-const mean = (values) => sum(values) / values.length;
+export const mean = (values) => sum(values) / values.length;
 
 const probability = {
   key: "The darker a token, the less likely it was.",

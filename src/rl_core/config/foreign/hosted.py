@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rl_core.config.foreign.tables import TomlTable, lacking, pop, put
+from rl_core.config.foreign.tables import TomlTable, lacking, move_negated, pop, put
 from rl_core.config.keys import flatten
 from rl_core.errors import InputError
 
@@ -56,7 +56,7 @@ def translate(table: TomlTable, earlier_envs: list[TomlTable]) -> list[str]:
             raise lacking(key)
     for hosted_key, our_key in RENAMED.items():
         put(table, our_key, pop(table, hosted_key), hosted_key)
-    _translate_skip_first_step(table)
+    move_negated(table, table, "eval.skip_first_step", "eval.eval_base_model")
     _translate_loss(table)
 
     envs = earlier_envs
@@ -70,12 +70,6 @@ def translate(table: TomlTable, earlier_envs: list[TomlTable]) -> list[str]:
         if pop(table, key) is not None:
             notices.append(f'"{key}" is a Hosted Training setting that has no meaning here, and is ignored.')
     return notices
-
-
-def _translate_skip_first_step(table: TomlTable) -> None:
-    skip = pop(table, "eval.skip_first_step")
-    evaluate = not skip if isinstance(skip, bool) else skip  # a value of another type is left for validation to refuse
-    put(table, "eval.eval_base_model", evaluate, "eval.skip_first_step")
 
 
 def _translate_loss(table: TomlTable) -> None:

@@ -5,7 +5,17 @@ from typing import Any
 
 from rl_core.config.algorithms import HAVE_NO_ADVANTAGE
 from rl_core.config.foreign import prime_rl_keys as keys
-from rl_core.config.foreign.tables import TomlTable, is_under, lacking, move, peek, pop, put, remaining_keys
+from rl_core.config.foreign.tables import (
+    TomlTable,
+    is_under,
+    lacking,
+    move,
+    move_negated,
+    peek,
+    pop,
+    put,
+    remaining_keys,
+)
 from rl_core.errors import InputError
 
 MAX_STALENESS = 2  # prime-rl samples one step ahead. Its own limit only drops the rollouts that have taken long
@@ -174,8 +184,7 @@ def _translate_eval(theirs: TomlTable, ours: TomlTable) -> None:
     _drop_if_empty(theirs, table)
     move(theirs, ours, {f"{table}.{key}": f"eval.{our_key}" for key, our_key in keys.EVAL.items()})
     _move_sampling(theirs, ours, table, "eval.sampling")
-    skip = pop(theirs, f"{table}.skip_first_step")
-    put(ours, "eval.eval_base_model", not skip if isinstance(skip, bool) else skip, f"{table}.skip_first_step")
+    move_negated(theirs, ours, f"{table}.skip_first_step", "eval.eval_base_model")
     for place, source in _pop_sources(theirs, table).items():
         ours["eval"].setdefault("env", []).append(_environment(source, place, keys.EVAL))
 

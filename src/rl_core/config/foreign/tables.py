@@ -47,6 +47,12 @@ def move(theirs: TomlTable, ours: TomlTable, our_key_by_theirs: dict[str, str]) 
         put(ours, our_key, pop(theirs, their_key), their_key)
 
 
+def move_negated(theirs: TomlTable, ours: TomlTable, their_key: str, our_key: str) -> None:
+    """Moves a switch that means the opposite of ours. A value of another type is left for validation to refuse."""
+    value = pop(theirs, their_key)
+    put(ours, our_key, not value if isinstance(value, bool) else value, their_key)
+
+
 def remaining_keys(table: TomlTable, prefix: str = "") -> list[str]:
     """Returns the dotted key of each value and of each empty table."""
     keys = []
